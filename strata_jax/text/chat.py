@@ -1,0 +1,134 @@
+"""A conversation to prompt ids, through the model's own chat template.
+
+The template's control tokens must become tokens, and the same spellings in the caller's text must not. So the
+caller's are marked before the template runs; the tokenizer then passes over marked spellings and drops the marks.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from strata_jax.checkpoint.vocabulary import Vocabulary
+from strata_jax.errors import StrataError
+from strata_jax.text.messages import Message, check_tools, function_of, normalize_messages
+from strata_jax.text.sandbox import Template
+from strata_jax.text.tokenizer import AS_TEXT, Tokenizer, any_of, require_unicode
+
+type Messages = Sequence[Mapping[str, Any]]
+
+_TAG = re.compile(r"<.+>|\[.+\]")  # other user-defined tokens, such as runs of spaces, are ordinary text
+_PROBE = re.compile(r"@@(\d+)@@")
+
+
+class ChatTemplate:
+    def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
+        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
+
+    def encode(self, messages: Messages, *, tools: Messages | None = None, **variables: Any) -> list[int]:
+        """The ids of the conversation and of the start of the reply. `variables` go to the template."""
+        return self._tokenizer.encode_marked(self._render_marked(messages, tools, variables))
+
+    def render(self, messages: Messages, *, tools: Messages | None = None, **variables: Any) -> str:
+        """The same prompt as text, for reading: in it, a user's <|im_end|> looks like the template's."""
+        return self._render_marked(messages, tools, variables).replace(AS_TEXT, "")
+
+    def starts_in_reasoning(self, prompt_ids: Sequence[int]) -> bool:
+        """Whether the prompt ends by opening the reasoning, so that the reply holds only the closing tag."""
+        return "".join(map(self._tokenizer.token_text, prompt_ids[-16:])).rstrip().endswith("<think>")
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        if not self._vocabulary.chat_template:
+            raise StrataError("the model's files hold no chat template; give the prompt as raw text (--raw)")
+        return Template(self._vocabulary.chat_template)
+
+    @functools.cached_property
+    def _control(self) -> "_Marker":
+        return _Marker(self._tokenizer.control_tokens)
+
+    @functools.cached_property
+    def _control_and_tags(self) -> "_Marker":
+        return _Marker([*self._tokenizer.control_tokens, *filter(_TAG.fullmatch, self._tokenizer.user_defined_tokens)])
+
+    def _render_marked(self, messages: Messages, tools: Messages | None, variables: dict[str, Any]) -> str:
+        template = self._template
+        numbered = normalize_messages(messages)
+        check_tools(() if tools is None else tools)
+        named = {"bos_token": self._vocabulary.bos_id, "eos_token": next(iter(self._tokenizer.end_ids), None)}
+        try:
+            context = {
+                "add_generation_prompt": True,
+                "documents": None,
+                **{name: self._tokenizer.token_text(id) for name, id in named.items() if id is not None},
+                **self._control_and_tags.mark(variables),
+                "tools": self._control_and_tags.mark(tools or None),
+                "messages": [self._mark_message(message) for message in numbered.values()],
+            }
+        except RecursionError:
+            raise StrataError("the messages, tools or template variables are nested too deeply") from None
+        text = template.render(context)
+        _check_nothing_is_dropped(template, context, list(numbered))
+        return text
+
+    def _mark_message(self, message: Message) -> Message:
+        # The model itself wrote <think> and <tool_call> as tokens, and templates look for them in its old replies.
+        written = ("content", "reasoning_content") if message["role"] == "assistant" else ()
+        marked = self._control_and_tags.mark({key: value for key, value in message.items() if key not in written})
+        return marked | {key: self._control.mark(message[key]) for key in written if key in message}
+
+
+class _Marker:
+    """Marks some tokens' spellings as text, in every string of a JSON-like value."""
+
+    def __init__(self, spellings: Iterable[str]) -> None:
+        spellings = list(spellings)
+        self._whole = any_of(spellings)
+        self._beginnings = {spelling[:cut] for spelling in spellings for cut in range(1, len(spelling))}
+        self._longest = max(map(len, spellings), default=0)
+
+    def mark(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._mark_text(value)
+        if isinstance(value, Mapping):
+            return {self.mark(key): self.mark(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.mark(item) for item in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        raise StrataError(f"a chat template takes only JSON values, not a {type(value).__name__}")
+
+    def _mark_text(self, text: str) -> str:
+        require_unicode(text)
+        text = self._whole.sub(lambda match: AS_TEXT.join(match[0]) + AS_TEXT, text)
+        # What the template writes next could complete a spelling: it puts ">" after a function named "<|im_end|".
+        end = len(text.rstrip())
+        if any(text[start:end] in self._beginnings for start in range(max(end - self._longest, 0), end)):
+            return text[:end] + AS_TEXT + text[end:]
+        return text
+
+
+def _check_nothing_is_dropped(template: Template, context: dict[str, Any], indices: list[int]) -> None:
+    """Many templates skip what they do not know. So render once more with labels for texts, and look for each."""
+    labels: list[str] = []
+
+    def label(name: str) -> str:
+        labels.append(name)
+        return f"@@{len(labels) - 1}@@"
+
+    def renamed(item: Mapping[str, Any], name: str) -> dict[str, Any]:
+        function = {**function_of(item, name), "name": label(name)}
+        return {**item, "function": function} if "function" in item else function
+
+    def labelled(message: Message, name: str) -> Message:
+        if "tool_calls" in message:
+            return message | {"tool_calls": [renamed(call, f"the calls in {name}") for call in message["tool_calls"]]}
+        return message | {"content": label(f"{name} (role {message['role']})") if message["content"] else ""}
+
+    tools = [renamed(tool, "the tools") for tool in context["tools"] or ()] or None
+    messages = [labelled(message, f"messages[{n}]") for n, message in zip(indices, context["messages"], strict=True)]
+    shown = set(_PROBE.findall(template.render(context | {"messages": messages, "tools": tools})))
+    for number, name in enumerate(labels):
+        if str(number) not in shown:
+            raise StrataError(f"this model's chat template has no place for {name}, so the model would not see that")

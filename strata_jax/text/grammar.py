@@ -1,0 +1,101 @@
+"""Which tokens may come next in a reply that must be JSON of a given schema."""
+
+import json
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_jax.errors import StrataError
+from strata_jax.text.reply import END_THINK
+from strata_jax.text.tokenizer import Tokenizer
+
+# Whitespace is bounded, or a model could write it for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,64}"}
+# Without forcing, llguidance allows every way to spell the text and never has to encode any.
+_LARK = """%llguidance {{"no_forcing": true}}
+start: {padding} value
+value: %json {schema}
+"""
+_TOKEN_TRIES: weakref.WeakKeyDictionary[Tokenizer, dict[int, Any]] = weakref.WeakKeyDictionary()
+
+
+class Grammar:
+    """One reply's place in a JSON schema. With `after_reasoning`, the schema holds only from </think> on."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, json_schema: Mapping[str, Any], *, after_reasoning: bool = False
+    ) -> None:
+        try:
+            import llguidance
+        except ImportError as error:
+            raise StrataError("a JSON schema needs llguidance: pip install 'strata-jax[server]'") from error
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = [id for id in tokenizer.end_ids if id < vocab_size]
+        if not self._end_ids:
+            raise StrataError("a JSON schema needs a model with a tokenizer and an end token")
+        try:
+            schema = json.dumps({**json_schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise StrataError(f"the JSON schema must be a JSON object: {error}") from error
+
+        tries = _TOKEN_TRIES.setdefault(tokenizer, {})
+        if vocab_size not in tries:
+            tokens = llguidance.TokenizerWrapper(_Tokens(tokenizer, vocab_size, self._end_ids[0]))
+            tries[vocab_size] = llguidance.LLTokenizer(tokens, eos_token=self._end_ids)
+        lark = _LARK.format(padding=r"/\n{1,2}/?" if after_reasoning else "", schema=schema)
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        self._matcher = llguidance.LLMatcher(tries[vocab_size], lark, log_level=0, limits=limits)
+        self._matcher.compute_bitmask()  # some faults show only now
+        self._check()
+        self._reasoning_tail = b"" if after_reasoning else None
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """A mask over the vocabulary. End tokens are in it only where the value is complete."""
+        if self._reasoning_tail is not None:
+            mask = np.ones(self._vocab_size, np.bool_)
+            mask[self._end_ids] = False
+            mask[self._overshooting(self._reasoning_tail)] = False
+            return mask
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def advance(self, id: int) -> None:
+        if self._reasoning_tail is None:
+            self._matcher.consume_token(int(id))
+            self._check()
+        else:
+            text = self._reasoning_tail + self._tokenizer.token_bytes(id)
+            self._reasoning_tail = None if END_THINK.encode() in text else text[-len(END_THINK) :]
+
+    def _overshooting(self, tail: bytes) -> list[int]:
+        """Where </think> is spelled in pieces, the tokens that would end it and go on, past the schema's check."""
+        tag = END_THINK.encode()
+        rests = tuple(tag[cut:] for cut in range(2, len(tag)) if tail.endswith(tag[:cut]))
+        if not rests or END_THINK in self._tokenizer.user_defined_tokens:
+            return []
+        texts = enumerate(map(self._tokenizer.token_bytes, range(self._vocab_size)))
+        return [id for id, text in texts if text.startswith(rests) and text.rstrip(b"\n") not in rests]
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise StrataError(f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]:.300}")
+
+
+class _Tokens:
+    """A vocabulary as llguidance reads it. Tokens without text are special to it, so JSON never holds them."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_id: int) -> None:
+        texts = [b"" if id in tokenizer.end_ids else tokenizer.token_bytes(id) for id in range(vocab_size)]
+        self.eos_token_id = end_id
+        self.special_token_ids = [id for id, text in enumerate(texts) if not text]
+        self.tokens = [text or b"\xff<%d>" % id for id, text in enumerate(texts)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # GGUF token types; 1 is an ordinary token
+QWEN_END_TOKENS = ("<|im_end|>", "<|endoftext|>")  # both end a reply, though most files name only one
 
 
 @dataclass(frozen=True)

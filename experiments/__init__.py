@@ -1,0 +1,1 @@
+"""Runners with absl flags: `python -m experiments.NAME --help`."""

@@ -1,0 +1,55 @@
+"""What an opened model consists of, whatever files it came from."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from strata_jax.checkpoint.config import ModelConfig
+from strata_jax.checkpoint.quants import quantize
+from strata_jax.checkpoint.tensor import Tensor
+from strata_jax.checkpoint.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, eq=False)
+class DraftCheckpoint:
+    """One MTP layer. `embedding` and `head` are the trunk's own objects when they are shared."""
+
+    tensors: Mapping[str, Tensor] = field(repr=False)  # names without "blk.L."
+    sparse: bool  # whether its attention uses the indexer
+    embedding: Tensor
+    head: Tensor
+    token_map: np.ndarray | None = field(repr=False)  # int32: the token of each row of `head`, if it is a subset
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    name: str
+    config: ModelConfig
+    tensors: Mapping[str, Tensor] = field(repr=False)  # GGUF names without ".weight"; see layout.py
+    vocabulary: Vocabulary
+    draft: DraftCheckpoint | None = None
+    sampling: dict[str, float] = field(default_factory=dict)  # the publisher's temperature, top_p and top_k
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Geometry and norm weights: no format quantises those, and training changes them."""
+        config = self.config
+        digest = hashlib.sha256(f"{config.architecture} {config.vocab} {config.width} {config.layers}".encode())
+        for name in sorted(self.tensors):
+            if name.endswith("_norm"):
+                digest.update(quantize(self.tensors[name].values(), "BF16").tobytes())
+        return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class DraftLayer:
+    """An MTP layer as a file holds it, before it is checked against the model."""
+
+    tensors: dict[str, Tensor]  # names without "blk.L."
+    source: str
+    dense: bool = False  # the file says not to use the indexer
+    token_ids: list[int] | None = None

@@ -1,0 +1,174 @@
+"""Hugging Face tensors -> GGUF's names and conventions, lazily."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from strata_jax.checkpoint import layout, quants, views
+from strata_jax.checkpoint.config import DeltaConfig, ModelConfig
+from strata_jax.checkpoint.tensor import Tensor
+from strata_jax.errors import StrataError
+
+
+def _mixer(module: str, prefix: str) -> dict[str, str]:
+    parts = {"hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up"}
+    return {
+        f"{module}.{part}": f"{prefix}_{ours}" for part, ours in (parts | {"block_inject_weight": "inject"}).items()
+    }
+
+
+def _ffn(module: str, suffix: str) -> dict[str, str]:
+    return {f"{module}.{part}_proj": f"ffn_{part}{suffix}" for part in ("gate", "up", "down")}
+
+
+_TRUNK_NAMES = {
+    "embed_tokens": "token_embd",
+    "lm_head": "output",
+    "norm": "output_norm",
+    **_mixer("hyper_connection_mixer", "output_hc"),
+}
+_DRAFT_NAMES = {
+    "fc": "nextn.eh_proj",
+    "pre_fc_norm_embedding": "nextn.enorm",
+    "pre_fc_norm_hidden": "nextn.hnorm",
+    "norm": "nextn.shared_head_norm",
+    **_mixer("hyper_connection_mixer", "nextn.hc_head"),
+}
+_BLOCK_NAMES = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "post_attention_norm",
+    **_mixer("attn_hyper_connection", "hc_attn"),
+    **_mixer("mlp_hyper_connection", "hc_ffn"),
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
+    **{f"self_attn.indexer.{part}_layernorm": f"indexer.{part}_norm" for part in "qk"},
+    "self_attn.o_proj": "attn_output",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    **_ffn("mlp", ""),
+    **_ffn("mlp.experts", "_exps"),
+    **_ffn("mlp.shared_expert", "_shexp"),
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "block_sparse_moe.router": "ffn_gate_inp",
+    "block_sparse_moe.router.layer": "ffn_gate_inp",
+    "block_sparse_moe.output_linear": "ffn_down_exps",
+    "block_sparse_moe.experts.down_proj": "ffn_down_exps",
+    "ple.key_proj": "ple_key",
+    "ple.value_proj": "ple_value",
+    "ple.conv1d": "ple_conv1d",
+    **{f"ple.norm_{part}": f"ple_norm_{part}" for part in ("key", "query", "conv")},
+}
+# Pictures are not read, and these buffers are either in the configuration or computed from it.
+_UNUSED = re.compile(r"visual\.|inv_freq$|ple_embedding\.(layer_multipliers|ngram_heads_)")
+_NUMBERED = re.compile(r"(.*experts)\.(\d{1,9})(\..*)|(.*ngram_embedding)\.shard_(\d{1,9})()")
+# Small matrices whose rounding would flip discrete choices or build up in a recurrent state.
+_KEPT_FLOAT = re.compile(r"ffn_gate_inp|conv1d|ssm_alpha|ssm_beta|_inject|indexer\.")
+
+
+def trunk_from_hf(stored: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    out = {}
+    for name, tensor in _joined(stored).items():
+        name = re.sub(r"^(model\.)?(language_model\.)?(model\.)?", "", name)
+        if name.startswith("mtp.") or _UNUSED.search(name):
+            continue
+        if name.endswith("ngram_embedding"):
+            out["per_layer_token_embd"] = tensor
+        elif layer := re.fullmatch(r"layers\.(\d+)\.(.*)", name):
+            out |= {f"blk.{layer[1]}.{ours}": part for ours, part in _renamed(layer[2], tensor, config).items()}
+        else:
+            out[_TRUNK_NAMES.get(name, name)] = tensor
+    checked = layout.checked_trunk(out, config)  # the transforms below rely on the shapes
+    return {name: _transformed(name, tensor, config) for name, tensor in checked.items()}
+
+
+def draft_from_hf(stored: Mapping[str, Tensor], config: ModelConfig, *, offset: bool = True) -> dict[str, Tensor]:
+    """The first layer under `mtp.`; empty if there is none. `offset` is whether the norms still lack their 1."""
+    out = {}
+    for name, tensor in _joined(stored).items():
+        if match := re.fullmatch(r"(?:model\.)?mtp\.(?:layers\.0\.|(?!layers\.))(.*)", name):
+            name = match[1]
+            out |= {_DRAFT_NAMES[name]: tensor} if name in _DRAFT_NAMES else _renamed(name, tensor, config)
+    if "fc_embedding" in out and "fc_hidden" in out:
+        out["nextn.eh_proj"] = views.join_columns("fc", out.pop("fc_embedding"), out.pop("fc_hidden"))
+    return {name: _transformed(name, t, config) if offset and "norm" in name else t for name, t in out.items()}
+
+
+def quantized(tensors: Mapping[str, Tensor], type: str | None) -> dict[str, Tensor]:
+    """Store as `type` every large matrix whose rows fit its blocks."""
+
+    def stored(name: str, tensor: Tensor) -> Tensor:
+        if type and len(tensor.shape) > 1 and quants.fits(tensor.shape[-1], type) and not _KEPT_FLOAT.search(name):
+            return views.convert(tensor, type)
+        return tensor
+
+    return {name: stored(name, tensor) for name, tensor in tensors.items()}
+
+
+def _joined(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Drop ".weight", stack experts that are stored one by one, and join the n-gram table's shards."""
+    out = {}
+    groups: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in stored.items():
+        name = name.removesuffix(".weight")
+        if match := _NUMBERED.fullmatch(name):
+            before, number, after = (group for group in match.groups() if group is not None)
+            groups[before + after][int(number)] = tensor
+        else:
+            out[name] = tensor
+    for name, parts in groups.items():
+        if missing := set(range(len(parts))) - set(parts):
+            raise StrataError(f"part {min(missing)} of tensor {name} is missing")
+        out[name] = views.join_rows(name, [parts[number] for number in range(len(parts))])
+        if ".experts." in name:
+            if len({part.shape for part in parts.values()}) > 1:
+                raise StrataError(f"the experts of tensor {name} differ in shape")
+            out[name] = views.reshape(out[name], len(parts), parts[0].rows)
+    return out
+
+
+def _renamed(name: str, tensor: Tensor, config: ModelConfig) -> dict[str, Tensor]:
+    """One tensor of a block; two if it was fused. An unknown name passes through, for the layout check to refuse."""
+    if config.moe and name.endswith((".experts.gate_up_proj", ".input_linear")):
+        gate, up = views.split_rows(name, tensor, config.moe.width)
+        return {"ffn_gate_exps": gate, "ffn_up_exps": up}
+    if config.indexer and name == "self_attn.indexer.index_qk_proj":
+        queries, keys = views.split_rows(name, tensor, config.indexer.heads * config.indexer.dim)
+        return {"indexer.q_proj": queries, "indexer.k_proj": keys}
+    return {_BLOCK_NAMES.get(name, name): tensor}
+
+
+def _transformed(name: str, tensor: Tensor, config: ModelConfig) -> Tensor:
+    name = re.sub(r"^blk\.\d+\.", "", name)
+    if config.delta:
+        tensor = _tiled(name, tensor, config.delta)
+    if name == "ssm_a":
+        return views.convert(tensor, "F32", lambda logs: -np.exp(logs))
+    if "norm" in name and name != "ssm_norm" and config.architecture.startswith("qwen"):
+        return views.convert(tensor, "F32", lambda weights: 1 + weights)
+    return views.convert(tensor, "F32") if len(tensor.shape) == 1 or "conv1d" in name else tensor
+
+
+def _tiled(name: str, tensor: Tensor, delta: DeltaConfig) -> Tensor:
+    """Reorder value heads so that head h reads key head h mod key_heads; Hugging Face groups them by key head."""
+    heads = np.arange(delta.value_heads).reshape(delta.key_heads, -1).T.ravel()
+    if name in ("attn_gate", "ssm_out", "attn_qkv", "ssm_conv1d"):
+        order = (heads[:, None] * delta.value_dim + np.arange(delta.value_dim)).ravel()
+    elif name in ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt.bias"):
+        order = heads
+    else:
+        return tensor
+    if name in ("ssm_out", "ssm_a", "ssm_dt.bias"):
+        return views.convert(tensor, tensor.type, lambda rows: rows[:, order])
+    untouched = tensor.rows - len(order)  # queries and keys come first
+    order = np.concatenate([np.arange(untouched), untouched + order])
+    return views.pick_rows(tensor, tensor.shape[:-1], order.__getitem__)

@@ -1,0 +1,66 @@
+"""GGUF tensor types: their block sizes, and conversion to and from float32."""
+
+import gguf
+import numpy as np
+
+from strata_jax.errors import StrataError
+
+# Q2_0 is newer than the gguf package, so it is added here.
+TYPE_IDS = {kind.name: kind.value for kind in gguf.GGMLQuantizationType} | {"Q2_0": 42}
+BLOCKS = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18)}  # weights, bytes
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+WRITABLE_TYPES = (*FLOAT_TYPES, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "MXFP4", "TQ2_0", "TQ1_0")
+READABLE_TYPES = (
+    *WRITABLE_TYPES,
+    *("Q2_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "NVFP4"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+)
+
+
+def fits(width: int, type: str) -> bool:
+    """Whether a row of `width` values is a whole number of blocks."""
+    return width % BLOCKS[type][0] == 0
+
+
+def row_bytes(width: int, type: str) -> int:
+    weights, size = BLOCKS[type]
+    if width % weights:
+        raise StrataError(f"rows of {width} values do not fit the {weights}-value blocks of {type}")
+    return width // weights * size
+
+
+def writable_type(name: str) -> str:
+    """The GGUF spelling of a type that `quantize` can produce."""
+    if name.upper() not in WRITABLE_TYPES:
+        raise StrataError(f"cannot quantise to {name}; the choices are {', '.join(WRITABLE_TYPES).lower()}")
+    return name.upper()
+
+
+def dequantize(raw: np.ndarray, type: str) -> np.ndarray:
+    """uint8[..., row_bytes] -> float32[..., width]."""
+    if type not in READABLE_TYPES:
+        raise StrataError(f"cannot dequantise {type}; the known types are {', '.join(READABLE_TYPES)}")
+    raw = np.ascontiguousarray(raw)
+    weights, size = BLOCKS[type]
+    shape = (*raw.shape[:-1], raw.shape[-1] // size * weights)
+    if type == "BF16":
+        return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    if type == "Q2_0":
+        blocks = raw.reshape(-1, size)
+        scales = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+        codes = (blocks[:, 2:, None] >> np.array([0, 2, 4, 6], np.uint8)) & 3
+        return ((codes.reshape(-1, weights).astype(np.float32) - 1) * scales).reshape(shape)
+    if not raw.size:
+        return np.empty(shape, np.float32)
+    return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[type])
+
+
+def quantize(values: np.ndarray, type: str) -> np.ndarray:
+    """float[..., width] -> uint8[..., row_bytes]."""
+    type = writable_type(type)
+    values = np.ascontiguousarray(values, np.float32)
+    shape = (*values.shape[:-1], row_bytes(values.shape[-1], type))
+    if not values.size:
+        return np.empty(shape, np.uint8)
+    return gguf.quants.quantize(values, gguf.GGMLQuantizationType[type]).view(np.uint8)

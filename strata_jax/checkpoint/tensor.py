@@ -1,0 +1,103 @@
+"""A tensor that stays in its file, in its stored type, until somebody reads it."""
+
+import functools
+import math
+import mmap
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from strata_jax.checkpoint import quants
+from strata_jax.errors import StrataError
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Rows of quantisation blocks. The two functions number the rows across all axes but the last."""
+
+    shape: tuple[int, ...]  # in NumPy order
+    type: str  # as GGUF names it
+    read_rows: Callable[[int, int], np.ndarray] = field(repr=False)  # start, stop -> uint8[stop - start, row_bytes]
+    take_rows: Callable[[np.ndarray], np.ndarray] = field(repr=False)  # int64[n] -> uint8[n, row_bytes]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return quants.row_bytes(self.shape[-1], self.type)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The bytes of `tensor[start:stop]` in a fresh array; all of them for a vector. Thread-safe."""
+        if len(self.shape) == 1:
+            return self.read_rows(0, 1)[0]
+        span, inner = range(self.shape[0])[start:stop], math.prod(self.shape[1:-1])
+        shape = (len(span), *self.shape[1:-1], self.row_bytes)
+        if not span:
+            return np.empty(shape, np.uint8)
+        return self.read_rows(span.start * inner, span.stop * inner).reshape(shape)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """The bytes of scattered rows of a matrix; only their pages are touched."""
+        rows = np.asarray(rows, np.int64)
+        if rows.size and not 0 <= rows.min() <= rows.max() < self.rows:
+            raise IndexError(f"rows {rows.min()} to {rows.max()} of a tensor with {self.rows}")
+        return self.take_rows(rows.ravel()).reshape(*rows.shape, self.row_bytes)
+
+    def values(self) -> np.ndarray:
+        """The whole tensor as float32."""
+        return quants.dequantize(self.read(), self.type)
+
+    @classmethod
+    def from_raw(cls, raw: np.ndarray, shape: Sequence[int], type: str) -> "Tensor":
+        """Wrap bytes that are already in memory."""
+        rows = np.ascontiguousarray(raw).view(np.uint8)
+        rows = rows.reshape(math.prod(shape[:-1]), quants.row_bytes(shape[-1], type))
+        return cls(tuple(shape), type, lambda start, stop: rows[start:stop].copy(), rows.__getitem__)
+
+    @classmethod
+    def from_file(cls, path: Path, offset: int, shape: Sequence[int], type: str) -> "Tensor":
+        path, size = path.absolute(), quants.row_bytes(shape[-1], type)
+
+        def read_rows(start: int, stop: int) -> np.ndarray:
+            return _read_bytes(path, offset + start * size, (stop - start) * size).reshape(-1, size)
+
+        @functools.cache
+        def mapped() -> np.ndarray:
+            return _map_bytes(path, offset, math.prod(shape[:-1]) * size).reshape(-1, size)
+
+        return cls(tuple(shape), type, read_rows, lambda rows: mapped()[rows])
+
+
+def _read_bytes(path: Path, offset: int, count: int) -> np.ndarray:
+    """Plain reads: the pages of a memory map would count as this process's memory."""
+    out, done = np.empty(count, np.uint8), 0
+    try:
+        with path.open("rb", buffering=0) as file:
+            while done < count:
+                got = os.preadv(file.fileno(), [out[done:].data], offset + done)
+                if not got:
+                    raise StrataError(f"{path} was cut off after it was opened")
+                done += got
+    except OSError as error:
+        raise StrataError(f"cannot read {path}: {error.strerror}") from error
+    return out
+
+
+def _map_bytes(path: Path, offset: int, count: int) -> np.ndarray:
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        with path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), lead + count, access=mmap.ACCESS_READ, offset=offset - lead)
+    except (OSError, ValueError) as error:
+        raise StrataError(f"cannot map {path}: {error}") from error
+    pages.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch 128 kB for a 90-byte row
+    return np.frombuffer(pages, np.uint8, count, lead)

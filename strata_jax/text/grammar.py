@@ -1,6 +1,7 @@
 """Which tokens may come next in a reply that must be JSON of a given schema."""
 
 import json
+import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -83,7 +84,9 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise StrataError(f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]:.300}")
+            # The rest of llguidance's message points into _LARK, which the user never wrote.
+            reason = re.sub(r"^at \d+\(\d+\): |\n\s*\d+ \|.*", "", self._matcher.get_error(), flags=re.DOTALL)
+            raise StrataError(f"the JSON schema cannot be followed: {' '.join(reason.split()):.300}")
 
 
 class _Tokens:

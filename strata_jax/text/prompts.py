@@ -14,7 +14,7 @@ _BOMS = {  # UTF-32's come first because one of them begins with UTF-16's
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_NOT_TEXT = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # control characters that not even a terminal's log holds
+_NOT_TEXT = re.compile(r"[\x00-\x06\x10-\x19]")  # control characters that not even a terminal's log holds
 _ID_FIELD = re.compile(r"[^\s,\[\]()\ufeff]+")
 
 
@@ -30,26 +30,28 @@ def read_prompt_file(path: str | os.PathLike[str]) -> str:
     except UnicodeDecodeError as error:
         problem = f"byte {error.start} is not valid {encoding.upper()}"
         raise StrataError(f"cannot read the prompt file {path}: {problem}; save it as UTF-8") from error
-    if "\0" in text:
-        raise StrataError(f"cannot read the prompt file {path}: it holds NUL characters, so it is not UTF-8 text")
+    if _NOT_TEXT.search(text):
+        raise StrataError(f"cannot read the prompt file {path}: it holds control characters; save it as UTF-8 text")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _unmarked_encoding(data: bytes) -> str:
-    """UTF-8 text has no zero bytes. Of the wide encodings, the right one turns them into spaces and Latin letters."""
+    """UTF-8 text has no zero bytes. Of the wide encodings, the right one shows spaces, lines or mostly ASCII."""
     if b"\0" not in data:
         return "utf-8"
-    ascii_counts = {"utf-8": 0}
+    plausible = []
     for encoding in _BOMS.values():
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if not _NOT_TEXT.search(text):
-            if encoding.startswith("utf-32"):  # too few byte patterns are valid for this to be chance
-                return encoding
-            ascii_counts[encoding] = len(text.encode("ascii", errors="ignore"))
-    return max(ascii_counts, key=ascii_counts.__getitem__)
+        if _NOT_TEXT.search(text):
+            continue
+        if encoding.startswith("utf-32"):  # too few byte patterns are valid for this to be chance
+            return encoding
+        if re.search(r"[ \r\n]", text) or 2 * len(text.encode("ascii", errors="ignore")) > len(text):
+            plausible.append(encoding)
+    return plausible[0] if len(plausible) == 1 else "utf-8"  # no guessing: read as UTF-8, the file is refused
 
 
 def parse_ids(text: str) -> list[int]:
@@ -60,4 +62,6 @@ def parse_ids(text: str) -> list[int]:
             raise StrataError(f"{field[:40]!r} is not a token id; give whole numbers separated by commas or spaces")
     if not fields:
         raise StrataError(f"there are no token ids in {text[:40]!r}")
+    if gap := re.search(r"(?:^|[,\[(])\s*,", text):
+        raise StrataError(f"a token id is missing in {text[max(gap.start() - 10, 0) :][:40]!r}")
     return [int(field) for field in fields]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 import re
 import secrets
 from collections.abc import Iterable
@@ -129,8 +130,16 @@ class Tokenizer:
         except Exception as error:  # the library raises the base class
             raise StrataError(f"the model's tokenizer is malformed: {error}") from error
 
+    @functools.cached_property
+    def _bytes_without_token(self) -> list[bytes]:
+        missing = _BYTE_OF.keys() - self._table.spellings if self._table.byte_level else ()
+        return sorted(_BYTE_OF[character] for character in missing)
+
     def _encode(self, text: str, added: re.Pattern[str]) -> list[int]:
         encoder = self._encoder
+        data = text.encode(errors="ignore")
+        if lost := [byte for byte in self._bytes_without_token if byte in data]:
+            logging.getLogger(__name__).warning("the model has no token for %s; it is left out", b"".join(lost))
         pieces = added.split(text)
         runs = [run.replace(AS_TEXT, "") for run in pieces[::2]]
         between = [self.control_tokens.get(name, self.user_defined_tokens.get(name, -1)) for name in pieces[1::2]]

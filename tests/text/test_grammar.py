@@ -1,0 +1,96 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from strata_jax import StrataError
+from strata_jax.text import Grammar
+from tests.text.vocabularies import tokenizer
+
+SIZE = 49_200  # models pad their vocabularies
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"type": "integer", "minimum": 0, "maximum": 9}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+VALUE = '{"name": "é🦩",\n  "age": 3}'
+
+
+def follow(grammar, ids):
+    for id in ids:
+        assert grammar.allowed()[id]
+        assert not grammar.allowed()[[0, 2]].any()
+        grammar.advance(id)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_allowed_tokens_make_a_valid_value(seed):
+    tagged, random, ids = tokenizer("tagged"), np.random.default_rng(seed), []
+    grammar = Grammar(tagged, SIZE, SCHEMA)
+    while not ids or ids[-1] not in tagged.end_ids:
+        assert len(ids) < 500
+        ids.append(random.choice(np.flatnonzero(grammar.allowed())))
+        grammar.advance(ids[-1])
+    value = json.loads(tagged.decode(ids))
+    assert value.keys() == {"name", "age"}
+    assert len(value["name"]) <= 5
+    assert value["age"] in range(10)
+    assert all(map(tagged.token_bytes, ids[:-1]))
+
+
+def test_only_end_tokens_follow_a_complete_value():
+    grammar = Grammar(tokenizer("tagged"), SIZE, SCHEMA)
+    follow(grammar, tokenizer("tagged").encode(VALUE))
+    mask = grammar.allowed()
+    assert (mask.dtype, mask.shape, np.flatnonzero(mask).tolist()) == (np.bool_, (SIZE,), [0, 2])
+
+
+def test_whitespace_cannot_go_on_for_ever():
+    grammar, (brace,), (space,) = Grammar(tokenizer("tagged"), SIZE, SCHEMA), *map(tokenizer("tagged").encode, "{ ")
+    grammar.advance(brace)
+    with pytest.raises(StrataError):
+        for _ in range(200):
+            grammar.advance(space)
+
+
+@pytest.mark.parametrize("model", ["tagged", "smollm"], ids=["one token", "in pieces"])
+def test_reasoning_is_free_until_it_is_closed(model):
+    encode = tokenizer(model).encode
+    grammar = Grammar(tokenizer(model), SIZE, SCHEMA, after_reasoning=True)
+    assert np.flatnonzero(~grammar.allowed()).tolist() == [0, 2]
+    follow(grammar, encode("Any words.\n</think>"))
+    assert not grammar.allowed()[encode("Sure")[0]]
+    follow(grammar, encode("\n\n" + VALUE))
+    assert np.flatnonzero(grammar.allowed()).tolist() == [0, 2]
+
+
+def test_no_token_runs_from_the_closing_tag_into_unchecked_text():
+    smollm = tokenizer("smollm")
+    grammar = Grammar(smollm, SIZE, SCHEMA, after_reasoning=True)
+    follow(grammar, smollm.encode("</think"))
+    (overshooting,) = smollm.encode("></")
+    assert not grammar.allowed()[overshooting]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "colour"},
+        {"$ref": "#/nowhere"},
+        {"type": "string", "pattern": "("},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+        [],
+    ],
+)
+def test_a_bad_schema_is_refused(schema):
+    with pytest.raises(StrataError, match="JSON schema"):
+        Grammar(tokenizer("tagged"), SIZE, schema)
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with pytest.raises(StrataError, match=r"strata-jax\[server\]"):
+        Grammar(tokenizer("tagged"), SIZE, SCHEMA)

@@ -1,0 +1,116 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from strata_jax.text import Content, Reasoning, ReplyParser, ToolCall
+from tests.text.vocabularies import TAGS, seeded
+
+PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"type": "integer"},
+    "flag": {"type": "boolean"},
+    "items": {"type": "array"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "code": {"$ref": "#/$defs/code"},
+    "loop": {"$ref": "#/properties/loop"},
+}
+SCHEMA = {"properties": PROPERTIES, "$defs": {"code": {"enum": ["1", "2"]}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+
+
+def call(**arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+
+
+def parse(pieces, in_reasoning=False, tools=TOOLS):
+    """The parts, with neighbouring texts of one kind joined."""
+    parser, joined = ReplyParser(in_reasoning=in_reasoning, tools=tools), []
+    for part in [part for piece in pieces for part in parser.push(piece)] + parser.finish():
+        if joined and type(joined[-1]) is type(part) is not ToolCall:
+            part = type(part)(joined.pop().text + part.text)
+        joined.append(part)
+    return joined
+
+
+def test_reasoning_content_and_calls():
+    text = f"Let me see.\n</think>\n\nOn it.\n\n{call(count=1)}\n{call()}\n"
+    expected = [Reasoning("Let me see."), Content("On it."), ToolCall("f", {"count": 1}), ToolCall("f", {})]
+    assert parse([text], in_reasoning=True) == parse(["<think>\n" + text]) == expected
+
+
+def test_text_is_not_held_back():
+    parser = ReplyParser(in_reasoning=True, tools=TOOLS)
+    assert [parser.push(text) for text in ("a <", "b</think>c", call())] == [
+        [Reasoning("a")],
+        [Reasoning(" <b"), Content("c")],
+        [ToolCall("f", {})],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("text", "7", "7"),
+        ("text", '"quoted"', '"quoted"'),
+        ("text", "\n  a </parameter> b\n", "\n  a </parameter> b\n"),
+        ("text", "", ""),
+        ("count", "7", 7),
+        ("count", "many", "many"),
+        ("count", "1e999", "1e999"),
+        ("flag", "True", True),
+        ("items", '[1, {"a": null}]', [1, {"a": None}]),
+        ("maybe", "null", None),
+        ("maybe", "7", "7"),
+        ("code", "1", "1"),
+        ("loop", "1", 1),
+        ("unlisted", "1.5", 1.5),
+    ],
+)
+def test_types_come_from_the_schema(key, written, value):
+    [parsed] = parse([call(**{key: written})])
+    assert repr(parsed) == repr(ToolCall("f", {key: value}))
+
+
+@pytest.mark.parametrize("arguments", ['{"count": 1}', '"{\\"count\\": 1}"'])
+def test_the_json_format(arguments):
+    text = f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
+    assert parse([text]) == [ToolCall("f", {"count": 1})]
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["{", "[]", '{"name": 1}', '{"name": "f", "args": {}}', "[" * 100_000, "<function=f>stray</function>"],
+    ids=len,
+)
+def test_a_malformed_call_is_content_and_spares_the_next(body):
+    text = f"Hm. <tool_call>{body}</tool_call>"
+    assert parse([text + call()]) == [Content(text), ToolCall("f", {})]
+
+
+def test_a_call_cut_off_anywhere_is_content():
+    text = "Hm.\n" + call(text="x")
+    for cut in range(1, len(text)):
+        assert parse(text[:cut]) == [Content(text[:cut])]
+
+
+def test_without_tools_nothing_is_touched():
+    text = f" \n{call()} a <think> b </think>\n"
+    assert parse(text, tools=None) == [Content(text)]
+
+
+FRAGMENTS = [*TAGS, call(count=1), '{"name": "f"}', "<", "</", "<tool", "\n", " ", "word"]
+
+
+@seeded
+@given(
+    text=st.lists(st.sampled_from(FRAGMENTS)).map("".join),
+    cuts=st.lists(st.integers(0, 150)).map(sorted),
+    in_reasoning=st.booleans(),
+    tools=st.sampled_from([TOOLS, None]),
+)
+def test_any_chunking_gives_the_same_parts(text, cuts, in_reasoning, tools):
+    chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    whole = parse([text], in_reasoning, tools)
+    assert parse(chunks, in_reasoning, tools) == parse(text, in_reasoning, tools) == whole
+    assert sum(part.text.count("word") for part in whole if not isinstance(part, ToolCall)) == text.count("word")

@@ -115,7 +115,8 @@ def generate(
     for key, value in (overrides or {}).items():
         if not (value in READABLE_TYPES if fields.get(key) in READABLE_TYPES else type(fields.get(key)) is type(value)):
             raise StrataError(f"cannot set {key}={value}; the sizes and types are {', '.join(list(fields)[1:])}")
-    model = Preset(**fields | dict(overrides or {}))
+        fields[key] = value
+    model = Preset(**fields)
     keys, entries = _metadata(model, mtp != "none"), list(_entries(model, mtp))
     if shards == 1:
         write_gguf(path, keys, entries, seed)
@@ -239,13 +240,15 @@ def _block(m: Preset, i: int, attends: bool) -> Iterator[Entry]:
     h, f, e, wide, hyper = m.width, m.ffn, m.experts, 4 * m.width, m.architecture == "qwen4exp"
     if hyper:
         for side in ("hc_attn", "hc_ffn"):
-            yield from [*_mixer(m, side), (f"{side}_inject", (4, wide), m.small)]
+            yield from _mixer(m, side)
+            yield f"{side}_inject", (4, wide), m.small
     else:
         yield from [("attn_norm", (h,), 1.0), ("post_attention_norm", (h,), 1.0)]
     if attends:
         q, kv = m.heads * m.head, m.kv_heads * m.head
         yield from [("attn_q", (2 * q, h), m.qkv), ("attn_k", (kv, h), m.qkv), ("attn_v", (kv, h), m.o)]
-        yield from [("attn_output", (h, q), m.o), ("attn_q_norm", (m.head,), 1.0), ("attn_k_norm", (m.head,), 1.0)]
+        yield "attn_output", (h, q), m.o
+        yield from [("attn_q_norm", (m.head,), 1.0), ("attn_k_norm", (m.head,), 1.0)]
         if hyper:
             yield from [("indexer.q_proj", (128 * m.index_heads, h), m.small), ("indexer.k_proj", (128, h), m.small)]
             yield from [("indexer.q_norm", (128,), 1.0), ("indexer.k_norm", (128,), 1.0)]
@@ -254,7 +257,8 @@ def _block(m: Preset, i: int, attends: bool) -> Iterator[Entry]:
         yield from [("attn_qkv", (channels, h), m.qkv), ("attn_gate", (values, h), m.gate)]
         yield "ssm_out", (h, values), m.o
         yield from [("ssm_alpha", (m.v_heads, h), m.small), ("ssm_beta", (m.v_heads, h), m.small)]
-        yield from [("ssm_conv1d", (channels, 4), "F32"), ("ssm_norm", (m.state,), 1.0)]
+        yield "ssm_conv1d", (channels, 4), "F32"
+        yield "ssm_norm", (m.state,), 1.0
     if e:
         yield from [("ffn_gate_inp", (e, h), m.small), ("ffn_gate_inp_shexp", (h,), "F32")]
         yield from [("ffn_gate_exps", (e, f, h), m.up), ("ffn_up_exps", (e, f, h), m.up)]
@@ -267,7 +271,8 @@ def _block(m: Preset, i: int, attends: bool) -> Iterator[Entry]:
         yield from [("ple_key", (wide, h), m.up), ("ple_value", (h, h), m.hc), ("ple_conv1d", (wide, 4), "F32")]
         yield from [(f"ple_norm_{part}", (wide,), 1.0) for part in ("key", "query", "conv")]
     if i == m.layers:
-        yield from [("nextn.eh_proj", (h, 2 * h), m.o), ("nextn.enorm", (h,), 1.0)]
+        yield "nextn.eh_proj", (h, 2 * h), m.o
+        yield "nextn.enorm", (h,), 1.0
         yield "nextn.hnorm", (wide if hyper else h,), 1.0
         yield from _mixer(m, "nextn.hc_head") if hyper else [("nextn.shared_head_norm", (h,), 1.0)]
 

@@ -76,7 +76,7 @@ _KEPT_FLOAT = re.compile(r"ffn_gate_inp|conv1d|ssm_alpha|ssm_beta|_inject|indexe
 
 
 def trunk_from_hf(stored: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    out = {}
+    out: dict[str, Tensor] = {}
     for name, tensor in _joined(stored).items():
         name = re.sub(r"^(model\.)?(language_model\.)?(model\.)?", "", name)
         if name.startswith("mtp.") or _UNUSED.search(name):
@@ -93,7 +93,7 @@ def trunk_from_hf(stored: Mapping[str, Tensor], config: ModelConfig) -> dict[str
 
 def draft_from_hf(stored: Mapping[str, Tensor], config: ModelConfig, *, offset: bool = True) -> dict[str, Tensor]:
     """The first layer under `mtp.`; empty if there is none. `offset` is whether the norms still lack their 1."""
-    out = {}
+    out: dict[str, Tensor] = {}
     for name, tensor in _joined(stored).items():
         if match := re.fullmatch(r"(?:model\.)?mtp\.(?:layers\.0\.|(?!layers\.))(.*)", name):
             name = match[1]

@@ -23,7 +23,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_safetensors(*paths: Path) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in paths:
         if not path.exists():
             raise StrataError(f"{path.name} is missing")

@@ -1,0 +1,179 @@
+"""Scores a row's blocks of tokens with the indexer and keeps the best."""
+
+import functools
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.attention.cache import Stored, load_operands
+from pallas_kernels.attention.indexer import INDEX_BLOCK
+from pallas_kernels.rows import TILE, Rows
+from pallas_kernels.simt import Implementation
+
+_DIGIT = 10  # bits that one pass of the selection settles
+_THREADS = 1 << _DIGIT
+_SCORES_AT_ONCE = 1 << 25  # bounds a prompt chunk's memory, whatever the context
+_WINDOW_SHARES = 64  # blocks that score one row of a window
+
+
+def _reference_row(query: Array, keys: Array, length: Array, budget: int) -> Array:
+    complete = length // INDEX_BLOCK
+    dots = jnp.einsum("hd,bd->hb", query.astype(jnp.float32), keys.astype(jnp.float32), precision=lax.Precision.HIGHEST)
+    scores = jnp.where(jnp.arange(len(keys)) < complete, jax.nn.relu(dots).sum(0), -1)
+    best = jnp.minimum(jnp.sort(lax.top_k(scores, min(budget, len(keys)))[1]), complete)
+    return jnp.concatenate([best, jnp.full(budget + 1 - len(best), complete)])
+
+
+def _score(memory: SimpleNamespace, budget: int, shares: int) -> None:
+    """A warp multiplies 16 blocks' keys with the row's query heads. A common factor changes no order, so none is applied."""
+    _, heads, dim = memory.queries.shape
+    row, share = simt.divide(simt.block_index(), shares)
+    warp, lane = simt.divide(simt.thread_index(), simt.WARP)
+    g, t = simt.divide(lane, 4)
+    slot, complete = simt.load_one(memory.slot, row), simt.load_one(memory.length, row) >> 2
+    runs = range(0, dim, 32)
+    query = [simt.load(memory.queries, row, g, 8 * t, words=4, offset=run, mask=g < heads) for run in runs]
+
+    def sixteen(first: Array) -> Array:
+        blocks = [first + g, first + g + 8]
+        upper, lower = (
+            [
+                load_operands(Stored(memory.pooled), slot, each, column=8 * t, offset=run, mask=each < complete)
+                for run in runs
+            ]
+            for each in blocks
+        )
+        dots: list[Any] = [np.float32(0)] * 4
+        for a, b, x in zip(upper, lower, query, strict=True):
+            for i in (0, 2):
+                dots = simt.mma(dots, [a[i], b[i], a[i + 1], b[i + 1]], x[i : i + 2])
+        for block, pair in zip(blocks, (dots[:2], dots[2:]), strict=True):
+            score = simt.lane_reduce(jnp.maximum(pair[0], 0.0) + jnp.maximum(pair[1], 0.0), 4)
+            simt.store(memory.scores, row, block, values=[jnp.abs(score)], mask=(t == 0) & (block < complete))
+        return first + 64 * shares
+
+    end = jnp.where(complete > budget, complete, 0)
+    lax.while_loop(lambda first: first < end, sixteen, 16 * (4 * share + warp))
+
+
+def _threshold(memory: SimpleNamespace, row: Array, complete: Array, budget: int) -> list[Array]:
+    """The `budget`-th best score, found ten bits at a time, and how many blocks with just that score are taken."""
+    thread = simt.thread_index()
+
+    def settle_digit(number: Array, carry: list[Array]) -> list[Array]:
+        prefix, wanted = carry
+        known = 31 - _DIGIT * number
+        shift = jnp.maximum(known - _DIGIT, 0)
+        simt.store(memory.counts, thread, values=[0])
+        simt.barrier()
+
+        def count_four(first: Array) -> Array:
+            for i, key in enumerate(simt.load(memory.scores, row, first, words=4)):
+                matches = (first + i < complete) & (key >> known == prefix >> known)
+                simt.atomic_increment(memory.counts, key >> shift & _THREADS - 1, matches)
+            return first + 4 * _THREADS
+
+        lax.while_loop(lambda first: first < complete, count_four, 4 * thread)
+        simt.barrier()
+        digit = _THREADS - 1 - thread
+        count = simt.load_one(memory.counts, digit)
+        above, _ = simt.block_scan(count, memory.scratch)
+        holds = (above < wanted) & (wanted <= above + count)
+        simt.store(memory.found, values=[prefix | digit << shift, wanted - above], mask=holds)
+        simt.barrier()
+        return simt.load(memory.found, words=2)
+
+    return lax.fori_loop(0, 4, settle_digit, [jnp.int32(0), jnp.int32(budget)])
+
+
+def _select(memory: SimpleNamespace, budget: int) -> None:
+    """A block per row. Scores are not negative, so their bits sort as integers."""
+    row, thread = simt.block_index(), simt.thread_index()
+    complete = simt.load_one(memory.length, row) >> 2
+    for first in range(0, budget + 1, _THREADS):
+        place = first + thread
+        fixed = (place == budget) | (place < budget) & (complete <= budget)
+        simt.store(
+            memory.blocks,
+            row,
+            place,
+            values=[jnp.where(place == budget, complete, jnp.minimum(place, complete))],
+            mask=fixed,
+        )
+
+    @simt.when(complete > budget)
+    def _() -> None:
+        threshold, ties = _threshold(memory, row, complete, budget)
+        share = (complete + _THREADS - 1) >> _DIGIT
+
+        def sweep(counts: Array, write: bool) -> Array:
+            """Over this thread's consecutive blocks; `counts` has the better ones in 12 bits and the ties above them."""
+
+            def one(block: Array, counts: Array) -> Array:
+                key = simt.load_one(memory.scores, row, block)
+                if write:
+                    taken = (key > threshold) | (key == threshold) & (counts >> 12 < ties)
+                    simt.store(
+                        memory.blocks,
+                        row,
+                        (counts & 4095) + jnp.minimum(counts >> 12, ties),
+                        values=[block],
+                        mask=taken,
+                    )
+                return counts + jnp.where(key > threshold, 1, jnp.where(key == threshold, 4096, 0))
+
+            return lax.fori_loop(thread * share, jnp.minimum((thread + 1) * share, complete), one, counts)
+
+        sweep(simt.block_scan(sweep(jnp.int32(0), write=False), memory.scratch)[0], write=True)
+
+
+@functools.partial(jax.jit, static_argnames=("budget", "implementation"))
+def select_blocks(queries: Array, pooled: Array, rows: Rows, budget: int, *, implementation: Implementation) -> Array:
+    """int32[rows, budget + 1]: the best `budget` complete blocks in rising order, then the open block to fill the row.
+
+    A block's score is the sum over heads of relu(query . key). Of equal scores the earlier block wins.
+    """
+    size, capacity = len(queries), pooled.shape[1]
+    if implementation == "reference":
+
+        def one_row(row: tuple[Array, Array, Array]) -> Array:
+            return _reference_row(row[0], pooled[rows.slot[0] if rows.chunk else row[1]], row[2], budget)
+
+        return lax.map(one_row, (queries, rows.slot, rows.length), batch_size=TILE if rows.chunk else None)
+    shares = 2 if rows.chunk else _WINDOW_SHARES
+    integers = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
+
+    def some_rows(part: tuple[Array, Array, Array]) -> Array:
+        queries, slot, length = part
+        scored = simt.launch(
+            functools.partial(_score, budget=budget, shares=shares),
+            "index_score",
+            implementation,
+            blocks=len(slot) * shares,
+            threads=128,
+            inputs={"queries": queries, "pooled": pooled, "slot": slot, "length": length},
+            outputs={"scores": integers((len(slot), capacity))},
+        )
+        return simt.launch(
+            functools.partial(_select, budget=budget),
+            "index_select",
+            implementation,
+            blocks=len(slot),
+            threads=_THREADS,
+            inputs={"scores": scored.scores, "length": length},
+            outputs={"blocks": integers((len(slot), budget + 1))},
+            shared={"counts": integers((_THREADS,)), "scratch": integers((simt.WARP,)), "found": integers((2,))},
+        ).blocks
+
+    whole = (queries, rows.slot, rows.length)
+    if size * capacity <= _SCORES_AT_ONCE:
+        return some_rows(whole)
+    piece = math.gcd(size, 1 << (_SCORES_AT_ONCE // capacity).bit_length() - 1)
+    pieces = jax.tree.map(lambda each: each.reshape(-1, piece, *each.shape[1:]), whole)
+    return lax.map(some_rows, pieces).reshape(size, -1)

@@ -1,0 +1,47 @@
+"""Gated DeltaNet between its input and output projections: convolution, recurrence and gated norm."""
+
+import functools
+
+import jax
+from jax import Array
+
+from pallas_kernels.deltanet import kernels, reference
+from pallas_kernels.deltanet.kernels import KERNEL_DIM, KERNEL_TAPS
+from pallas_kernels.deltanet.reference import DeltaInputs, DeltaState, DeltaWeights
+from pallas_kernels.matmul import to_half
+from pallas_kernels.rows import Rows
+from pallas_kernels.simt import Implementation
+
+__all__ = ["KERNEL_DIM", "KERNEL_TAPS", "DeltaInputs", "DeltaState", "DeltaWeights", "gated_delta"]
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "sigmoid_gate", "implementation"))
+def gated_delta(
+    inputs: DeltaInputs,
+    weights: DeltaWeights,
+    state: DeltaState,
+    rows: Rows,
+    eps: float,
+    sigmoid_gate: bool,
+    *,
+    implementation: Implementation,
+) -> tuple[Array, DeltaState]:
+    """Returns [rows, value heads * value dim], in float16 from the kernels, and the new state.
+
+    The state first takes in the accepted rows of the last window, from `rows.settled` to `rows.start`. A window's own
+    rows are only noted, since some may be rejected; a chunk's rows are taken in at once.
+    """
+    if implementation != "reference":
+        if (*state.memory.shape[2:], weights.conv.shape[1]) != (KERNEL_DIM, KERNEL_DIM, KERNEL_TAPS):
+            raise ValueError(
+                f"the kernel needs heads of {KERNEL_DIM} and {KERNEL_TAPS} taps, not {state.memory.shape[2:]}"
+            )
+        if not rows.chunk:
+            return kernels.window(inputs, weights, state, rows, eps, sigmoid_gate, implementation)
+    steps, state = reference.prepare(inputs, weights, state, rows)
+    if implementation == "reference":
+        read, state = reference.recur(steps, state, rows)
+    else:
+        read, state = kernels.recur_chunk(steps, state, rows, implementation)
+    gated = reference.gate(read, inputs.gate, weights.norm, eps, sigmoid_gate)
+    return gated if implementation == "reference" else to_half(gated), state

@@ -1,0 +1,272 @@
+"""DeltaNet's kernels. A head's state stays in registers: each thread holds 2 values by 16 keys of it."""
+
+import functools
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.deltanet.reference import L2_EPS, RING, DeltaInputs, DeltaState, DeltaWeights, Steps
+from pallas_kernels.rows import TILE, Rows
+from pallas_kernels.simt import Implementation
+
+KERNEL_DIM, KERNEL_TAPS = 128, 4
+_LANES = 8  # that share a value
+_CHUNK_VALUES = 32  # per block; a chunk's head is spread over four blocks to use more of the card
+_STAGED = 16  # rows that a chunk's block copies ahead
+_LOG2_E = math.log2(math.e)
+
+Patch = list[list[Array]]
+
+
+def _own_keys(buffer: simt.Buffer, *index: Any, mask: Any = True) -> list[Array]:
+    first = 4 * (simt.thread_index() & _LANES - 1)
+    return [x for j in range(4) for x in simt.load(buffer, *index, first, words=4, offset=32 * j, mask=mask)]
+
+
+def _store_patch(memory: simt.Buffer, slot: Any, head: Any, value: Array, patch: Patch) -> None:
+    first = 4 * (simt.thread_index() & _LANES - 1)
+    for i, held in enumerate(patch):
+        for j in range(4):
+            simt.store(memory, slot, head, value + i, first, values=held[4 * j : 4 * j + 4], offset=32 * j)
+
+
+def _dot(a: list[Array], b: list[Array], lanes: int) -> Array:
+    totals: list[Any] = [0.0, 0.0]  # two chains, to halve the latency
+    for i, (x, y) in enumerate(zip(a, b, strict=True)):
+        totals[i % 2] = simt.fma(x, y, totals[i % 2])
+    return simt.lane_reduce(totals[0] + totals[1], lanes)
+
+
+def _write(patch: Patch, key: list[Array], changes: list[Array], decay: Array) -> Patch:
+    return [
+        [simt.fma(k, change, x * decay) for k, x in zip(key, held, strict=True)]
+        for held, change in zip(patch, changes, strict=True)
+    ]
+
+
+def _advance(
+    patch: Patch, query: list[Array], key: list[Array], values: list[Array], beta: Array, decay: Array
+) -> tuple[Patch, list[Array], list[Array]]:
+    """One token. Returns the state, the changes that were written to it, and what the query reads."""
+    changes = [beta * simt.fma(-decay, _dot(held, key, _LANES), x) for held, x in zip(patch, values, strict=True)]
+    patch = _write(patch, key, changes, decay)
+    return patch, changes, [_dot(held, query, _LANES) for held in patch]
+
+
+def _replay(patch: Patch, updates: simt.Buffer, index: Any, value: Array, first: Array, end: Array) -> Patch:
+    """Apply the noted updates of the positions from `first` to `end`; `index(position)` locates one."""
+
+    def one_row(position: Array, patch: Patch) -> Patch:
+        changes = simt.load(updates, *index(position), value, words=2, offset=KERNEL_DIM)
+        decay = simt.load_one(updates, *index(position), 2 * KERNEL_DIM)
+        return _write(patch, _own_keys(updates, *index(position)), changes, decay)
+
+    return lax.fori_loop(first, end, one_row, patch)
+
+
+def _convolve(
+    memory: SimpleNamespace, slot: Any, row: Array, offset: Array, position: Array, channel: Array, owner: Any
+) -> list[Array]:
+    """Four channels of one row. Of the heads that share them, the `owner` notes the input."""
+    taps = [simt.load(memory.weights.conv, channel + i, words=KERNEL_TAPS) for i in range(4)]
+    totals: list[Any] = [0.0] * 4
+    for back in reversed(range(KERNEL_TAPS)):
+        values = simt.load(memory.inputs.qkv, row - back, channel, words=4, mask=offset >= back)
+        if back:
+            older = (offset < back) & (position >= back)
+            kept = simt.load(memory.state.inputs, slot, position - back & RING - 1, channel, words=4, mask=older)
+            values = [a + b for a, b in zip(values, kept, strict=True)]
+        totals = [simt.fma(x, tap[-1 - back], total) for x, tap, total in zip(values, taps, totals, strict=True)]
+    simt.store(memory.state.inputs, slot, position & RING - 1, channel, values=values, mask=owner)
+    return [x * simt.sigmoid(x) for x in totals]
+
+
+def _stage_window(
+    memory: SimpleNamespace, slot: Any, head: Array, first: Array, count: Array, start: Array, settled: Array
+) -> None:
+    """Two warps per row fill shared memory: one with its query and key, one with the rest and a row to replay."""
+    warp, lane = simt.divide(simt.thread_index(), simt.WARP)
+    job, offset = simt.divide(warp, TILE)
+    key_heads = (memory.inputs.qkv.shape[1] // KERNEL_DIM - memory.state.memory.shape[1]) // 2
+    row, position, quad = first + offset, start + offset, 4 * lane
+    convolve = functools.partial(_convolve, memory, slot, row, offset, position)
+
+    @simt.when((job == 0) & (offset < count))
+    def _() -> None:
+        channel = simt.divide(head, key_heads)[1] * KERNEL_DIM + quad
+        query, key = (convolve(channel + i * key_heads * KERNEL_DIM, head < key_heads) for i in range(2))
+        for values, target, scale in ((query, memory.query, KERNEL_DIM**-0.5), (key, memory.key, 1.0)):
+            inverse = lax.rsqrt(_dot(values, values, simt.WARP) + L2_EPS) * scale
+            values[:] = [x * inverse for x in values]
+            simt.store(target, offset, quad, values=values)
+        simt.store(memory.state.updates, slot, position & RING - 1, head, quad, values=key)
+
+    @simt.when((job == 1) & (settled + offset < start))
+    def _() -> None:
+        for place in (quad, quad + KERNEL_DIM, quad + 2 * KERNEL_DIM):
+            source = (slot, settled + offset & RING - 1, head)
+            simt.copy_async(
+                memory.pending, (offset, place), memory.state.updates, (*source, place), place <= 2 * KERNEL_DIM
+            )
+
+    @simt.when((job == 1) & (offset < count))
+    def _() -> None:
+        x = simt.load_one(memory.inputs.alpha, row, head) + simt.load_one(memory.weights.bias, head)
+        beta, rate = simt.load_one(memory.inputs.beta, row, head), simt.load_one(memory.weights.rate, head)
+        simt.store(memory.value, offset, quad, values=convolve((2 * key_heads + head) * KERNEL_DIM + quad, True))
+        softplus = jnp.maximum(x, 0.0) + jnp.log(1.0 + simt.exp2(-jnp.abs(x) * _LOG2_E))
+        decay = simt.exp2(rate * softplus * _LOG2_E)
+        simt.store(memory.rates, offset, values=[simt.sigmoid(beta), decay], mask=lane == 0)
+        simt.store(
+            memory.state.updates, slot, position & RING - 1, head, 2 * KERNEL_DIM, values=[decay] * 4, mask=lane == 0
+        )
+
+    simt.wait_for_copies()
+    simt.barrier()
+
+
+def _window(memory: SimpleNamespace, eps: float, sigmoid_gate: bool) -> None:
+    state, thread = memory.state, simt.thread_index()
+    slot, head = simt.divide(simt.block_index(), state.memory.shape[1])
+    first, count, start, settled = (simt.load_one(each, slot) for each in memory.spans)
+    warp, lane = simt.divide(thread, simt.WARP)
+    value, leader = 2 * (thread >> 3), thread & _LANES - 1 == 0
+
+    @simt.when(count > 0)
+    def _() -> None:
+        patch = [_own_keys(state.memory, slot, head, value + i, mask=settled > 0) for i in range(2)]
+        column = head * KERNEL_DIM + 4 * lane
+        gates = simt.load(memory.inputs.gate, first + warp, column, words=4, mask=warp < count)
+        gains = simt.load(memory.weights.norm, 4 * lane, words=4)
+        _stage_window(memory, slot, head, first, count, start, settled)
+        patch = _replay(patch, memory.pending, lambda position: [position - settled], value, settled, start)
+        _store_patch(state.memory, slot, head, value, patch)
+
+        def one_row(offset: Array, patch: Patch) -> Patch:
+            query, key = _own_keys(memory.query, offset), _own_keys(memory.key, offset)
+            values, rates = simt.load(memory.value, offset, value, words=2), simt.load(memory.rates, offset, words=2)
+            patch, changes, read = _advance(patch, query, key, values, *rates)
+            cell = start + offset & RING - 1
+            simt.store(state.updates, slot, cell, head, value, values=changes, offset=KERNEL_DIM, mask=leader)
+            simt.store(memory.read, offset, value, values=read, mask=leader)
+            return patch
+
+        lax.fori_loop(0, count, one_row, patch)
+        simt.barrier()
+
+        @simt.when(warp < count)
+        def _() -> None:
+            read = simt.load(memory.read, warp, 4 * lane, words=4)
+            inverse = lax.rsqrt(simt.fma(_dot(read, read, simt.WARP), 1 / KERNEL_DIM, eps))
+            opened = [simt.sigmoid(x) if sigmoid_gate else x * simt.sigmoid(x) for x in gates]
+            values = [x * inverse * gain * gate for x, gain, gate in zip(read, gains, opened, strict=True)]
+            simt.store_floats(memory.out, first + warp, column, values=values)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def window(
+    inputs: DeltaInputs,
+    weights: DeltaWeights,
+    state: DeltaState,
+    rows: Rows,
+    eps: float,
+    sigmoid_gate: bool,
+    implementation: Implementation,
+) -> tuple[Array, DeltaState]:
+    """The whole operation in one launch, with a block per slot and head."""
+    done = simt.launch(
+        functools.partial(_window, eps=eps, sigmoid_gate=sigmoid_gate),
+        "delta_window",
+        implementation,
+        blocks=math.prod(state.memory.shape[:2]),
+        threads=KERNEL_DIM // 2 * _LANES,
+        inputs={"inputs": inputs, "weights": weights, "spans": (rows.first, rows.count, rows.start, rows.settled)},
+        state={"state": state},
+        outputs={"out": jax.ShapeDtypeStruct(inputs.gate.shape, jnp.float16)},
+        shared={name: _floats(TILE, KERNEL_DIM) for name in ("query", "key", "value", "read")}
+        | {"rates": _floats(TILE, 2), "pending": _floats(TILE, state.updates.shape[3])},
+    )
+    return done.out, done.state
+
+
+def _chunk(memory: SimpleNamespace) -> None:
+    steps, thread = memory.steps, simt.thread_index()
+    head, quarter = simt.divide(simt.block_index(), KERNEL_DIM // _CHUNK_VALUES)
+    key_head = simt.divide(head, steps.key.shape[1])[1]
+    slot = simt.load_one(memory.slot)
+    count, start, settled = (simt.load_one(each, slot) for each in memory.spans)
+    own = 2 * (thread >> 3)
+    value = quarter * _CHUNK_VALUES + own
+
+    def copy_ahead(batch: Any) -> None:
+        side, first = batch & 1, batch * _STAGED
+        for part in range(_STAGED // 4):
+            offset, quad = simt.divide(thread + 128 * part, simt.WARP)
+            for target, source in ((memory.query, steps.query), (memory.key, steps.key)):
+                row = first + offset
+                simt.copy_async(target, (side, offset, 4 * quad), source, (row, key_head, 4 * quad), row < count)
+        offset, quad = simt.divide(thread, _CHUNK_VALUES // 4)
+        row, column = first + offset, quarter * _CHUNK_VALUES + 4 * quad
+        simt.copy_async(memory.value, (side, offset, 4 * quad), steps.value, (row, head, column), row < count)
+        simt.copy_async(
+            memory.rates,
+            (side, 2 * thread),
+            memory.by_head,
+            (head, first + 2 * thread),
+            (2 * thread < _STAGED) & (first < count),
+        )
+
+    def one_batch(batch: Array, patch: Patch) -> Patch:
+        simt.wait_for_copies()
+        simt.barrier()
+        copy_ahead(batch + 1)
+        side = batch & 1
+
+        def one_row(offset: Array, patch: Patch) -> Patch:
+            query, key = _own_keys(memory.query, side, offset), _own_keys(memory.key, side, offset)
+            values = simt.load(memory.value, side, offset, own, words=2)
+            patch, _, read = _advance(patch, query, key, values, *simt.load(memory.rates, side, offset, words=2))
+            simt.store(memory.read, batch * _STAGED + offset, head, value, values=read, mask=thread & _LANES - 1 == 0)
+            return patch
+
+        return lax.fori_loop(0, jnp.minimum(count - batch * _STAGED, _STAGED), one_row, patch)
+
+    copy_ahead(0)
+    patch = [_own_keys(memory.memory, slot, head, value + i, mask=settled > 0) for i in range(2)]
+    patch = _replay(patch, memory.updates, lambda position: [slot, position & RING - 1, head], value, settled, start)
+    patch = lax.fori_loop(0, simt.divide(count + _STAGED - 1, _STAGED)[0], one_batch, patch)
+    _store_patch(memory.memory, slot, head, value, patch)
+
+
+def recur_chunk(
+    steps: Steps, state: DeltaState, rows: Rows, implementation: Implementation
+) -> tuple[Array, DeltaState]:
+    """The recurrence over a prompt chunk, token by token, so that where a chunk ends has no effect on it."""
+    by_head = jnp.pad(jnp.stack([steps.beta.T, steps.decay.T], -1), ((0, 0), (0, -len(steps.beta) % _STAGED), (0, 0)))
+    done = simt.launch(
+        _chunk,
+        "delta_chunk",
+        implementation,
+        blocks=state.memory.shape[1] * KERNEL_DIM // _CHUNK_VALUES,
+        threads=_CHUNK_VALUES // 2 * _LANES,
+        inputs={
+            "steps": Steps(steps.query, steps.key, steps.value, None, None),  # type: ignore[arg-type]
+            "by_head": by_head,
+            "updates": state.updates,
+            "slot": rows.slot,
+            "spans": (rows.count, rows.start, rows.settled),
+        },
+        state={"memory": state.memory},
+        outputs={"read": _floats(*steps.value.shape)},
+        shared={name: _floats(2, _STAGED, KERNEL_DIM) for name in ("query", "key")}
+        | {"value": _floats(2, _STAGED, _CHUNK_VALUES), "rates": _floats(2, _STAGED, 2)},
+    )
+    return done.read, state._replace(memory=done.memory)

@@ -1,0 +1,127 @@
+"""Products of activations with dense weight matrices."""
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.products import Product, Tuning, launch_products
+from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
+from pallas_kernels.simt import Implementation
+from pallas_kernels.weights import PLAIN, TILE_ROWS, Layout, Matrix, unpack
+from pallas_kernels.weights.decoder import Tile, codebook_words
+
+Weights = Matrix | tuple[Matrix, Matrix]  # a pair is (gate, up)
+
+_WARPS_WANTED = 2048  # fills a large card; fixed, so that every card sums in the same order
+_WORDS_IN_FLIGHT = 40  # per lane
+_REFERENCE_STRIPS = 256  # dequantised at a time
+
+
+def to_half(x: Array) -> Array:
+    """Round to float16; a value past its range becomes the largest."""
+    return x if x.dtype == jnp.float16 else jnp.clip(x, -65504, 65504).astype(jnp.float16)
+
+
+def choose_tuning(layouts: Sequence[Layout], copies: int = 1) -> Tuning:
+    """For a product whose work is there `copies` times over, as with several experts."""
+    strips, span = layouts[0].grid[0] * copies, max(layout.span for layout in layouts)
+    tiles = math.ceil(layouts[0].columns / span)
+    split = 1
+    while split < 8 and 2 * split <= tiles and strips * split < _WARPS_WANTED:
+        split *= 2
+    words = sum(plane.words * span // layout.span for layout in layouts for plane in layout.planes)
+    most_columns = 512 // len(layouts)  # bounds the size of the code
+    return Tuning(split, 1, max(1, min(_WORDS_IN_FLIGHT // words, most_columns // span)))
+
+
+def dense_product(x: Array, weights: Weights, parts: int = 1) -> Product:
+    matrices = weights if isinstance(weights, tuple) else (weights,)
+    layouts = tuple(matrix.layout for matrix in matrices)
+    return Product(to_half(x), tuple(matrix.data for matrix in matrices), layouts, choose_tuning(layouts), parts=parts)
+
+
+def dequantize(matrix: Matrix, *, implementation: Implementation) -> Array:
+    """The whole matrix as float16[rows, columns]."""
+    layout = matrix.layout
+    if implementation == "reference":
+        return unpack(matrix.data, layout)[: layout.rows].astype(jnp.float16)
+    strips, tiles = layout.grid
+
+    def body(memory: SimpleNamespace) -> None:
+        warp, lane = simt.divide(simt.thread_index(), simt.WARP)
+        strip, tile = simt.divide(simt.block_index() * 4 + warp, tiles)
+        g, t = simt.divide(lane, 4)
+        held = Tile(layout, memory.data, strip, tile * layout.tile_words, lane, memory.table, strip < strips)
+        column = tile * layout.span + 8 * t
+        for run in range(layout.span // 32):
+            for i, words in enumerate(held.weights(run)):
+                row = strip * TILE_ROWS + 2 * g + i
+                simt.store(memory.out, row, column, values=words, offset=32 * run, mask=row < layout.rows)
+
+    return simt.launch(
+        body,
+        "dequantize",
+        implementation,
+        blocks=math.ceil(strips * tiles / 4),
+        threads=128,
+        inputs={"data": matrix.data, "table": codebook_words(layout)},
+        outputs={"out": jax.ShapeDtypeStruct((layout.rows, layout.columns), jnp.float16)},
+    ).out
+
+
+_dequantize_once = jax.jit(dequantize, static_argnames="implementation")
+
+
+def reference_product(x: Array, data: Array, layout: Layout) -> Array:
+    """Exact weights; activations are rounded to float16 unless the weights are plain."""
+
+    def product(strips: Array) -> Array:
+        return jnp.einsum("rk,nk->rn", x, unpack(strips, layout), precision=lax.Precision.HIGHEST)
+
+    if layout.type == PLAIN:
+        return product(data)
+    x = to_half(x).astype(jnp.float32)
+    if len(data) <= _REFERENCE_STRIPS:
+        return product(data)[:, : layout.rows]
+    by_strip = lax.map(lambda strip: product(strip[None]), data, batch_size=_REFERENCE_STRIPS)
+    return by_strip.swapaxes(0, 1).reshape(len(x), -1)[:, : layout.rows]
+
+
+def check_operands(x: Array, layout: Layout, implementation: Implementation) -> None:
+    if x.ndim != 2 or x.shape[1] != layout.columns:
+        raise ValueError(f"activations {x.shape} do not fit a matrix with {layout.columns} columns")
+    if implementation != "reference" and (layout.type == PLAIN or layout.columns % 64 or len(x) % TILE):
+        raise ValueError(f"the kernel needs tiled weights, columns in 64s and rows in 8s, not {layout} and {x.shape}")
+
+
+def matmul(x: Array, *weights: Weights, implementation: Implementation, trim: bool = True) -> list[Array]:
+    """`x @ W.T` for each matrix, in one launch: x[rows, columns] to float32[rows, W.rows].
+
+    A pair (gate, up) gives `silu(x @ gate.T) * (x @ up.T)`, in float16 from a kernel. Past 64 rows, which only a prompt
+    has, the matrix is dequantised once and multiplied by XLA. Without `trim`, a result may keep the padding of its
+    last tile, which saves a launch.
+    """
+    layouts = [(each[0] if isinstance(each, tuple) else each).layout for each in weights]
+    for layout in layouts:
+        check_operands(x, layout, implementation)
+    if implementation != "reference" and len(x) <= MOST_WINDOW_ROWS:
+        outputs = launch_products([dense_product(x, each) for each in weights], "matmul", implementation)
+        return [out[0, :, : layout.rows if trim else None] for out, layout in zip(outputs, layouts, strict=True)]
+
+    def product(each: Weights) -> Array:
+        if isinstance(each, tuple):
+            hidden = jax.nn.silu(product(each[0])) * product(each[1])
+            return hidden if implementation == "reference" else to_half(hidden)
+        if implementation == "reference":
+            return reference_product(x, each.data, each.layout)
+        # The barrier keeps XLA from dequantising long before the activations exist.
+        rounded, each = lax.optimization_barrier((to_half(x), each))
+        wide = _dequantize_once(each, implementation=implementation)
+        return jnp.einsum("rk,nk->rn", rounded, wide, preferred_element_type=jnp.float32)
+
+    return [product(each) for each in weights]

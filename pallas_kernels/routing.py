@@ -1,0 +1,135 @@
+"""Picks each row's experts, and groups the picks by expert so that an expert's weights are read once."""
+
+import functools
+import math
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.rows import TILE, Rows
+from pallas_kernels.simt import Implementation
+
+CHUNK_GROUP_ROWS = 32
+_LOWEST = -(2**31)
+
+
+class Groups(NamedTuple):
+    """Pick j of row r is pair `r * used + j`. A group is some pairs with one expert. Both are padded with -1."""
+
+    expert: Array  # int32[lists, groups]
+    pairs: Array  # int32[lists, groups, rows of a group]
+
+
+class Routing(NamedTuple):
+    experts: Array  # int32[rows, used], best first; -1 in a dead row
+    weights: Array  # float32[rows, used], summing to 1; 0 in a dead row
+    groups: Groups
+
+
+def group_by_sorting(picks: Array, experts: int, size: int) -> Groups:
+    flat = jnp.where(picks < 0, experts, picks).reshape(-1)
+    ordered, order = lax.sort_key_val(flat, jnp.arange(len(flat)), is_stable=True)
+    edges = jnp.searchsorted(ordered, jnp.arange(experts + 1), method="compare_all")
+    needed = (jnp.diff(edges) + size - 1) // size
+    ends = jnp.cumsum(needed)
+    group = jnp.arange(min(len(flat), len(flat) // size + experts))
+    expert = jnp.minimum(jnp.searchsorted(ends, group, side="right", method="compare_all"), experts - 1)
+    places = (edges[expert] + (group - (ends - needed)[expert]) * size)[:, None] + jnp.arange(size)
+    pairs = jnp.where(places < edges[expert + 1, None], order.at[places].get(mode="clip"), -1)
+    return Groups(jnp.where(group < ends[-1], expert, -1)[None], pairs[None])
+
+
+def _flip_negative(bits: Array) -> Array:
+    """Turns a float's bits into an integer that sorts like it, and back."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+def _pick(memory: SimpleNamespace, row: Array, lane: Array, used: int) -> Array:
+    """A warp takes its row's maximum `used` times. Lane j ends with pick j, or -1."""
+    experts = memory.logits.shape[1]
+    places = [lane + first for first in range(0, experts, simt.WARP)]
+    live = simt.load_one(memory.length, row) > 0
+    logits = [simt.load_one(memory.logits, row, place, mask=place < experts) for place in places]
+    keys = [
+        jnp.where(place < experts, _flip_negative(lax.bitcast_convert_type(logit, jnp.int32)), _LOWEST)
+        for place, logit in zip(places, logits, strict=True)
+    ]
+
+    def take_best(number: Array, carry: tuple[list[Array], Array, Array]) -> tuple[list[Array], Array, Array]:
+        keys, own_key, own_expert = carry
+        best = simt.warp_max(functools.reduce(jnp.maximum, keys))
+        first = jnp.int32(experts)
+        for key, place in reversed(list(zip(keys, places, strict=True))):
+            first = jnp.where(key == best, place, first)
+        expert = -simt.warp_max(-first)
+        keys = [jnp.where(place == expert, _LOWEST, key) for key, place in zip(keys, places, strict=True)]
+        return keys, jnp.where(lane == number, best, own_key), jnp.where(lane == number, expert, own_expert)
+
+    _, key, expert = lax.fori_loop(0, used, take_best, (keys, jnp.int32(0), jnp.int32(-1)))
+    logit = lax.bitcast_convert_type(_flip_negative(key), jnp.float32)
+    share = jnp.where(lane < used, simt.exp2((logit - simt.shuffle(logit, 0)) * math.log2(math.e)), 0.0)
+    expert = jnp.where(live, expert, -1)
+    weight = jnp.where(live, share / simt.lane_reduce(share), 0.0)
+    simt.store(memory.experts, row, lane, values=[expert], mask=lane < used)
+    simt.store(memory.weights, row, lane, values=[weight], mask=lane < used)
+    return expert
+
+
+def _route_tile(memory: SimpleNamespace) -> None:
+    tile, thread = simt.block_index(), simt.thread_index()
+    warp, lane = simt.divide(thread, simt.WARP)
+    row, used = tile * TILE + warp, memory.experts.shape[1]
+    expert = _pick(memory, row, lane, used)
+    if memory.groups is None:
+        return
+    for first in range(0, memory.pair_of.shape[0], TILE * simt.WARP):
+        each = first + thread
+        simt.store(memory.pair_of, each, values=[jnp.int32(-1)] * TILE, mask=each < memory.pair_of.shape[0])
+    simt.barrier()
+    simt.store(memory.pair_of, expert, warp, values=[row * used + lane], mask=expert >= 0)
+    simt.barrier()
+    pairs = simt.load(memory.pair_of, expert, words=TILE, mask=expert >= 0)
+    leads = expert >= 0  # the first row that picked an expert writes its group
+    for earlier, pair in enumerate(pairs):
+        leads &= (pair < 0) | (warp <= earlier)
+    group, total = simt.block_scan(jnp.where(leads, 1, 0), memory.scratch)
+    simt.store(memory.groups.expert, tile, group, values=[expert], mask=leads)
+    simt.store(memory.groups.pairs, tile, group, values=pairs, mask=leads)
+    unused = (thread >= total) & (thread < TILE * used)
+    simt.store(memory.groups.expert, tile, thread, values=[jnp.int32(-1)], mask=unused)
+
+
+@functools.partial(jax.jit, static_argnames=("used", "implementation"))
+def route(logits: Array, rows: Rows, used: int, *, implementation: Implementation) -> Routing:
+    """The `used` best of float32[rows, experts], weighted by their softmax. Of equal logits the first wins."""
+    size, experts = logits.shape
+    groups = None
+    if implementation == "reference":
+        best, picks = lax.top_k(logits, used)
+        picks, weights = (
+            jnp.where(rows.live[:, None], picks, -1),
+            jnp.where(rows.live[:, None], jax.nn.softmax(best), 0),
+        )
+    else:
+        listed = (size // TILE, TILE * used)
+        integers = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
+        done = simt.launch(
+            _route_tile,
+            "route",
+            implementation,
+            blocks=size // TILE,
+            threads=TILE * simt.WARP,
+            inputs={"logits": logits, "length": rows.length},
+            outputs={
+                "experts": integers((size, used)),
+                "weights": jax.ShapeDtypeStruct((size, used), jnp.float32),
+                "groups": None if rows.chunk else Groups(integers(listed), integers((*listed, TILE))),
+            },
+            shared={"pair_of": integers((experts, TILE)), "scratch": integers((TILE,))},
+        )
+        picks, weights, groups = done.experts, done.weights, done.groups
+    return Routing(picks, weights, groups or group_by_sorting(picks, experts, CHUNK_GROUP_ROWS if rows.chunk else TILE))

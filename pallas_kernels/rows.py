@@ -1,0 +1,81 @@
+"""What each row of a launch is, and the rings that make rolling back a matter of position alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+TILE = 8  # rows that one tensor-core instruction takes, and so the most that one sequence has in a window
+MOST_WINDOW_ROWS = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rows:
+    """Slot b owns `count[b]` consecutive rows from row `first[b]`, at positions from `start[b]`. Other rows are dead.
+
+    In a window a slot has at most `TILE` rows, which may later be rejected. A prompt `chunk` has one slot, whose rows
+    begin at row 0 and are final.
+    """
+
+    first: Array  # int32[slots]
+    count: Array
+    start: Array
+    settled: Array  # the position up to which the recurrent state has taken its tokens in
+    slot: Array  # int32[rows]
+    offset: Array  # within the slot's rows
+    length: Array  # position + 1, or 0 for a dead row
+    chunk: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, size: int, first: Array, count: Array, start: Array, settled: Array, *, chunk: bool = False) -> "Rows":
+        offsets = jnp.arange(size)[:, None] - first
+        owned = (offsets >= 0) & (offsets < count)
+
+        def owners(values: Array) -> Array:
+            return jnp.where(owned, values, 0).sum(1, dtype=jnp.int32)
+
+        slot, length = owners(jnp.arange(len(first))), owners(start + offsets + 1)
+        return cls(first, count, start, settled, slot, owners(offsets), length, chunk)
+
+    @property
+    def live(self) -> Array:
+        return self.length > 0
+
+    @property
+    def position(self) -> Array:
+        return jnp.maximum(self.length - 1, 0)
+
+
+def look_back(ring: Array, values: Array, rows: Rows, distance: int) -> Array:
+    """Each row's value from `distance` positions earlier: from these rows, else from `ring` [slots, cells, width]."""
+    if distance == 0:
+        return values
+    earlier = rows.position - distance
+    recent = jnp.pad(values, ((distance, 0), (0, 0)))[: len(values)]
+    if rows.chunk:  # only the first rows can need the ring
+        kept = ring[rows.slot[0], earlier[:distance] % ring.shape[1]]
+        return lax.dynamic_update_slice(recent, jnp.where(earlier[:distance, None] >= 0, kept, 0), (0, 0))
+    kept = jnp.where(earlier[:, None] >= 0, ring[rows.slot, earlier % ring.shape[1]], 0)
+    return jnp.where((rows.offset >= distance)[:, None], recent, kept)
+
+
+def remember(ring: Array, values: Array, rows: Rows) -> Array:
+    """Store the live rows at their position modulo the ring's size. A rejected row is simply overwritten later."""
+    cells, slot, length = ring.shape[1], rows.slot, rows.length
+    if len(values) > cells and rows.chunk:
+        last = jnp.maximum(rows.count.sum() - cells, 0)
+        values, slot, length = (lax.dynamic_slice_in_dim(each, last, cells) for each in (values, slot, length))
+    return ring.at[slot, jnp.where(length > 0, (length - 1) % cells, cells)].set(values, mode="drop")
+
+
+def by_tile(function: Callable[..., Any], *arrays: Any) -> Any:
+    """Apply a row-wise function to one tile at a time, so that XLA compiles the same arithmetic for any row count."""
+    results = []
+    for first in range(0, len(jax.tree.leaves(arrays)[0]), TILE):
+        tile = jax.tree.map(lambda each, first=first: each[first : first + TILE], arrays)
+        results.append(lax.optimization_barrier(function(*lax.optimization_barrier(tile))))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)

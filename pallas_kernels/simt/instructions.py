@@ -1,0 +1,253 @@
+"""The PTX instructions that the kernels use, each beside its NumPy twin.
+
+A "word" is a uint32; two 16-bit floats in one word are "halves", the first in the low bits.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels.simt import ptx
+from pallas_kernels.simt.interpreter import Machine, twin_p
+from pallas_kernels.simt.launching import interpreting
+from pallas_kernels.simt.memory import Buffer
+from pallas_kernels.simt.ptx import Address
+
+Scalar = Any  # a traced scalar or a Python number
+WORD, INT, FLOAT = np.dtype(np.uint32), np.dtype(np.int32), np.dtype(np.float32)
+_HALF_NAMES = {np.dtype(jnp.float16): "f16", np.dtype(jnp.bfloat16): "bf16"}
+
+
+def _instruction(
+    text: str, twin: Callable[..., Any], operands: Sequence[Any], results: Sequence[np.dtype], *, ordered: bool = False
+) -> list[Array]:
+    """The twin receives the machine and the operands, with each `Address` as a byte offset."""
+    constant_types: dict[type, Any] = {int: np.uint32, float: np.float32, bool: np.bool_}
+    operands = [constant_types[type(each)](each) if type(each) in constant_types else each for each in operands]
+    if not interpreting.get():
+        return ptx.emit(text, operands, results, ordered=ordered)
+    terms = [each.buffer.address(each.at, each.offset) if isinstance(each, Address) else None for each in operands]
+
+    def resolved(machine: Machine, *values: np.ndarray) -> Any:
+        remaining = iter(values)
+        arguments = [
+            term[0] + sum(stride * next(remaining).astype(np.int64) for stride in term[1]) if term else next(remaining)
+            for term in terms
+        ]
+        return twin(machine, *arguments) or []
+
+    flat = [value for each, term in zip(operands, terms, strict=True) for value in (term[2] if term else [each])]
+    return twin_p.bind(*flat, twin=resolved, results=tuple(results))
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def _vector(count: int) -> str:
+    return f".v{count}.b32" if count > 1 else ".b32"
+
+
+def thread_index() -> Array:
+    return _instruction("mov.u32 $0, %tid.x;", lambda machine: [machine.thread], [], [INT])[0]
+
+
+def block_index() -> Array:
+    return _instruction("mov.u32 $0, %ctaid.x;", lambda machine: [machine.block], [], [INT])[0]
+
+
+def barrier() -> None:
+    """Wait for the whole block, and see what it wrote."""
+    _instruction("bar.sync 0;", Machine.barrier, [], [], ordered=True)
+
+
+def load(
+    buffer: Buffer, *index: Scalar, words: int, offset: int = 0, mask: Scalar = True, once: bool = False
+) -> list[Array]:
+    """Read consecutive words; zeros where `mask` is false. Data that is read `once` stays out of the L1 cache."""
+    if words > 4:
+        step = 16 // buffer.dtype.itemsize
+        parts = (
+            load(buffer, *index, words=4, offset=offset + i * step, mask=mask, once=once) for i in range(words // 4)
+        )
+        return [word for part in parts for word in part]
+
+    def twin(machine: Machine, address: np.ndarray, wanted: Any = True) -> list[np.ndarray]:
+        storage, chosen, places = machine.access(buffer, address, words, wanted, writes=False)
+        values = np.zeros((words, *machine.shape), np.uint32)
+        values[:, chosen] = storage[places].T
+        return list(values.view(buffer.word_type))
+
+    space = buffer.space if buffer.space != "input" else "global.nc.L1::no_allocate" if once else "global.nc"
+    text = f"ld.{space}{_vector(words)} {_registers(0, words)}, [${words}];"
+    operands = [Address(buffer, index, offset)]
+    if mask is not True:
+        text = "".join(f"mov.b32 ${i}, 0; " for i in range(words)) + f"@${words + 1} {text}"
+        operands.append(mask)
+    return _instruction(text, twin, operands, [buffer.word_type] * words, ordered=True)
+
+
+def load_one(buffer: Buffer, *index: Scalar, mask: Scalar = True) -> Array:
+    return load(buffer, *index, words=1, mask=mask)[0]
+
+
+def store(buffer: Buffer, *index: Scalar, values: Sequence[Scalar], offset: int = 0, mask: Scalar = True) -> None:
+    """Write consecutive words where `mask` is true."""
+    if len(values) > 4:
+        for i in range(0, len(values), 4):
+            store(buffer, *index, values=values[i : i + 4], offset=offset + i * 4 // buffer.dtype.itemsize, mask=mask)
+        return
+
+    def twin(machine: Machine, address: np.ndarray, wanted: np.ndarray, *data: np.ndarray) -> None:
+        storage, chosen, places = machine.access(buffer, address, len(data), wanted, writes=True)
+        storage[places] = np.stack([machine.spread(each)[chosen].view(np.uint32) for each in data], 1)
+
+    text = f"@$1 st.{buffer.space}{_vector(len(values))} [$0], {_registers(2, len(values))};"
+    _instruction(text, twin, [Address(buffer, index, offset), mask, *values], [], ordered=True)
+
+
+def copy_async(target: Buffer, at: Sequence[Scalar], source: Buffer, start: Sequence[Scalar], mask: Scalar) -> None:
+    """Begin copying 16 bytes into shared memory. `wait_for_copies` and then a barrier make them visible."""
+
+    def twin(machine: Machine, to: np.ndarray, origin: np.ndarray, wanted: np.ndarray) -> None:
+        data, _, read = machine.access(source, origin, 4, wanted, writes=False)
+        storage, _, written = machine.access(target, to, 4, wanted, writes=True)
+        storage[written] = data[read]
+
+    operands = [Address(target, at), Address(source, start), mask]
+    _instruction("@$2 cp.async.cg.shared.global [$0], [$1], 16;", twin, operands, [], ordered=True)
+
+
+def wait_for_copies() -> None:
+    _instruction("cp.async.wait_all;", lambda _: None, [], [], ordered=True)
+
+
+def atomic_increment(counters: Buffer, index: Scalar, mask: Scalar) -> None:
+    """Add 1 to an integer in shared memory. Unlike a float sum, the result does not depend on the order."""
+
+    def twin(machine: Machine, address: np.ndarray, wanted: np.ndarray) -> None:
+        storage, _, places = machine.access(counters, address, 1, wanted, writes=None)
+        np.add.at(storage, places, 1)
+
+    _instruction("@$1 red.shared.add.u32 [$0], 1;", twin, [Address(counters, [index]), mask], [], ordered=True)
+
+
+def _shuffle(mode: str, source: Callable[[np.ndarray], np.ndarray], value: Array, operand: Scalar) -> Array:
+    def twin(machine: Machine, data: np.ndarray, argument: np.ndarray) -> list[np.ndarray]:
+        lanes = source(machine.warps(argument).astype(np.int64)) % 32
+        return [np.take_along_axis(machine.warps(data), lanes, 1).reshape(machine.shape)]
+
+    text = f"shfl.sync.{mode}.b32 $0, $1, $2, 31, 0xffffffff;"
+    return _instruction(text, twin, [value, operand], [value.dtype], ordered=True)[0]
+
+
+def shuffle(value: Array, lane: Scalar) -> Array:
+    """The value that another lane of this warp holds."""
+    return _shuffle("idx", lambda lanes: lanes, value, lane)
+
+
+def shuffle_xor(value: Array, bits: int) -> Array:
+    return _shuffle("bfly", lambda flipped: np.arange(32) ^ flipped, value, bits)
+
+
+def warp_max(value: Array) -> Array:
+    """The largest int32 in the warp."""
+
+    def twin(machine: Machine, data: np.ndarray) -> list[np.ndarray]:
+        return [np.repeat(machine.warps(data).max(1), 32).reshape(machine.shape)]
+
+    return _instruction("redux.sync.max.s32 $0, $1, 0xffffffff;", twin, [value], [INT], ordered=True)[0]
+
+
+def as_float(word: Array) -> Array:
+    return lax.bitcast_convert_type(word, FLOAT)
+
+
+def as_word(value: Array) -> Array:
+    return lax.bitcast_convert_type(value, WORD)
+
+
+def fma(a: Scalar, b: Scalar, c: Scalar) -> Array:
+    """a * b + c with one rounding, whatever the compiler would have chosen."""
+    return _instruction("fma.rn.f32 $0, $1, $2, $3;", lambda _, x, y, z: [x.astype(float) * y + z], [a, b, c], [FLOAT])[
+        0
+    ]
+
+
+def exp2(value: Scalar) -> Array:
+    return _instruction("ex2.approx.ftz.f32 $0, $1;", lambda _, x: [np.exp2(x)], [value], [FLOAT])[0]
+
+
+def permute_bytes(low: Scalar, high: Scalar, selector: Scalar) -> Array:
+    """Byte i of the result is the byte of (low, high) that nibble i of `selector` names, 0 to 7."""
+
+    def twin(_: Machine, a: np.ndarray, b: np.ndarray, nibbles: np.ndarray) -> list[np.ndarray]:
+        both = a.astype(np.uint64) | b.astype(np.uint64) << 32
+        return [sum((both >> 8 * (nibbles >> 4 * i & 15) & 255) << 8 * i for i in range(4))]
+
+    return _instruction("prmt.b32 $0, $1, $2, $3;", twin, [low, high, selector], [WORD])[0]
+
+
+def _split(words: np.ndarray, dtype: Any = np.float16) -> np.ndarray:
+    return np.ascontiguousarray(words[..., None]).view(dtype).astype(np.float64)
+
+
+def _join(halves: np.ndarray, dtype: Any = np.float16) -> list[np.ndarray]:
+    return [halves.astype(dtype).view(np.uint32)[..., 0]]
+
+
+def pack_halves(first: Scalar, second: Scalar, dtype: Any = jnp.float16) -> Array:
+    """Round two floats into one word. A value past the type's range becomes its largest."""
+    limit = float(jnp.finfo(dtype).max)
+
+    def twin(_: Machine, a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
+        return _join(np.stack(np.broadcast_arrays(a, b), -1).clip(-limit, limit), dtype)
+
+    text = f"cvt.rn.satfinite.{_HALF_NAMES[np.dtype(dtype)]}x2.f32 $0, $2, $1;"
+    return _instruction(text, twin, [first, second], [WORD])[0]
+
+
+def unpack_halves(word: Array) -> list[Array]:
+    """The two float16 values of a word, as float32."""
+    text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return _instruction(text, lambda _, x: list(np.moveaxis(_split(x), -1, 0)), [word], [FLOAT] * 2)
+
+
+def half_sub(a: Scalar, b: Scalar) -> Array:
+    return _instruction("sub.rn.f16x2 $0, $1, $2;", lambda _, x, y: _join(_split(x) - _split(y)), [a, b], [WORD])[0]
+
+
+def half_mul(a: Scalar, b: Scalar) -> Array:
+    return _instruction("mul.rn.f16x2 $0, $1, $2;", lambda _, x, y: _join(_split(x) * _split(y)), [a, b], [WORD])[0]
+
+
+def half_fma(a: Scalar, b: Scalar, c: Scalar) -> Array:
+    def twin(_: Machine, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> list[np.ndarray]:
+        return _join(_split(x) * _split(y) + _split(z))
+
+    return _instruction("fma.rn.f16x2 $0, $1, $2, $3;", twin, [a, b, c], [WORD])[0]
+
+
+def mma(sums: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar], dtype: Any = jnp.float16) -> list[jax.Array]:
+    """One warp's tensor-core product: sums[16, 8] + a[16, 16] @ b[16, 8].
+
+    With g = lane // 4 and t = lane % 4, a lane holds
+        a:    the halves at [g, 2t:], [g + 8, 2t:], [g, 2t + 8:] and [g + 8, 2t + 8:]
+        b:    the halves at [2t:, g] and [2t + 8:, g]
+        sums: the floats at [g, 2t], [g, 2t + 1], [g + 8, 2t] and [g + 8, 2t + 1]
+    """
+
+    def twin(machine: Machine, *registers: np.ndarray) -> list[np.ndarray]:
+        quads = [_split(machine.warps(word), dtype).reshape(-1, 8, 8) for word in registers[:6]]
+        left, right = np.block([[quads[0], quads[2]], [quads[1], quads[3]]]), np.block([quads[4], quads[5]])
+        product = (left @ right.swapaxes(1, 2)).reshape(-1, 2, 32, 2)
+        return [registers[6 + i] + product[:, i // 2, :, i % 2].reshape(machine.shape) for i in range(4)]
+
+    name = _HALF_NAMES[np.dtype(dtype)]
+    registers = ", ".join([_registers(0, 4), _registers(4, 4), _registers(8, 2), _registers(10, 4)])
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {registers};"
+    return _instruction(text, twin, [*a, *b, *sums], [FLOAT] * 4, ordered=True)

@@ -1,0 +1,162 @@
+"""Runs a traced kernel body in NumPy, all threads in lockstep.
+
+Values have the shape [blocks, threads]. Branches and loops narrow a mask of active threads. An address that is out of
+bounds or misaligned, or shared memory that two threads use with no barrier between, raises `KernelFault`.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from pallas_kernels.simt.memory import Buffer
+
+POISON = 0x7FC17FC1  # not a number as one float32 or as two halves, and far out of range as an index
+_NOBODY, _MANY = -1, -2
+
+twin_p = core.Primitive("simt_twin")
+twin_p.multiple_results = True
+twin_p.def_abstract_eval(lambda *_, twin, results: [jax.core.ShapedArray((), dtype) for dtype in results])
+
+
+class KernelFault(RuntimeError):
+    """A fault that a GPU would answer with a crash or with wrong numbers."""
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
+    "rem": np.fmod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
+    "shift_right_logical": lambda a, b: a.astype(np.uint32) >> b.astype(np.uint32),
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "select_n": lambda which, no, yes: np.where(which, yes, no),
+    "convert_element_type": lambda a: a,
+    "exp": np.exp,
+    "log": np.log,
+    "round": np.rint,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
+}
+
+
+class Machine:
+    """Some blocks of one launch. `memory` holds each global buffer as flat uint32 words."""
+
+    def __init__(self, blocks: np.ndarray, threads: int, memory: Mapping[Buffer, np.ndarray]) -> None:
+        self.shape = (len(blocks), threads)
+        self.block = self.spread(blocks[:, None].astype(np.int32))
+        self.thread = self.spread(np.arange(threads, dtype=np.int32))
+        self.active = np.ones(self.shape, bool)
+        self._memory = dict(memory)
+        self._users: dict[Buffer, np.ndarray] = {}  # [reader or writer, word]: who used it since the last barrier
+
+    def spread(self, value: Any) -> np.ndarray:
+        return np.broadcast_to(value, self.shape)
+
+    def warps(self, value: Any) -> np.ndarray:
+        """View as [warps, 32] for an instruction that whole warps must run together."""
+        active = self.active.reshape(-1, 32)
+        if (active.any(1) != active.all(1)).any():
+            raise KernelFault("a warp-wide instruction ran in part of a warp")
+        return self.spread(value).reshape(-1, 32)
+
+    def barrier(self) -> None:
+        arrived = self.active.any(1)
+        if (arrived != self.active.all(1)).any():
+            raise KernelFault("only part of a block reached a barrier")
+        for users in self._users.values():
+            users.reshape(2, self.shape[0], -1)[:, arrived] = _NOBODY
+
+    def access(
+        self, buffer: Buffer, address: Any, count: int, mask: Any, writes: bool | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Check an access (`writes` is None for an atomic). Returns the storage, the threads and their words."""
+        chosen = self.active & mask
+        start = self.spread(address)[chosen]
+        size = math.prod(buffer.shape) * buffer.dtype.itemsize
+        if start.size and (start.min() < 0 or start.max() + 4 * count > size or (start % (4 * count)).any()):
+            raise KernelFault(f"{count} words at bytes {start.min()}..{start.max()} of {buffer.dtype}{buffer.shape}")
+        words = start[:, None] // 4 + np.arange(count)
+        if buffer.space == "shared":
+            if buffer not in self._memory:
+                self._memory[buffer] = np.full(self.shape[0] * size // 4, POISON, np.uint32)
+                self._users[buffer] = np.full((2, self.shape[0] * size // 4), _NOBODY, np.int32)
+            words += np.nonzero(chosen)[0][:, None] * (size // 4)
+            user = np.full(start.shape, self.shape[1]) if writes is None else self.thread[chosen]
+            self._check_race(buffer, words, user[:, None], writes is not False)
+        return self._memory[buffer], chosen, words
+
+    def _check_race(self, buffer: Buffer, words: np.ndarray, user: np.ndarray, writes: bool) -> None:
+        users = self._users[buffer]
+        before = users[:, words]
+        by_others = (before != _NOBODY) & (before != user)
+        if by_others[1].any() or (writes and by_others[0].any()):
+            raise KernelFault(f"a race on shared {buffer.dtype}{buffer.shape}: a barrier is missing")
+        record = users[int(writes)]
+        record[words] = user
+        record[words[by_others[int(writes)] | (record[words] != user)]] = _MANY
+
+    def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[np.ndarray]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *arguments], strict=True))
+
+        def read(atom: Any) -> np.ndarray:
+            return np.asarray(atom.val if isinstance(atom, core.Literal) else values[atom], atom.aval.dtype)
+
+        for equation in jaxpr.eqns:
+            operands = [read(atom) for atom in equation.invars]
+            results = self._evaluate(equation.primitive.name, equation.params, operands)
+            for variable, result in zip(equation.outvars, results, strict=True):
+                values[variable] = np.asarray(result).astype(variable.aval.dtype, copy=False)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _evaluate(self, name: str, params: Mapping[str, Any], operands: list[np.ndarray]) -> Sequence[Any]:
+        match name:
+            case "simt_twin":
+                return params["twin"](self, *operands)
+            case "jit":
+                return self.run(params["jaxpr"], operands)
+            case "bitcast_convert_type":
+                return [operands[0].view(params["new_dtype"])]
+            case "cond":
+                results: Sequence[Any] = [0] * len(params["branches"][0].outvars)
+                for number, branch in enumerate(params["branches"]):
+                    results = self._run_where(operands[0] == number, branch, operands[1:], results)
+                return results
+            case "scan":
+                fixed = len(operands) - len(params["jaxpr"].outvars)
+                carry = operands[fixed:]
+                for _ in range(params["length"]):
+                    carry = self.run(params["jaxpr"], operands[:fixed] + carry)
+                return carry
+            case "while":
+                first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+                carry = operands[second:]
+                while (self.active & (going := self.run(params["cond_jaxpr"], operands[:first] + carry)[0])).any():
+                    carry = self._run_where(going, params["body_jaxpr"], operands[first:second] + carry, carry)
+                return carry
+        return [_ELEMENTWISE[name](*operands)]
+
+    def _run_where(self, taken: Any, jaxpr: Any, arguments: Sequence[Any], others: Sequence[Any]) -> list[np.ndarray]:
+        outer, self.active = self.active, self.active & taken
+        results = self.run(jaxpr, arguments) if self.active.any() else others
+        self.active = outer
+        return [np.where(taken, new, old) for new, old in zip(results, others, strict=True)]

@@ -1,0 +1,110 @@
+"""Launches a kernel body on a GPU through Pallas, or on a CPU through the interpreter."""
+
+import contextvars
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.simt.interpreter import POISON, Machine
+from pallas_kernels.simt.memory import Buffer, Space
+
+# "reference" is plain jax.numpy; "cuda" is the kernel; "interpret" is the same kernel body, run in NumPy.
+Implementation = Literal["reference", "cuda", "interpret"]
+
+interpreting = contextvars.ContextVar("interpreting", default=False)
+_WARPGROUP = 128
+_THREADS_AT_ONCE = 1 << 16
+
+
+def launch(
+    body: Callable[[SimpleNamespace], None],
+    name: str,
+    implementation: Implementation,
+    *,
+    blocks: int,
+    threads: int,
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Any] | None = None,
+    state: Mapping[str, Any] | None = None,
+    shared: Mapping[str, Any] | None = None,
+) -> SimpleNamespace:
+    """Run `body` in `blocks` blocks of `threads` threads, a multiple of 128.
+
+    `inputs` and `state` are pytrees of arrays; `outputs` and `shared` of `jax.ShapeDtypeStruct`. The body receives them
+    by name as `Buffer`s. Returns the outputs and the state, which is updated in place, by name.
+    """
+    if threads % _WARPGROUP:
+        raise ValueError(f"{name}: {threads} threads are not whole warpgroups")
+    groups, trees = zip(*(jax.tree.flatten(dict(each or {})) for each in (inputs, state, outputs, shared)), strict=True)
+    spaces: tuple[Space, ...] = ("input", "global", "global", "shared")
+
+    def by_name(leaves: list[Any], structures: tuple[Any, ...]) -> SimpleNamespace:
+        remaining, named = iter(leaves), {}
+        for tree in structures:
+            named |= tree.unflatten([next(remaining) for _ in range(tree.num_leaves)])
+        return SimpleNamespace(**named)
+
+    def buffers(refs: Any) -> list[Buffer]:
+        described = [(leaf, space) for group, space in zip(groups, spaces, strict=True) for leaf in group]
+        return [
+            Buffer(tuple(leaf.shape), np.dtype(leaf.dtype), space, ref)
+            for (leaf, space), ref in zip(described, refs, strict=True)
+        ]
+
+    if implementation == "interpret":
+        handles = buffers([None] * sum(map(len, groups)))
+        results = _interpret(lambda: body(by_name(handles, trees)), handles, blocks, threads, *groups[:3])
+    else:
+        refs = [jax.new_ref(leaf) for leaf in groups[1]]
+        produced = plgpu.kernel(
+            lambda *all_refs: body(by_name(buffers(all_refs), trees)),
+            out_type=groups[2],
+            scratch_types=[plgpu.SMEM(leaf.shape, leaf.dtype) for leaf in groups[3]],
+            grid=(blocks,),
+            grid_names=("block",),
+            num_threads=threads // _WARPGROUP,
+            thread_name="warpgroup",
+            kernel_name=name,
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+            ),
+        )(*groups[0], *refs)
+        results = [*map(jax.freeze, refs), *produced]
+    return by_name(results, trees[1:3])
+
+
+def _interpret(
+    body: Callable[[], None],
+    handles: list[Buffer],
+    blocks: int,
+    threads: int,
+    inputs: list[jax.Array],
+    state: list[jax.Array],
+    outputs: list[jax.ShapeDtypeStruct],
+) -> list[jax.Array]:
+    token = interpreting.set(True)
+    try:
+        jaxpr = jax.make_jaxpr(body)()
+    finally:
+        interpreting.reset(token)
+    results = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in (*state, *outputs)]
+
+    def run(*arrays: jax.Array) -> list[np.ndarray]:
+        words = [np.array(array).reshape(-1).view(np.uint32) for array in arrays]
+        words += [np.full(leaf.size * leaf.dtype.itemsize // 4, POISON, np.uint32) for leaf in outputs]
+        step = _THREADS_AT_ONCE // threads
+        with np.errstate(all="ignore"):  # threads that are masked off compute on poison
+            for first in range(0, blocks, step):
+                machine = Machine(
+                    np.arange(first, min(blocks, first + step)), threads, dict(zip(handles, words, strict=False))
+                )
+                machine.run(jaxpr, [])
+        return [
+            each.view(leaf.dtype).reshape(leaf.shape) for each, leaf in zip(words[len(inputs) :], results, strict=True)
+        ]
+
+    return jax.pure_callback(run, results, *inputs, *state)

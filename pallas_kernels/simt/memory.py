@@ -1,0 +1,39 @@
+"""The memory that a kernel body addresses."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+Space = Literal["input", "global", "shared"]  # an input is read-only for the whole launch
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array in GPU memory, read and written in 32-bit words."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    space: Space
+    ref: Any = None  # the Pallas reference; the interpreter keeps its own storage
+
+    @property
+    def word_type(self) -> np.dtype:
+        """Narrower elements travel packed in uint32."""
+        return self.dtype if self.dtype.itemsize == 4 else np.dtype(np.uint32)
+
+    def address(self, index: Sequence[Any], offset: int) -> tuple[int, list[int], list[Any]]:
+        """Split a byte address into its constant part and the (stride, traced index) terms."""
+        if len(index) > len(self.shape):
+            raise IndexError(f"{len(index)} indices for shape {self.shape}")
+        constant, strides, traced = offset * self.dtype.itemsize, [], []
+        for axis, value in enumerate(index):
+            stride = math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
+            if isinstance(value, int):
+                constant += value * stride
+            else:
+                strides.append(stride)
+                traced.append(value)
+        return constant, strides, traced

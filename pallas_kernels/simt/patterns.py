@@ -1,0 +1,77 @@
+"""Small idioms built from the instructions. Every reduction has a fixed order."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels.simt import instructions as op
+from pallas_kernels.simt.instructions import Scalar
+from pallas_kernels.simt.memory import Buffer
+
+WARP = 32
+
+
+def divide(index: Array, *sizes: int) -> list[Any]:
+    """Unravel a non-negative index over [anything, *sizes]."""
+    digits: list[Any] = []
+    for size in reversed(sizes):
+        digits.append(lax.rem(index, np.int32(size)) if size > 1 else 0)
+        index = lax.div(index, np.int32(size)) if size > 1 else index
+    return [index, *reversed(digits)]
+
+
+def when(condition: Scalar) -> Callable[[Callable[[], None]], None]:
+    """Run the decorated function at once, in the warps where `condition` holds."""
+    return lambda body: body() if condition is True else lax.cond(condition, body, lambda: None)
+
+
+def sigmoid(value: Array) -> Array:
+    return 1.0 / (1.0 + op.exp2(value * -math.log2(math.e)))
+
+
+def lane_reduce(value: Array, lanes: int = WARP, combine: Callable[[Array, Array], Array] = operator.add) -> Array:
+    """Combine over each aligned run of `lanes` lanes; all of them get the same bits."""
+    for step in range(lanes.bit_length() - 1):
+        value = combine(value, op.shuffle_xor(value, 1 << step))
+    return value
+
+
+def _per_warp(value: Array, scratch: Buffer) -> Array:
+    """Lane i receives what the last lane of warp i gave, or zero past the last warp."""
+    warp, lane = divide(op.thread_index(), WARP)
+    op.store(scratch, warp, values=[value], mask=lane == WARP - 1)
+    op.barrier()
+    return op.load_one(scratch, lane, mask=lane < scratch.shape[0])
+
+
+def block_sum(value: Array, scratch: Buffer) -> Array:
+    """Sum over the block. `scratch` has a word per warp, and needs a barrier before its next use."""
+    return lane_reduce(_per_warp(lane_reduce(value), scratch))
+
+
+def block_scan(value: Array, scratch: Buffer) -> tuple[Array, Array]:
+    """The sum of an int32 over the earlier threads of the block, and over all. `scratch` has a word per warp."""
+    warp, lane = divide(op.thread_index(), WARP)
+
+    def running(total: Array) -> Array:
+        for distance in (1, 2, 4, 8, 16):
+            total += jnp.where(lane >= distance, op.shuffle(total, lane - distance), 0)
+        return total
+
+    within = running(value)
+    totals = _per_warp(within, scratch)
+    op.barrier()
+    across = running(totals)
+    return within - value + op.shuffle(across - totals, warp), op.shuffle(across, WARP - 1)
+
+
+def store_floats(buffer: Buffer, *index: Scalar, values: Sequence[Array], mask: Scalar = True) -> None:
+    """Store an even number of floats in the buffer's own type: float32, float16 or bfloat16."""
+    if buffer.dtype != np.float32:
+        values = [op.pack_halves(a, b, buffer.dtype) for a, b in zip(values[::2], values[1::2], strict=True)]
+    op.store(buffer, *index, values=values, mask=mask)

@@ -1,0 +1,75 @@
+"""Emits one PTX instruction into the Mosaic GPU kernel that is being traced."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from pallas_kernels.simt.memory import Buffer
+
+# Mosaic keeps a scalar in one register of each thread. Nothing requires the threads to agree on its value.
+_PER_THREAD = plgpu.Layout.WG_SPLAT(())
+_CONSTRAINTS = {"f": "f", "i": "r", "u": "r", "b": "b"}
+
+
+class Address(NamedTuple):
+    """An operand that points into a buffer: `buffer[index]`, moved on by `offset` elements."""
+
+    buffer: Buffer
+    at: Sequence[Any]
+    offset: int = 0
+
+
+def _pointer(ref: ir.Value, strides: Sequence[int], indices: Sequence[ir.Value], constant: int) -> ir.Value:
+    """Addresses are summed in 64 bits, since a pool of experts passes 4 GB."""
+    wide, flags = ir.IntegerType.get_signless(64), llvm.IntegerOverflowFlags.none
+    total = llvm.ptrtoint(wide, utils.memref_ptr(ref))
+    for stride, index in zip(strides, indices, strict=True):
+        total = llvm.add(total, llvm.mul(llvm.sext(wide, index), mgpu.c(stride, wide), flags), flags)
+    return llvm.add(total, mgpu.c(constant, wide), flags) if constant else total
+
+
+def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ordered: bool) -> list[jax.Array]:
+    """In `text`, $0... are the results and then the operands. An `ordered` instruction is never moved or dropped."""
+    arguments: list[Any] = []
+    plans: list[tuple[int, list[int]] | None] = []
+    constraints = ["=" + _CONSTRAINTS[dtype.kind] for dtype in results]
+    for operand in operands:
+        if isinstance(operand, Address):
+            constant, strides, indices = operand.buffer.address(operand.at, operand.offset)
+            arguments.append((operand.buffer.ref, *indices))
+            plans.append((constant, strides))
+            constraints.append("l")
+        else:
+            arguments.append((operand,))
+            plans.append(None)
+            constraints.append(_CONSTRAINTS[operand.dtype.kind])
+
+    def generate(_: Any, *groups: tuple[Any, ...]) -> list[mgpu.FragmentedArray] | None:
+        values = [
+            group[0].registers.item()
+            if plan is None
+            else _pointer(group[0], plan[1], [index.registers.item() for index in group[1:]], plan[0])
+            for group, plan in zip(groups, plans, strict=True)
+        ]
+        types = [utils.dtype_to_ir_type(dtype) for dtype in results]
+        if len(types) == 1:
+            outputs = [llvm.inline_asm(types[0], values, text, ",".join(constraints), has_side_effects=ordered)]
+        else:
+            packed_type = llvm.StructType.get_literal(types) if types else ir.Type.parse("!llvm.void")
+            packed = llvm.inline_asm(packed_type, values, text, ",".join(constraints), has_side_effects=ordered)
+            outputs = [llvm.extractvalue(each, packed, [i]) for i, each in enumerate(types)]
+        return [
+            mgpu.FragmentedArray.splat(value, (), is_signed=utils.is_signed(dtype))
+            for value, dtype in zip(outputs, results, strict=True)
+        ] or None
+
+    kinds = [(_PER_THREAD,) if plan is None else (plgpu.RefType(), *[_PER_THREAD] * len(plan[1])) for plan in plans]
+    returned = [plgpu.ShapeDtypeStruct((), dtype, layout=_PER_THREAD) for dtype in results] or None
+    return plgpu.inline_mgpu(arg_types=kinds, return_type=returned)(generate)(*arguments) or []

@@ -1,0 +1,181 @@
+"""Weights in memory: a lossless rearrangement of GGUF blocks into tiles that one warp reads with plain vector loads.
+
+A tile is 16 rows by 64 or 256 columns. In every 32 columns, lane (g, t) of the warp owns columns 8t to 8t + 7 of rows
+2g and 2g + 1. Each bit plane of each field is stored as [vector, owner, words of the vector], where the owners are the
+32 lanes, or the 16 or 8 groups of lanes that share an item. Items come in pairs, one in each half of a word, so that a
+shift and a mask yield two of them at once: neighbouring columns for a field with an item per weight, the two rows
+for any other.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.weights.formats import FORMATS, Format, evaluate, split_rows
+
+TILE_ROWS = 16
+PLAIN = "plain"  # the layout of ordinary row-major float32
+
+
+class Plane(NamedTuple):
+    """Where some bits of one field lie in a tile."""
+
+    field: str
+    every: int
+    bits: int
+    shift: int  # of these bits within an item
+    start: int  # in words
+    owners: int
+    pairs: int  # per owner
+
+    @property
+    def pairs_per_word(self) -> int:
+        return 16 // self.bits
+
+    @property
+    def words(self) -> int:
+        return math.ceil(self.pairs / self.pairs_per_word)
+
+    @property
+    def vector(self) -> int:
+        return min(self.words, 4)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The GGUF type (or `PLAIN`) and the shape of one matrix."""
+
+    type: str
+    rows: int
+    columns: int
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.type]
+
+    @property
+    def span(self) -> int:
+        """Columns in one tile."""
+        return max(64, self.format.block)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Tiles down and across; the last ones are padded with zeros."""
+        return math.ceil(self.rows / TILE_ROWS), math.ceil(self.columns / self.span)
+
+    @functools.cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        planes: list[Plane] = []
+        for name, described in self.format.fields.items():
+            owners = 32 if described.every <= 8 else 16 if described.every == 16 else 8
+            pairs = TILE_ROWS * self.span // described.every // owners // 2
+            for i, bits in enumerate(described.planes):
+                start = sum(plane.words * plane.owners for plane in planes)
+                planes.append(Plane(name, described.every, bits, sum(described.planes[:i]), start, owners, pairs))
+        return tuple(planes)
+
+    @property
+    def tile_words(self) -> int:
+        return sum(plane.words * plane.owners for plane in self.planes)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the array that holds the matrix: float32 if plain, else uint32 with a row per row of tiles."""
+        return (self.rows, self.columns) if self.type == PLAIN else (self.grid[0], self.grid[1] * self.tile_words)
+
+    @property
+    def words(self) -> int:
+        return math.prod(self.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix [rows, columns], applied as `x @ matrix.T`."""
+
+    data: Array
+    layout: Layout = field(metadata={"static": True})
+
+    @classmethod
+    def plain(cls, values: Array) -> "Matrix":
+        return cls(values, Layout(PLAIN, *values.shape))
+
+    @classmethod
+    def from_blocks(cls, raw: Array, type_name: str) -> "Matrix":
+        """From rows as a GGUF stores them, uint8[rows, row bytes]."""
+        kind = FORMATS[type_name]
+        layout = Layout(type_name, len(raw), raw.shape[1] // kind.block_bytes * kind.block)
+        return cls(pack(raw, layout), layout)
+
+    def take(self, rows: Array) -> Array:
+        """The given rows as float32: an embedding look-up."""
+        if self.layout.type == PLAIN:
+            return self.data[rows]
+        tiles = unpack(self.data[rows // TILE_ROWS], self.layout).reshape(len(rows), TILE_ROWS, -1)
+        return jnp.take_along_axis(tiles, (rows % TILE_ROWS)[:, None, None], axis=1)[:, 0]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Experts:
+    """A row of `data` per expert: its gate, up and down matrices one after another, and then any padding."""
+
+    data: Array
+    layouts: tuple[Layout, Layout, Layout] = field(metadata={"static": True})
+
+    def start(self, matrix: int) -> int:
+        return sum(layout.words for layout in self.layouts[:matrix])
+
+
+def _arrangement(plane: Plane, layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """How to view a field [rows, items], and the order of those axes that gives [tile, owner, pair, half]."""
+    outer = (-1, 8, 2, layout.grid[1])  # tile row, g, row of the pair, tile column
+    if plane.every == 1:
+        return (*outer, layout.span // 32, 4, 4, 2), (0, 3, 1, 5, 4, 2, 6, 7)
+    run = max(32, plane.every)
+    return (*outer, layout.span // run, plane.owners // 8, max(1, 8 // plane.every)), (0, 3, 1, 5, 4, 6, 2)
+
+
+def _shifts(plane: Plane) -> Array:
+    count = min(plane.pairs, plane.pairs_per_word)
+    return jnp.arange(count, dtype=jnp.uint32)[:, None] * plane.bits + jnp.arange(2, dtype=jnp.uint32) * 16
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def pack(raw: Array, layout: Layout) -> Array:
+    """Any number of GGUF rows, uint8[rows, row bytes], to rows of tiles: uint32[ceil(rows / 16), words]."""
+    kind = layout.format
+    row_bytes = layout.grid[1] * layout.span // kind.block * kind.block_bytes
+    fields = split_rows(jnp.pad(raw, ((0, -len(raw) % TILE_ROWS), (0, row_bytes - raw.shape[1]))), kind)
+    parts = []
+    for plane in layout.planes:
+        view, order = _arrangement(plane, layout)
+        shifts = _shifts(plane)
+        items = (fields[plane.field] >> plane.shift & (1 << plane.bits) - 1).reshape(view).transpose(order)
+        items = items.reshape(-1, plane.owners, plane.words // plane.vector, plane.vector, *shifts.shape)
+        words = (items << shifts).sum((-2, -1), dtype=jnp.uint32)
+        parts.append(words.swapaxes(1, 2).reshape(len(words), -1))
+    return jnp.concatenate(parts, 1).reshape(-1, layout.shape[1])
+
+
+def unpack(data: Array, layout: Layout) -> Array:
+    """Any number of rows of a matrix's array to float32[rows, columns], padding rows included."""
+    if layout.type == PLAIN:
+        return data
+    tiles = data.reshape(-1, layout.tile_words)
+    fields: dict[str, Array] = {}
+    for plane in layout.planes:
+        view, order = _arrangement(plane, layout)
+        words = tiles[:, plane.start : plane.start + plane.words * plane.owners]
+        words = words.reshape(len(tiles), -1, plane.owners, plane.vector).swapaxes(1, 2)
+        items = (words[..., None, None] >> _shifts(plane) & (1 << plane.bits) - 1).reshape(
+            [view[axis] for axis in order]
+        )
+        items = items.transpose([order.index(axis) for axis in range(len(order))]).reshape(len(data) * TILE_ROWS, -1)
+        fields[plane.field] = fields[plane.field] | items << plane.shift if plane.shift else items
+    return evaluate(layout.format, fields)[:, : layout.columns]

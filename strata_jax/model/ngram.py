@@ -1,0 +1,82 @@
+"""The hashed n-gram table: which rows a token reads, and how they enter the residual."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from pallas_kernels.matmul import matmul
+from pallas_kernels.residual import rms
+from pallas_kernels.rows import TILE, by_tile, look_back, remember
+from pallas_kernels.weights import dequantize_blocks
+from strata_jax.checkpoint import ModelConfig, NgramConfig
+from strata_jax.model.mixers import StateShape
+from strata_jax.model.step import Step
+from strata_jax.model.weights import Source
+
+
+def table_rows(recent: Any, config: NgramConfig) -> Any:
+    """int32[rows, heads] from int32[rows, size]: each token and then those before it, -1 where there is none.
+
+    Takes NumPy or JAX arrays. The hash needs 64 bits and JAX has 32, so products are kept as eight bytes.
+    """
+    xp = np if isinstance(recent, np.ndarray) else jnp
+    sizes = np.array(config.head_sizes, np.uint32).reshape(config.size - 1, -1)
+    digits: list[Any] = [0] * 8
+    cut, rows = xp.zeros((len(recent), 1), bool), []
+    for back, multiplier in enumerate(config.multipliers):
+        token = recent[:, back, None]
+        if back:
+            cut = cut | (token < 0) | (token == config.reset_token)
+        token, carry = xp.where(cut, config.reset_token, token).astype(np.uint32), 0
+        for i in range(8):
+            carry = (carry >> 8) + token * (multiplier >> 8 * i & 255)
+            digits[i] = digits[i] ^ carry & 255
+        if back:
+            remainder: Any = 0
+            for digit in reversed(digits):
+                remainder = (((remainder << 4) + (digit >> 4)) % sizes[back - 1] * 16 + (digit & 15)) % sizes[back - 1]
+            rows.append(remainder)
+    return xp.concatenate(rows, 1).astype(np.int32) + np.array(config.head_offsets, np.int32)
+
+
+class NgramEmbedding(nnx.Module):
+    """Adds the table's rows to the residual float32[rows, streams, width], gated by how well they agree with it."""
+
+    def __init__(self, config: ModelConfig, source: Source) -> None:
+        assert config.ngram is not None
+        self.config, self.ngram, self.implementation = config, config.ngram, source.implementation
+        self.table_type = source.tensors["per_layer_token_embd"].type
+        self.projections = nnx.data((source.matrix("ple_key"), source.matrix("ple_value")))
+        self.norms = nnx.data(tuple(source.vector(f"ple_norm_{part}") for part in ("key", "query", "conv")))
+        self.conv = nnx.data(source.vector("ple_conv1d"))
+
+    def empty_state(self, shape: StateShape) -> Array:
+        cells = (self.ngram.conv_taps - 1) * self.ngram.size + TILE
+        return jnp.zeros((shape.slots, cells, self.config.streams * self.config.width), jnp.float32)
+
+    def _gate(self, streams: Array, key: Array, value: Array) -> tuple[Array, Array]:
+        def normed(x: Array, which: int) -> Array:
+            return rms(x.reshape(streams.shape), self.config.eps) * self.norms[which].reshape(streams.shape[1:])
+
+        agreement = (normed(key, 0) * normed(streams, 1)).sum(-1, keepdims=True) * self.config.width**-0.5
+        gated = jax.nn.sigmoid(jnp.sign(agreement) * jnp.sqrt(jnp.maximum(jnp.abs(agreement), 1e-6))) * value[:, None]
+        return gated, normed(gated, 2).reshape(len(streams), -1)
+
+    def __call__(self, streams: Array, ring: Array, step: Step) -> tuple[Array, Array]:
+        assert step.ngram_rows is not None
+        rows, taps = step.rows, self.ngram.conv_taps
+        embedded = dequantize_blocks(step.ngram_rows.reshape(len(streams), -1), self.table_type)
+        operands = streams, *matmul(embedded, *self.projections, implementation=self.implementation)
+        gated, normed = self._gate(*operands) if rows.chunk else by_tile(self._gate, *operands)
+        earlier = [look_back(ring, normed, rows, (taps - 1 - j) * self.ngram.size) for j in range(taps)]
+
+        def join(streams: Array, gated: Array, earlier: list[Array]) -> Array:
+            terms = [each * self.conv[:, j] for j, each in enumerate(earlier)]
+            return streams + gated + jax.nn.silu(sum(terms[1:], terms[0])).reshape(streams.shape)
+
+        joined = join(streams, gated, earlier) if rows.chunk else by_tile(join, streams, gated, earlier)
+        return joined, remember(ring, normed, rows)

@@ -1,0 +1,167 @@
+"""From a checkpoint's tensors to arrays on a device.
+
+Modules are first built with `Pending` leaves, which know their size but hold nothing. That is enough to plan memory or
+to lower a program; `Loader` then reads them.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels.simt import Implementation
+from pallas_kernels.weights import PLAIN, TILE_ROWS, Experts, Layout, Matrix, dequantize_blocks, pack
+from strata_jax.checkpoint import Tensor
+
+_PIECE_WEIGHTS = 1 << 26  # converted at a time, which bounds what loading needs beyond the weights themselves
+_READERS = 6
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An array that is still in its file. A row of it holds a slice of each tensor's first axis, side by side."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    tensors: tuple[Tensor, ...]
+    layouts: tuple[Layout, ...] | None = None  # None keeps the file's bytes, or for float32 its values
+    on_host: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return (*map(id, self.tensors), self.layouts, self.on_host)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Named tensors, and the form in which modules receive them."""
+
+    tensors: Mapping[str, Tensor]
+    implementation: Implementation = "reference"
+    widen: bool = True  # to plain float32; otherwise matrices stay quantised
+    prefix: str = ""
+
+    def at(self, prefix: str) -> "Source":
+        return Source(self.tensors, self.implementation, self.widen, self.prefix + prefix)
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def _layout(self, tensor: Tensor) -> Layout:
+        return Layout(PLAIN if self.widen else tensor.type, *tensor.shape[-2:])
+
+    @property
+    def word_type(self) -> Any:
+        return jnp.float32 if self.widen else jnp.uint32
+
+    def vector(self, name: str) -> Any:
+        """A small tensor as float32."""
+        tensor = self.tensors[self.prefix + name]
+        return Pending(tensor.shape, jnp.float32, (tensor,))
+
+    def matrix(self, name: str | Tensor) -> Matrix:
+        tensor = self.tensors[self.prefix + name] if isinstance(name, str) else name
+        layout = self._layout(tensor)
+        data: Any = Pending(layout.shape, self.word_type, (tensor,), (layout,))
+        return Matrix(data, layout)
+
+    def experts(self, on_host: bool) -> Experts:
+        tensors = tuple(self.tensors[f"{self.prefix}ffn_{part}_exps"] for part in ("gate", "up", "down"))
+        layouts: Any = tuple(map(self._layout, tensors))
+        shape = (tensors[0].shape[0], sum(layout.words for layout in layouts))
+        data: Any = Pending(shape, self.word_type, tensors, layouts, on_host)
+        return Experts(data, layouts)
+
+
+def raw_rows(tensor: Tensor, on_host: bool) -> Any:
+    """A table that stays as the file has it: uint8[rows, row bytes]."""
+    return Pending((tensor.shape[0], tensor.nbytes // tensor.shape[0]), jnp.uint8, (tensor,), on_host=on_host)
+
+
+def distinct(tree: Any) -> list[Pending]:
+    """The arrays that a tree still has to load; one that appears twice, like a tied embedding, is listed once."""
+    return list({leaf.key: leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Pending)}.values())
+
+
+@functools.partial(jax.jit, static_argnames=("types", "layouts", "width"))
+def _convert(raws: list[Array], types: tuple[str, ...], layouts: tuple[Layout, ...], width: int) -> Array:
+    def one(raw: Array, type_name: str, layout: Layout) -> Array:
+        if raw.ndim == 3:
+            return jax.vmap(lambda matrix: one(matrix, type_name, layout))(raw).reshape(len(raw), -1)
+        return dequantize_blocks(raw, type_name) if layout.type == PLAIN else pack(raw, layout)
+
+    return jnp.concatenate([one(*each) for each in zip(raws, types, layouts, strict=True)], 1).reshape(-1, width)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _place(whole: Array, piece: Array, first: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(whole, piece, first, 0)
+
+
+class Loader:
+    """Reads pending arrays, a few at a time. Trees that share an array on one device share its buffer."""
+
+    def __init__(
+        self,
+        progress: Callable[[int], Any] = lambda _: None,
+        host_array: Callable[[Pending, Iterable[tuple[int, Any]], Any], Array] | None = None,
+    ) -> None:
+        """`progress` is told of bytes read. `host_array(pending, pieces, device)` builds one that stays in host RAM."""
+        self._progress, self._host_array = progress, host_array
+        self._loaded: dict[tuple[Any, ...], Array] = {}
+
+    def load[T](self, tree: T, device: Any) -> T:
+        missing = [each for each in distinct(tree) if (each.key, device) not in self._loaded]
+        pool = ThreadPoolExecutor(_READERS)
+        try:
+            for each, array in zip(missing, pool.map(lambda each: self._read(each, device), missing), strict=True):
+                self._loaded[each.key, device] = array
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return jax.tree.map(
+            lambda leaf: self._loaded[leaf.key, device] if isinstance(leaf, Pending) else jax.device_put(leaf, device),
+            tree,
+        )
+
+    def _read(self, pending: Pending, device: Any) -> Array:
+        if pending.layouts is None and pending.dtype == jnp.float32:
+            self._progress(pending.tensors[0].nbytes)
+            return jax.device_put(pending.tensors[0].values(), device)
+        pieces = self._pieces(pending, device)
+        if pending.on_host and self._host_array:
+            return self._host_array(pending, pieces, device)
+        whole = None
+        for first, piece in pieces:
+            if piece.shape == pending.shape:
+                return jax.device_put(piece, device).block_until_ready()
+            whole = jnp.zeros(pending.shape, pending.dtype, device=device) if whole is None else whole
+            whole = _place(whole, jax.device_put(piece, device), first).block_until_ready()
+        assert whole is not None
+        return whole
+
+    def _pieces(self, pending: Pending, device: Any) -> Iterator[tuple[int, Any]]:
+        """Runs of rows of the finished array, each with the index of its first."""
+        shape, layouts = pending.tensors[0].shape, pending.layouts
+        per_row = TILE_ROWS if layouts and len(shape) == 2 and layouts[0].type != PLAIN else 1
+        weights = per_row * sum(math.prod(tensor.shape[1:]) for tensor in pending.tensors)
+        step = math.ceil(pending.shape[0] / math.ceil(pending.shape[0] * weights / _PIECE_WEIGHTS))
+        for first in range(0, pending.shape[0], step):
+            first = min(first, pending.shape[0] - step)  # the last piece overlaps, so one program converts them all
+            raws = [each.read(first * per_row, min((first + step) * per_row, shape[0])) for each in pending.tensors]
+            self._progress(sum(raw.nbytes for raw in raws))
+            if layouts is None:
+                yield first, raws[0]
+                continue
+            types = tuple(tensor.type for tensor in pending.tensors)
+            yield first, _convert(jax.device_put(raws, device), types, layouts, pending.shape[1])

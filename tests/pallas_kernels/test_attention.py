@@ -1,0 +1,113 @@
+import chex
+import numpy as np
+import pytest
+
+from pallas_kernels.attention import IndexCache, KeyValues, append, attend, index_append, rope_turns, select_blocks
+from tests.pallas_kernels.support import BOTH, normal, relative_error, rows_of
+
+TOLERANCE = {"f32": 2e-3, "bf16": 1e-2, "int8": 2e-2}  # the rounding of 11, 8 and about 7 bits
+
+
+def turned(x, gain, positions, dims):
+    x = x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * gain
+    pairs = (x[..., : dims // 2] + 1j * x[..., dims // 2 : dims]) * np.exp(
+        1j * positions[:, None, None] * 1e4 ** (-np.arange(0, dims, 2) / dims)
+    )
+    return np.concatenate([pairs.real, pairs.imag, x[..., dims:]], -1)
+
+
+def passes(tokens):
+    """A chunk, then a window from row 2 whose last row is a rejected one, then the rest."""
+    yield np.arange(tokens - 11), 0, rows_of(tokens + 8, (0, 0, 0, 0), (0, tokens - 11, 0, 0), chunk=True)
+    yield np.arange(tokens - 11, tokens - 8), 2, rows_of(8, (0, 0, 0, 0), (2, 4, tokens - 11, 0))
+    yield np.arange(tokens - 8, tokens), 0, rows_of(8, (0, 0, 0, 0), (0, 8, tokens - 8, 0))
+
+
+def spread(values, positions, first, size):
+    out = np.ones((size, *values.shape[1:]), values.dtype)
+    out[first : first + len(positions)] = values[positions]
+    return out
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "kv", "sparse"),
+    [(24, 2, 256, "bf16", True), (16, 2, 256, "int8", False), (9, 3, 64, "f32", False), (4, 2, 128, "bf16", False)],
+)
+def test_attention_matches_the_plain_formula(heads, kv_heads, dim, kv, sparse, implementation):
+    rng, tokens, budget = np.random.default_rng(0), 136, 20
+    projected = normal(rng, tokens, heads, 2 * dim)
+    keys, values = (normal(rng, tokens, kv_heads, dim) for _ in range(2))
+    norms, every = tuple(1 + normal(rng, dim) / 4 for _ in range(2)), np.arange(tokens)
+    blocks = np.repeat((every[:, None] + 1) // 4, budget + 1, 1).astype(np.int32)
+    for row in blocks:
+        row[: min(budget, row[0])] = np.sort(rng.permutation(row[0])[:budget])
+    visible = (every <= every[:, None]) & ((every[:, None] // 4 == blocks[:, None]).any(-1) | (not sparse))
+    wide_keys, wide_values = (np.repeat(x, heads // kv_heads, 1) for x in (turned(keys, norms[1], every, 64), values))
+    scores = np.einsum("qhd,khd->hqk", turned(projected[..., :dim], norms[0], every, 64), wide_keys) * dim**-0.5
+    shares = np.exp(scores) * visible
+    want = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), wide_values) / (
+        1 + np.exp(-projected[..., dim:])
+    )
+
+    cache = KeyValues.empty(2, kv_heads, 256, dim, kv)
+    for positions, first, rows in passes(tokens):
+        q, k, v, chosen = (spread(each, positions, first, len(rows.slot)) for each in (projected, keys, values, blocks))
+        turns = rope_turns(rows.position, 64, 1e4)
+        queries, cache = append(q, k, v, norms, turns, cache, rows, 1e-6, implementation=implementation)
+        out = attend(queries, cache, rows, dim**-0.5, chosen if sparse else None, q, implementation=implementation)
+        got = np.asarray(out)[first : first + len(positions)]
+        assert relative_error(got, want[positions].reshape(len(positions), -1)) < TOLERANCE[kv]
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_a_long_row_depends_on_neither_its_place_nor_the_capacity(implementation):
+    rng = np.random.default_rng(1)
+    keys, values, query = normal(rng, 4300, 64), normal(rng, 4300, 64), normal(rng, 2, 64).astype(np.float16)
+    outputs = []
+    for capacity, row, spans in [(4352, 0, [(0, 1, 4299, 0)]), (8192, 5, [(3, 5, 4297, 0), (0, 3, 7, 0)])]:
+        empty = KeyValues.empty(len(spans), 1, capacity, 64, "f32")
+        cache = KeyValues(
+            *(
+                side._replace(data=side.data.at[0, 0, :4300].set(x))
+                for side, x in zip(empty, (keys, values), strict=True)
+            )
+        )
+        queries = normal(rng, 8, 2, 64).astype(np.float16)
+        queries[row] = query
+        outputs.append(attend(queries, cache, rows_of(8, *spans), 0.125, implementation=implementation)[row])
+    chex.assert_trees_all_equal(*outputs)
+    shares = np.exp(query @ keys.T / 8)
+    assert relative_error(outputs[0], (shares / shares.sum(1, keepdims=True) @ values).ravel()) < TOLERANCE["f32"]
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_the_indexer_pools_each_complete_block(implementation):
+    rng, tokens = np.random.default_rng(2), 40
+    projected, keys, norms = normal(rng, tokens, 4, 128), normal(rng, tokens, 128), (normal(rng, 128), normal(rng, 128))
+    cache = IndexCache.empty(2, 256, 128, "bf16")
+    for positions, first, rows in passes(tokens):
+        q, k = (spread(each, positions, first, len(rows.slot)) for each in (projected, keys))
+        turns = tuple(rope_turns(rows.position - back, 64, 1e4) for back in (0, 3))
+        queries, cache = index_append(q, k, norms, turns, cache, rows, 1e-6, implementation=implementation)
+        assert (
+            relative_error(
+                queries[first : first + len(positions)], turned(projected[positions], norms[0], positions, 64)
+            )
+            < 5e-4
+        )
+    want = turned(keys.reshape(-1, 4, 128).mean(1, keepdims=True), norms[1], np.arange(0, tokens, 4), 64)
+    assert relative_error(cache.pooled[1, : tokens // 4], want[:, 0]) < 5e-4
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+@pytest.mark.parametrize(("budget", "starts"), [(512, (20000, 2048)), (8, (500, 2))])
+def test_selection_keeps_the_best_blocks_and_the_earliest_of_equals(budget, starts, implementation):
+    rng = np.random.default_rng(3)  # small integers make every score exact, and many equal
+    pooled, queries = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((2, 5120, 128), (8, 4, 128)))
+    rows = rows_of(8, (0, 3, starts[0], 0), (3, 5, starts[1], 0))
+    blocks = np.asarray(select_blocks(queries, pooled, rows, budget, implementation=implementation))
+    for query, slot, length, got in zip(queries, np.asarray(rows.slot), np.asarray(rows.length), blocks, strict=True):
+        scores = np.maximum(pooled[slot, : length // 4].astype(float) @ query.T, 0).sum(1)
+        best = sorted(np.argsort(-scores, kind="stable")[:budget])
+        np.testing.assert_array_equal(got, best + [length // 4] * (budget + 1 - len(best)))

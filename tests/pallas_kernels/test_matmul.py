@@ -1,0 +1,75 @@
+import chex
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.matmul import dequantize, matmul
+from pallas_kernels.weights import FORMATS, Matrix, unpack
+from strata_jax.checkpoint.quants import READABLE_TYPES
+from tests.pallas_kernels.support import BOTH, KERNEL, normal, random_matrix, relative_error, silu
+
+HALF_ROUNDING = 1e-3  # weights and their scales are each rounded to 11 bits once
+
+
+def test_every_readable_type_has_a_format():
+    assert set(FORMATS) == set(READABLE_TYPES)
+
+
+@pytest.mark.parametrize("type_name", FORMATS)
+def test_tiles_are_lossless_and_the_kernel_multiplies_them(type_name):
+    rng = np.random.default_rng(0)
+    matrix, values = random_matrix(rng, type_name, 40, 1280)
+    unpacked = jax.jit(unpack, static_argnums=1)(matrix.data, matrix.layout)[:40]
+    chex.assert_trees_all_close(np.asarray(unpacked, np.float64), values, rtol=1e-6, atol=1e-8)
+    x = normal(rng, 8, 1280).astype(np.float16)
+    assert relative_error(matmul(x, matrix, implementation=KERNEL)[0], x @ values.T) < HALF_ROUNDING
+    in_file = 48 * 1280 // FORMATS[type_name].block * FORMATS[type_name].block_bytes
+    assert matrix.data.nbytes <= 1.15 * in_file or type_name == "TQ1_0"  # five trits to a byte become two bits each
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+@pytest.mark.parametrize("columns", [320, 576, 640])
+def test_one_launch_serves_matrices_of_several_types(columns, implementation):
+    rng = np.random.default_rng(columns)
+    types = [("Q2_0", 100), ("BF16", 1), ("Q5_1", 64), ("IQ4_NL", 64)]
+    (first, second, gate, up), values = zip(*(random_matrix(rng, *each, columns) for each in types), strict=True)
+    x = normal(rng, 16, columns).astype(np.float16)
+    outputs = jax.jit(matmul, static_argnames="implementation")(
+        x, first, second, (gate, up), implementation=implementation
+    )
+    wanted = [x @ each.T for each in values]
+    for got, want in zip(outputs, [*wanted[:2], silu(wanted[2]) * wanted[3]], strict=True):
+        assert relative_error(got, want) < HALF_ROUNDING
+
+
+def test_a_row_does_not_depend_on_its_place_or_its_neighbours():
+    rng = np.random.default_rng(1)
+    matrix, _ = random_matrix(rng, "Q4_K", 32, 2560)
+    x, crowd = normal(rng, 8, 2560), np.full((32, 2560), np.nan, np.float32)
+    crowd[21] = x[0]
+    alone, among = (matmul(each, matrix, implementation=KERNEL)[0] for each in (x, crowd))
+    chex.assert_trees_all_equal(alone[0], among[21])
+
+
+def test_a_prompt_multiplies_by_the_dequantised_matrix():
+    rng = np.random.default_rng(2)
+    matrix, values = random_matrix(rng, "Q6_K", 40, 512)
+    x = normal(rng, 128, 512).astype(np.float16)
+    assert relative_error(dequantize(matrix, implementation=KERNEL), values) < HALF_ROUNDING
+    assert relative_error(matmul(x, matrix, implementation=KERNEL)[0], x @ values.T) < HALF_ROUNDING
+
+
+def test_the_reference_reads_a_tall_matrix_in_pieces_and_rows_can_be_looked_up():
+    rng = np.random.default_rng(3)
+    matrix, values = random_matrix(rng, "Q8_0", 4200, 96)
+    x, rows = normal(rng, 8, 96).astype(np.float16), np.array([4199, 0, 17])
+    assert relative_error(matmul(x, matrix, implementation="reference")[0], x @ values.T) < 1e-6
+    assert relative_error(jax.jit(Matrix.take)(matrix, rows), values[rows]) < 1e-7
+
+
+def test_shapes_that_a_kernel_cannot_take_are_refused():
+    matrix, _ = random_matrix(np.random.default_rng(4), "Q8_0", 16, 96)
+    with pytest.raises(ValueError, match="columns in 64s"):
+        matmul(np.zeros((8, 96), np.float16), matrix, implementation=KERNEL)
+    with pytest.raises(ValueError, match="96 columns"):
+        matmul(np.zeros((8, 64), np.float16), matrix, implementation="reference")

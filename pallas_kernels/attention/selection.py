@@ -18,7 +18,7 @@ from pallas_kernels.simt import Implementation
 
 _DIGIT = 10  # bits that one pass of the selection settles
 _THREADS = 1 << _DIGIT
-_SCORES_AT_ONCE = 1 << 25  # bounds a prompt chunk's memory, whatever the context
+SCORES_AT_ONCE = 1 << 25  # bounds a prompt chunk's memory, whatever the context
 _WINDOW_SHARES = 64  # blocks that score one row of a window
 
 
@@ -172,8 +172,8 @@ def select_blocks(queries: Array, pooled: Array, rows: Rows, budget: int, *, imp
         ).blocks
 
     whole = (queries, rows.slot, rows.length)
-    if size * capacity <= _SCORES_AT_ONCE:
+    if size * capacity <= SCORES_AT_ONCE:
         return some_rows(whole)
-    piece = math.gcd(size, 1 << (_SCORES_AT_ONCE // capacity).bit_length() - 1)
+    piece = math.gcd(size, 1 << (SCORES_AT_ONCE // capacity).bit_length() - 1)
     pieces = jax.tree.map(lambda each: each.reshape(-1, piece, *each.shape[1:]), whole)
     return lax.map(some_rows, pieces).reshape(size, -1)

@@ -1,0 +1,1 @@
+"""Decoding state, sampling, prompt reading and the round."""

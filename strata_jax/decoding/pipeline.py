@@ -1,0 +1,266 @@
+"""The stages and the drafter as one machine: it reads prompt chunks and runs rounds, and waits for nothing.
+
+open window -> verify, stage by stage -> accept -> catch up and draft -> propose -> one report for the host
+"""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.profiler import TraceAnnotation
+
+from pallas_kernels.rows import TILE, Rows
+from strata_jax.checkpoint import ModelConfig, Tensor
+from strata_jax.decoding import window
+from strata_jax.decoding.drafter import Drafter, Entries
+from strata_jax.decoding.programs import Parcel, program, zeros_on
+from strata_jax.decoding.sampling import Needs, Settings
+from strata_jax.decoding.stage import Stage, Verdict
+from strata_jax.decoding.window import MOST_DRAFTS, Outcome, Progress, Proposal
+from strata_jax.model import Residual
+from strata_jax.model.ngram import table_rows
+
+
+@dataclass(frozen=True)
+class Drafting:
+    steps: int  # of the draft head, each round
+    min_p: float
+    suffix: int
+    chain_batch: bool  # one scan, or a wait per step
+    fill_batch: bool  # a chunk's K/V in one pass, or window by window
+    fill_overlaps: bool
+
+
+class Report(NamedTuple):
+    outcome: Outcome
+    proposal: Proposal  # for the next round
+    traffic: list[Any]  # per stage with a cache, int32[layers, 2]: hits and misses so far
+    experts: list[Any]  # per layer, int32[rows, used], if asked for
+
+
+class Lane(NamedTuple):
+    first: int
+    width: int
+
+
+class Round(NamedTuple):
+    report: Parcel
+    waits: int  # before the report's
+    draft_seconds: float
+
+
+def _commit(progress: Progress, settings: Settings, rows: Rows, verdict: Verdict, allowed: Any, **options: Any) -> Any:
+    with jax.named_scope("commit"):
+        progress, outcome, picks = window.accept(progress, settings, rows, *verdict[1:], allowed, **options)
+        return progress, outcome, (picks, rows.first, outcome.kept, rows.start)
+
+
+def _conclude(
+    progress: Progress, settings: Settings, outcome: Outcome, drafts: Any, extras: Any, *, drafting: Drafting
+) -> Any:
+    with jax.named_scope("propose"):
+        proposal = window.propose(progress, drafts, drafting.min_p, drafting.suffix)
+        if drafts is not None or drafting.suffix:
+            progress = window.with_drafts(progress, proposal, (outcome.kept > 0) & ~settings.own_drafts)
+        return progress, Parcel.of(Report(outcome, proposal, *extras))
+
+
+def _begin(progress: Progress, slot: Array, values: Progress) -> Progress:
+    return jax.tree.map(lambda whole, one: whole.at[slot].set(one), progress, values)
+
+
+_open_window = program(window.open_window, static=("size", "lookback"))
+_commit_program = program(_commit, donate=(0,), static=("needs", "end_tokens"))
+_conclude_program = program(_conclude, donate=(0,), static=("drafting",))
+_begin_program = program(_begin, donate=(0,))
+_with_drafts = program(window.with_drafts, donate=(0,))
+_rows_of = program(Rows.of, static=("size", "chunk"))
+
+
+def _hand_off[T](tree: T, source: Any, target: Any) -> T:
+    """Peer access is never needed: without it the runtime copies through host memory."""
+    if source == target:
+        return tree
+    with TraceAnnotation("hand_off"):
+        return jax.device_put(tree, target)
+
+
+class Pipeline:
+    def __init__(
+        self,
+        config: ModelConfig,
+        stages: Sequence[Stage],
+        drafter: Drafter | None,
+        drafting: Drafting,
+        end_tokens: tuple[int, ...],
+        disk_table: Tensor | None,
+    ) -> None:
+        """With a `disk_table`, the host gathers the n-gram rows, so it must know each window's tokens."""
+        self.config, self.stages, self.drafter, self.drafting = config, list(stages), drafter, drafting
+        self.end_tokens, self.disk_table = end_tokens, disk_table
+        self.device, self.shape = stages[-1].device, stages[-1].shape
+        self.holders: list[Stage | Drafter] = [*stages, *([drafter] if drafter else [])]
+        self._lookback = config.ngram.size if config.ngram else 1
+        self._settings = [Settings()] * self.shape.slots
+        self._last_lanes: tuple[Any, Any] = (None, None)
+        self._reset_progress()
+
+    def _reset_progress(self) -> None:
+        slots, capacity, _ = self.shape
+        shapes = [(slots, capacity), *[slots] * (len(Progress._fields) - 1)]
+        self.progress = zeros_on(self.device, lambda: Progress(*(jnp.zeros(shape, jnp.int32) for shape in shapes)))
+
+    def repair(self) -> bool:
+        """After an error: if a failed program consumed state that was donated to it, start afresh and say so."""
+        held = self.progress, [each.states for each in self.holders], [each.cache for each in self.stages]
+        with contextlib.suppress(RuntimeError):
+            if not any(leaf.is_deleted() for leaf in jax.tree.leaves(held)):
+                jax.block_until_ready(held)
+                return False
+        del held
+        self._reset_progress()
+        for holder in self.holders:
+            holder.reset()
+        return True
+
+    def begin(
+        self, slot: int, tokens: Sequence[int], position: int, settled: int, limit: int, settings: Settings
+    ) -> None:
+        """Hand a slot over to the rounds. They read the rest of `tokens`, from `position`, before they generate."""
+        row = np.zeros(self.shape.capacity, np.int32)
+        row[: len(tokens)] = tokens
+        values = Progress(row, *np.array([len(tokens), 0, position, settled, limit], np.int32))
+        self.progress = _begin_program(self.progress, np.int32(slot), values)
+        self._settings[slot] = settings
+        stacked = jax.tree.map(lambda *each: np.stack(each), *self._settings)
+        devices = {self.device, self.holders[-1].device}
+        self._placed_settings = {device: jax.device_put(stacked, device) for device in devices}
+
+    def set_drafts(self, drafts: Mapping[int, Sequence[int]]) -> None:
+        tokens, count = np.zeros((self.shape.slots, MOST_DRAFTS), np.int32), np.full(self.shape.slots, -1, np.int32)
+        for slot, own in drafts.items():
+            tokens[slot, : len(own)], count[slot] = own, len(own)
+        self.progress = _with_drafts(self.progress, Proposal(tokens, None, count), count >= 0)
+
+    def recent(self, tokens: Sequence[int], start: int, size: int) -> np.ndarray:
+        """What `Embedding` takes for `size` rows from position `start`."""
+        padded = np.full(size + self._lookback - 1, -1, np.int32)
+        known = tokens[max(0, start - self._lookback + 1) : start + size]
+        padded[max(0, self._lookback - 1 - start) :][: len(known)] = known
+        return np.lib.stride_tricks.sliding_window_view(padded, self._lookback)[:, ::-1].copy()
+
+    def _gather(self, recent: np.ndarray | None) -> np.ndarray | None:
+        if self.disk_table is None:
+            return None
+        assert self.config.ngram is not None and recent is not None
+        wanted = table_rows(recent, self.config.ngram)
+        return self.disk_table.take(wanted.reshape(-1)).reshape(*wanted.shape, -1)
+
+    def entries(self, slot: int, hidden: Array, tokens: Sequence[int], start: int, count: int) -> Entries:
+        """The draft head's rows for the states from position `start`, on its device."""
+        following, device = self.recent(tokens, start + 1, len(hidden))[:, 0].clip(0), self.holders[-1].device
+        return Entries(_hand_off(hidden, self.device, device), following, *self._spans(slot, 0, count, start))
+
+    def _spans(self, slot: int, *values: int) -> list[np.ndarray]:
+        return [np.where(np.arange(self.shape.slots) == slot, value, 0).astype(np.int32) for value in values]
+
+    def read(
+        self, slot: int, tokens: Sequence[int], start: int, count: int, settled: int, size: int, *, chunk: bool
+    ) -> Any:
+        """Read `count` known tokens in `size` rows: as a chunk, to its `Residual`, or as a window, to its `Verdict`."""
+        with TraceAnnotation("read_prompt"):
+            first, recent = self.stages[0].device, self.recent(tokens, start, size)
+            rows = _rows_of(size, *jax.device_put(self._spans(slot, 0, count, start, settled), first), chunk=chunk)
+            carried = jax.device_put((recent, rows, self._gather(recent)), first)
+            if not chunk:
+                return self._verify(carried, first, with_picks=False)[0]
+            for before, stage in zip([self.stages[0], *self.stages], self.stages, strict=False):
+                carried, _ = stage.read(_hand_off(carried, before.device, stage.device))
+            return carried[0]
+
+    def hidden(self, residual: Residual) -> Array:
+        return self.stages[-1].judge(residual, with_logits=False).hidden
+
+    def fill_drafter(self, slot: int, residual: Residual, tokens: Sequence[int], start: int, count: int) -> None:
+        if self.drafter is None:
+            return
+        entries = self.entries(slot, self.hidden(residual), tokens, start, count)
+        if self.drafting.fill_batch:
+            self.drafter.fill(entries, chunk=True)
+        else:
+            self.drafter.fill_by_window(entries)
+        if self.drafter.device != self.device and not self.drafting.fill_overlaps:
+            jax.block_until_ready(self.drafter.states)
+
+    def _verify(self, carried: Any, device: Any, with_picks: bool) -> tuple[Verdict, list[Array]]:
+        picked = []
+        for stage in self.stages:
+            with TraceAnnotation("verify"):
+                carried, picks = stage.verify(_hand_off(carried, device, stage.device), with_picks)
+            picked, device = picked + _hand_off(picks, stage.device, self.device), stage.device
+        return carried, picked
+
+    def _placed(self, lanes: Mapping[int, Lane]) -> Array:
+        if lanes != self._last_lanes[0]:
+            table = np.array([lanes.get(slot, (0, 0)) for slot in range(self.shape.slots)], np.int32).T
+            self._last_lanes = dict(lanes), jax.device_put(table, self.device)
+        return self._last_lanes[1]
+
+    def _draft(self, entries: Entries, noise: bool) -> tuple[Any, int]:
+        assert self.drafter is not None
+        settings, (steps, min_p) = (
+            self._placed_settings[self.drafter.device],
+            (self.drafting.steps, self.drafting.min_p),
+        )
+        with TraceAnnotation("draft_chain"):
+            if not self.drafting.chain_batch:
+                return self.drafter.chain_by_step(entries, settings, noise, steps, min_p)
+            drafts = self.drafter.chain(entries, settings, noise, steps)
+        return _hand_off(drafts, self.drafter.device, self.device), 0
+
+    def round(
+        self,
+        lanes: Mapping[int, Lane],
+        size: int,
+        needs: Needs,
+        *,
+        draft: bool,
+        timed: bool = False,
+        recent: np.ndarray | None = None,
+        allowed: np.ndarray | None = None,
+    ) -> Round:
+        """Queue one round of `size` rows. Unless it is to `draft`, the head only keeps up. `timed` waits around it."""
+        assert size % TILE == 0
+        settings = self._placed_settings[self.device]
+        tokens, rows = _open_window(self.progress, self._placed(lanes), size=size, lookback=self._lookback)
+        verdict, picked = self._verify((tokens, rows, self._gather(recent)), self.device, needs.experts)
+        with TraceAnnotation("commit"):
+            self.progress, outcome, accepted = _commit_program(
+                self.progress, settings, rows, verdict, allowed, needs=needs, end_tokens=self.end_tokens
+            )
+        drafts, waits, seconds = None, 0, 0.0
+        if self.drafter:
+            jax.block_until_ready(accepted if timed else None)
+            began = time.perf_counter()
+            entries = _hand_off(Entries(verdict.hidden, *accepted), self.device, self.drafter.device)
+            if draft:
+                drafts, waits = self._draft(entries, needs.noise)
+            else:
+                self.drafter.fill(entries, chunk=False)
+            if timed:
+                jax.block_until_ready((drafts, self.drafter.states))
+                waits, seconds = waits + 2, time.perf_counter() - began
+        traffic = [
+            _hand_off(each.cache.directory.traffic, each.device, self.device) for each in self.stages if each.cache
+        ]
+        self.progress, report = _conclude_program(
+            self.progress, settings, outcome, drafts, (traffic, picked), drafting=self.drafting
+        )
+        report.words.copy_to_host_async()
+        return Round(report, waits, seconds)

@@ -1,0 +1,77 @@
+"""How functions become compiled programs, and how their results come back in one read."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+COMPILER_OPTIONS = {
+    # The compiler has no say in rounding: no wider intermediates, and no kernel chosen by timing.
+    "xla_allow_excess_precision": False,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    # A trace shows what really runs.
+    "xla_enable_command_buffers_during_profiling": True,
+}
+
+
+def program(function: Callable[..., Any], *, donate: tuple[int, ...] = (), static: tuple[str, ...] = ()) -> Any:
+    return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=COMPILER_OPTIONS)
+
+
+@functools.cache
+def _over_leaves(function: Callable[..., Any], structure: Any, donate: tuple[int, ...], static: tuple[str, ...]) -> Any:
+    def run(leaves: list[Array], *arguments: Any, **options: Any) -> Any:
+        return function(structure.unflatten(leaves), *arguments, **options)
+
+    run.__name__ = function.__name__.lstrip("_")
+    return program(run, donate=donate, static=static)
+
+
+def bind(
+    function: Callable[..., Any], module: Any, *, donate: tuple[int, ...] = (), static: tuple[str, ...] = ()
+) -> functools.partial[Any]:
+    """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share the program."""
+    leaves, structure = jax.tree.flatten(module)
+    return functools.partial(_over_leaves(function, structure, donate, static), leaves)
+
+
+@functools.cache
+def _filler(shapes: tuple[jax.ShapeDtypeStruct, ...], device: Any) -> Any:
+    placed = jax.sharding.make_single_device_sharding(device)
+    return jax.jit(lambda: [jnp.zeros(each.shape, each.dtype) for each in shapes], out_shardings=placed)
+
+
+def zeros_on[T](device: Any, build: Callable[[], T]) -> T:
+    """Zeros in the shape of what `build` returns, which touch no other device."""
+    shapes, structure = jax.tree.flatten(jax.eval_shape(build))
+    return structure.unflatten(_filler(tuple(shapes), device)())
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Parcel:
+    """A pytree of 32-bit arrays as one array, since each read from a device has a fixed price."""
+
+    words: Array
+    structure: Any = field(metadata={"static": True})
+    kinds: tuple[tuple[tuple[int, ...], np.dtype], ...] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any) -> "Parcel":
+        leaves, structure = jax.tree.flatten(tree)
+        words = jnp.concatenate([lax.bitcast_convert_type(leaf, jnp.int32).reshape(-1) for leaf in leaves])
+        return cls(words, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+
+    def open(self) -> Any:
+        """Wait for the device, and return the tree in NumPy."""
+        parts = np.split(jax.device_get(self.words), np.cumsum([math.prod(shape) for shape, _ in self.kinds])[:-1])
+        return self.structure.unflatten(
+            part.view(dtype).reshape(shape) for part, (shape, dtype) in zip(parts, self.kinds, strict=True)
+        )

@@ -1,0 +1,154 @@
+"""From a model's name and the options to a plan, and from a plan to a pipeline."""
+
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from strata_jax.checkpoint import Checkpoint, open_checkpoint
+from strata_jax.decoding.drafter import Drafter
+from strata_jax.decoding.pipeline import Drafting, Pipeline
+from strata_jax.decoding.stage import Stage
+from strata_jax.errors import StrataError
+from strata_jax.model import Loader
+from strata_jax.model.weights import distinct
+from strata_jax.options import LoadOptions
+from strata_jax.placement.devices import start_runtime, survey
+from strata_jax.placement.expert_profile import Order, new_cache, read_profile
+from strata_jax.placement.host_memory import HostMemory
+from strata_jax.placement.plan import Plan, draft_module, make_plan, stage_module
+from strata_jax.placement.roles import choose_draft_fill
+
+logger = logging.getLogger(__name__)
+
+
+def debugging_mtp() -> bool:
+    return os.environ.get("STRATA_DEBUG_MTP", "0") not in ("", "0")
+
+
+def open_model(model: str | os.PathLike[str], options: LoadOptions) -> Checkpoint:
+    if not isinstance(model, str | os.PathLike):
+        raise StrataError(f"the model must be a path or a hub id, not {model!r}")
+    heads = {"mtp": options.mtp, "draft_vocab": options.draft_vocab, "draft_head_type": options.draft_head_type}
+    return open_checkpoint(model, quantize=options.quantize, **heads)
+
+
+def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
+    start_runtime(options.cpu_devices)
+    plan = make_plan(checkpoint, options, survey())
+    if plan.max_context > checkpoint.config.context_length:
+        logger.warning(
+            "--max-context %d is past the %d that the model was trained for",
+            plan.max_context,
+            checkpoint.config.context_length,
+        )
+    return plan
+
+
+def use_compilation_cache(choice: Any) -> None:
+    """The setting is JAX's, and so the whole process's. `auto` leaves a folder that was already chosen."""
+    if choice == "off":
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
+    if choice == "auto" and jax.config.jax_compilation_cache_dir:
+        return
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata-jax" / "programs"
+    folder = default if choice == "auto" else Path(choice)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # whoever can write there can run code here
+    except OSError as error:
+        if choice != "auto":
+            raise StrataError(f"--compilation-cache {folder}: {error.strerror}") from error
+        logger.warning("compiled programs will not be kept: cannot make %s (%s)", folder, error.strerror)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def profile_order(checkpoint: Checkpoint, options: LoadOptions, plan: Plan) -> Order:
+    if options.expert_profile is None:
+        return []
+    if checkpoint.config.moe is None:
+        raise StrataError("--expert-profile: this model has no experts")
+    order = read_profile(options.expert_profile, checkpoint.config.layers, checkpoint.config.moe.experts)
+    if all(stage.cache_slots is None for stage in plan.stages):
+        logger.info("--expert-profile has no effect, as all experts fit on the device")
+    return order
+
+
+def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
+    roles = [("main", stage.device, plan.arithmetic) for stage in plan.stages]
+    roles += (
+        [("drafter", plan.draft_device, plan.draft_arithmetic)] if plan.draft_device and plan.draft_arithmetic else []
+    )
+    for role, device, arithmetic in roles:
+        level = logging.WARNING if arithmetic.reason.startswith("falling back") else logging.INFO
+        logger.log(level, "%s on %s (%s): %s", role, device.name, device.kind, arithmetic.reason)
+    if plan.ngram_table:
+        logger.info("n-gram table: %s", plan.ngram_table)
+    if len(plan.stages) > 1 or plan.draft_device:
+        logger.info("drafter's prompt K/V: %s", fill)
+    logger.info("memory:\n%s", plan)
+    if debugging_mtp() and checkpoint.draft and plan.draft_device:
+        draft, described = checkpoint.draft, "draft head from %s: type %s, vocabulary of %d tokens, %s, on %s"
+        mapped = "no token map" if draft.token_map is None else "through a token map"
+        logger.warning(described, draft.source, draft.head.type, draft.head.shape[0], mapped, plan.draft_device.name)
+
+
+def build_pipeline(
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    plan: Plan,
+    order: Order,
+    end_tokens: tuple[int, ...],
+    host: HostMemory,
+) -> Pipeline:
+    batched, why = choose_draft_fill(
+        len(plan.stages) > 1, plan.draft_device is not None, os.environ.get("STRATA_SPLIT_MTP_BATCH")
+    )
+    _report(checkpoint, plan, why)
+    modules: list[tuple[Any, Any]] = [
+        (stage_module(checkpoint, plan, stage), stage.device.device) for stage in plan.stages
+    ]
+    modules += [(draft_module(checkpoint, plan), plan.draft_device.device)] if plan.draft_device else []
+    reads = {
+        (each.key, device): sum(tensor.nbytes for tensor in each.tensors)
+        for module, device in modules
+        for each in distinct(module)
+    }
+    with tqdm(total=sum(reads.values()), desc="loading", unit="B", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+        loader = Loader(lambda size: bar.update(min(size, bar.total - bar.n)), host.array)
+        loaded = [loader.load(*each) for each in modules]
+    stages = [
+        Stage(
+            decoder,
+            stage.device.device,
+            plan.shape,
+            None if stage.cache_slots is None else functools.partial(new_cache, decoder, stage, order),
+        )
+        for decoder, stage in zip(loaded, plan.stages, strict=False)
+    ]
+    drafter = Drafter(loaded[-1], plan.draft_device.device, plan.shape) if plan.draft_device else None
+    drafting = Drafting(
+        steps=max(0, options.spec - 1),
+        min_p=options.spec_min_p,
+        suffix=options.suffix_draft,
+        chain_batch=options.draft_chain_batch,
+        fill_batch=batched,
+        fill_overlaps=options.draft_prefill_parallel,
+    )
+    disk_table = checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None
+    return Pipeline(checkpoint.config, stages, drafter, drafting, end_tokens, disk_table)
+
+
+def log_first_drafts(logits: np.ndarray) -> None:
+    """For STRATA_DEBUG_MTP: `logits` is one row of `Engine.draft_logits`."""
+    top = np.argsort(-logits)[:2]
+    logger.warning(
+        "drafter's top two tokens after ids 0, 1: %s", ", ".join(f"{each} (logit {logits[each]:.3f})" for each in top)
+    )

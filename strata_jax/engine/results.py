@@ -1,0 +1,117 @@
+"""What the engine returns."""
+
+import dataclasses
+import html
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Token(NamedTuple):
+    """One generated token, as a listener receives it."""
+
+    id: int
+    text: str  # what became safe to show: empty while a character or a possible stop string is unfinished
+    logprob: float
+    alternatives: list[tuple[int, float]]  # (id, log-probability), the likeliest first
+
+
+@dataclass(frozen=True)
+class RoundRecord:
+    drafts: list[int]  # that the window checked
+    probabilities: list[float]  # the draft head's own; NaN for a draft from elsewhere
+    accepted: int
+    seconds: float  # since the round before
+    experts: np.ndarray | None  # int32[rows, layers, used] for every row of the window, rejected ones included
+
+
+@dataclass
+class Result:
+    """One reply. Log-probabilities are the model's own, before temperature, penalties and filters."""
+
+    tokens: list[int] = field(default_factory=list)  # an end token included
+    text: str = ""
+    finish_reason: str = ""  # stop, length or cancelled
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # if `logprobs=N` was given
+    pieces: list[str] = field(default_factory=list)  # the text that each token released
+    from_draft: list[bool] = field(default_factory=list)
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    rounds: int = 0
+    host_waits: int = 0
+    drafts_offered: int = 0
+    drafts_accepted: int = 0
+    offered_by_position: list[int] = field(default_factory=list)  # first drafts, second drafts, ...
+    accepted_by_position: list[int] = field(default_factory=list)
+    expert_slots: int = 0
+    expert_hits: int = 0  # of the expert cache, in the rounds that this request took part in
+    expert_misses: int = 0
+    expert_bytes_moved: int = 0
+    prompt_seconds: float = 0.0  # from getting a slot to the first token
+    decode_seconds: float = 0.0  # from the first token to the last
+    draft_seconds: float = 0.0  # if `time_drafts` was set
+    record: list[RoundRecord] = field(default_factory=list, repr=False)  # if `record` was set
+    experts: np.ndarray | None = field(
+        default=None, repr=False
+    )  # likewise: int32[tokens, layers, used], as each was made
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+    @property
+    def acceptance(self) -> float:
+        return self.drafts_accepted / self.drafts_offered if self.drafts_offered else 0.0
+
+    def as_json(self) -> dict[str, Any]:
+        def plain(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: plain(each) for key, each in value.items()}
+            if isinstance(value, list | tuple):
+                return list(map(plain, value))
+            return (
+                value.tolist()
+                if isinstance(value, np.ndarray)
+                else None
+                if isinstance(value, float) and not math.isfinite(value)
+                else value
+            )
+
+        return plain(dataclasses.asdict(self)) | {"tokens_per_second": self.tokens_per_second}
+
+    def summary(self) -> str:
+        parts = [
+            f"{self.prompt_tokens} prompt tokens ({self.reused_tokens} reused) in {self.prompt_seconds:.2f} s",
+            f"{len(self.tokens)} tokens in {self.rounds} rounds at {self.tokens_per_second:.1f} tok/s",
+        ]
+        if self.drafts_offered:
+            first = self.accepted_by_position[0] / self.offered_by_position[0]
+            parts.append(
+                f"{self.drafts_accepted} of {self.drafts_offered} drafts accepted ({self.acceptance:.0%}; first drafts {first:.0%})"
+            )
+        if self.expert_hits or self.expert_misses:
+            parts.append(
+                f"expert cache: {self.expert_hits} hits, {self.expert_misses} misses, {self.expert_bytes_moved / 1e6:.0f} MB moved"
+            )
+        return "; ".join(parts)
+
+    def _repr_html_(self) -> str:
+        spans = (
+            f'<mark title="accepted draft">{html.escape(piece)}</mark>' if drafted else html.escape(piece)
+            for piece, drafted in zip(self.pieces, self.from_draft, strict=True)
+        )
+        return f'<pre style="white-space: pre-wrap">{"".join(spans)}</pre><small>{self.summary()}</small>'
+
+
+@dataclass(frozen=True)
+class Score:
+    tokens: list[int]
+    logprobs: np.ndarray  # float32[tokens - 1]: of each token after the first, given those before it
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+
+    @property
+    def perplexity(self) -> float:
+        return float(np.exp(-self.logprobs.mean(dtype=np.float64)))

@@ -1,0 +1,211 @@
+"""Every choice that a user can make, with its default, its check and its help. The flags are made from these."""
+
+import dataclasses
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from strata_jax.errors import StrataError
+
+type Check = Callable[[Any], Any]  # returns the value in its one form, or raises ValueError with what is wanted
+
+
+def flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _whole(low: int, high: float = math.inf) -> Check:
+    def check(value: Any) -> int:
+        text = isinstance(value, str) and re.fullmatch(r"\s*-?\d+\s*", value)
+        if not (text or isinstance(value, numbers.Integral)) or not low <= int(value) <= high:
+            raise ValueError(f"a whole number from {low}" + (f" to {high}" if high < math.inf else " up"))
+        return int(value)
+
+    return check
+
+
+def _real(low: float, high: float, *, above: bool = False) -> Check:
+    def check(value: Any) -> float:
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not low <= number <= high or (above and number == low):
+            raise ValueError(f"a number {'above' if above else 'from'} {low:g} and up to {high:g}")
+        return number
+
+    return check
+
+
+def _such_that(holds: Callable[[Any], bool], wanted: str) -> Check:
+    def check(value: Any) -> Any:
+        if not holds(value):
+            raise ValueError(wanted)
+        return value
+
+    return check
+
+
+def _one_of(*choices: str) -> Check:
+    return lambda value: _such_that(choices.__contains__, "one of " + ", ".join(choices))(str(value).lower())
+
+
+def _auto_or(check: Check) -> Check:
+    def either(value: Any) -> Any:
+        try:
+            return value if isinstance(value, str) and value == "auto" else check(value)
+        except ValueError as error:
+            raise ValueError(f"auto or {error}") from error
+
+    return either
+
+
+def _list_of(check: Check) -> Check:
+    def each(value: Any) -> tuple[Any, ...]:
+        return tuple(
+            map(
+                check, value.split(",") if isinstance(value, str) else value if isinstance(value, Sequence) else [value]
+            )
+        )
+
+    return each
+
+
+def _size(value: Any) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)?\s*", str(value), re.IGNORECASE)
+    if not match:
+        raise ValueError("a size such as 12GiB or 500MB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+
+
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    strings = value if isinstance(value, list | tuple) else [value]
+    return tuple(
+        map(_such_that(lambda each: isinstance(each, str) and each != "", "strings that are not empty"), strings)
+    )
+
+
+_switch = _such_that(lambda value: value in (True, False), "true or false")
+_path = _such_that(lambda value: isinstance(value, str | os.PathLike), "a path")
+_device = _such_that(lambda value: isinstance(value, str | numbers.Integral), "a device such as 1, gpu:1 or cpu:0")
+
+
+def _option(default: Any, check: Check, text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"check": check, "help": text})
+
+
+@dataclass(frozen=True)
+class _Checked:
+    @classmethod
+    def of[T: _Checked](cls: type[T], **given: Any) -> T:
+        """Check the values given. None stands for the default."""
+        fields, values = {field.name: field for field in dataclasses.fields(cls)}, {}
+        for name, value in given.items():
+            if name not in fields:
+                raise StrataError(f"unknown option {name!r}; the options are {', '.join(fields)}")
+            try:
+                values[name] = fields[name].default if value is None else fields[name].metadata["check"](value)
+            except ValueError as error:
+                raise StrataError(f"{name} ({flag_name(name)}) must be {error}, not {value!r}") from error
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class LoadOptions(_Checked):
+    """The keywords of `Engine.load`."""
+
+    quantize: str = _option(
+        "none", _one_of("none", "q8_0", "q4_0"), "Quantise a Hugging Face model at load: q8_0, q4_0 or none."
+    )
+    max_context: int | None = _option(
+        None, _whole(2), "Tokens that a sequence can hold. Default: 4096, or the model's limit if lower."
+    )
+    kv: str = _option("bf16", _one_of("f32", "bf16", "int8"), "Type of the K/V cache: f32, bf16 or int8.")
+    prefill: int | str = _option(
+        "auto", _auto_or(_whole(8, 16384)), "Tokens in a prompt chunk. auto: 4096 on kernels, else 512."
+    )
+    kernels: str = _option(
+        "auto",
+        _one_of("auto", "reference", "interpret"),
+        "auto: Pallas where it runs. reference: jax.numpy. interpret: the kernels, slowly, on a CPU.",
+    )
+    compilation_cache: Any = _option(
+        "auto", _path, "Folder for compiled programs, or off. auto: strata-jax in the user's cache folder."
+    )
+    mtp: Any = _option(
+        None, _path, "A draft head: a sidecar GGUF or Strata's directory; none for no head. Default: the model's own."
+    )
+    mtp_joint_norm: bool = _option(
+        False, _switch, "qwen4exp: the draft head takes one norm over all streams, as vLLM and Strata do."
+    )
+    draft_vocab: Any = _option(None, _path, "A file of token ids: the only ones that the head drafts.")
+    draft_head_type: str | None = _option(None, str, "Requantise the draft head's output rows, for example to q4_0.")
+    spec: int = _option(4, _whole(0, 8), "Rows in a verify window: the current token and up to spec - 1 drafts.")
+    spec_min_p: float = _option(0.0, _real(0, 1), "Keep drafts up to the first whose own probability is under this.")
+    suffix_draft: int = _option(3, _whole(0, 32), "Draft from an earlier repeat of this many tokens or more; 0 is off.")
+    draft_chain_batch: bool = _option(True, _switch, "Run all draft steps in one scan. Off, the host waits for each.")
+    draft_prefill_parallel: bool = _option(
+        False, _switch, "Let the drafter's prompt fill overlap the main device's next chunk."
+    )
+    cpu_devices: int | None = _option(None, _whole(1, 64), "Make this many CPU devices.")
+    main_device: int | str | None = _option(None, _device, "The model's device: 1, gpu:1 or cpu:0. Default: the first.")
+    draft_device: int | str | None = _option(
+        None, _device, "The draft head's device. Default: with the model's last layer."
+    )
+    auto_roles: bool = _option(False, _switch, "The model on device 0 and the draft head on the best other one.")
+    layer_split: Any = _option(
+        None, _auto_or(_list_of(_whole(1))), "The first layer of each later stage, such as 16,32, or auto."
+    )
+    split_device: Any = _option(None, _list_of(_device), "The devices of the later stages. Default: the next ones.")
+    expert_cache: int | str = _option(
+        "auto",
+        _auto_or(_whole(0)),
+        "Expert slots on each stage's device. auto: all experts if they fit, else as many as do.",
+    )
+    expert_profile: Any = _option(None, _path, "A saved order of experts that fills the cache at start.")
+    vram_limit: Any = _option(
+        None, _list_of(_size), "Use no more than this of a device, such as 12GiB; or one value for each device."
+    )
+    ngram_table: str = _option(
+        "auto", _one_of("auto", "device", "host", "disk"), "Where the n-gram table lives: auto, device, host or disk."
+    )
+    batch: int = _option(1, _whole(1, 8), "Conversations decoded together.")
+    batch_mtp: bool = _option(False, _switch, "Every slot drafts. Otherwise only a request that is alone does.")
+    reuse: bool = _option(True, _switch, "Take a conversation up again at its last checkpoint.")
+    reuse_memory: int = _option(2 << 30, _size, "Host memory for those checkpoints.")
+
+
+@dataclass(frozen=True)
+class GenerateOptions(_Checked):
+    """The keywords of `Engine.generate` and its kin."""
+
+    max_new_tokens: int = _option(256, _whole(0), "The most tokens to generate.")
+    temperature: float = _option(0.0, _real(0, 100), "0 picks the likeliest token.")
+    top_k: int = _option(0, _whole(0, 2**31 - 1), "Sample from this many of the likeliest tokens; 0 is all.")
+    top_p: float = _option(
+        1.0, _real(0, 1, above=True), "Sample from the likeliest tokens that together have this probability."
+    )
+    min_p: float = _option(0.0, _real(0, 1), "Drop tokens less likely than this share of the likeliest.")
+    presence_penalty: float = _option(
+        0.0, _real(-100, 100), "Taken off the logit of each token that the reply has used."
+    )
+    frequency_penalty: float = _option(0.0, _real(-100, 100), "Taken off once for each use in the reply.")
+    repetition_penalty: float = _option(
+        1.0, _real(0, 100, above=True), "Divides the logit of each token in the prompt or the reply."
+    )
+    seed: int = _option(0, _whole(-(2**63), 2**64 - 1), "Seed of the sampling noise.")
+    stop: tuple[str, ...] = _option((), _stop_strings, "End the reply before this text.")
+    ignore_eos: bool = _option(False, _switch, "Go on past end tokens.")
+    logprobs: int = _option(0, _whole(0, 20), "Also report this many of the likeliest tokens at each position.")
+    record: bool = _option(False, _switch, "Keep a record of each round: drafts, time and routed experts.")
+    time_drafts: bool = _option(False, _switch, "Measure drafting time, at the price of two more waits a round.")
+    json_schema: Any = _option(
+        None, _such_that(lambda value: isinstance(value, dict), "a JSON schema"), "Constrain the reply to this schema."
+    )
+    drafter: Any = _option(
+        None, _such_that(callable, "a function"), "Your own drafts: the ids so far in, up to spec - 1 ids out."
+    )

@@ -1,0 +1,91 @@
+"""What each device can do. Nothing is concluded from an ordinal."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import psutil
+
+from strata_jax.errors import StrataError
+from strata_jax.placement import cuda
+
+_OLDEST_WITH_KERNELS = 8.0  # Ampere
+
+
+@dataclass(frozen=True)
+class Capability:
+    platform: str  # gpu or cpu
+    index: int  # among that platform's devices
+    kind: str
+    compute_capability: str | None
+    free_bytes: int  # that this process can still use
+    total_bytes: int
+    kernels: bool  # whether the Pallas kernels run; otherwise the jax.numpy references do
+
+    @property
+    def name(self) -> str:
+        return f"{self.platform}:{self.index}"
+
+    @property
+    def device(self) -> Any:
+        return jax.devices(self.platform)[self.index]
+
+
+def start_runtime(cpu_devices: int | None) -> None:
+    """Settings that only count before JAX first touches a device."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.97")  # a ceiling; the plan decides what is taken
+    if cpu_devices is None:
+        return
+    try:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    except RuntimeError as error:
+        if (present := len(jax.devices("cpu"))) < cpu_devices:
+            raise StrataError(
+                f"--cpu-devices {cpu_devices} comes too late: JAX has already started with {present}. "
+                "Call jax.config.update('jax_num_cpu_devices', N) before any other use of JAX"
+            ) from error
+
+
+def _describe(device: Any, index: int) -> Capability:
+    if device.platform == "cpu":
+        memory = psutil.virtual_memory()
+        return Capability("cpu", index, "CPU", None, memory.available, memory.total, kernels=False)
+    level = str(getattr(device, "compute_capability", ""))
+    if not re.fullmatch(r"\d+\.\d+", level):
+        raise StrataError(f"{device.device_kind} is not an NVIDIA GPU; set JAX_PLATFORMS=cpu to run on the CPU")
+    (free, total), stats = cuda.memory(device.local_hardware_id), device.memory_stats() or {}
+    in_use = stats.get("bytes_in_use", 0)
+    free = min(free + stats.get("pool_bytes", in_use), stats.get("bytes_limit", total)) - in_use  # JAX reuses its pool
+    return Capability("gpu", index, device.device_kind, level, free, total, float(level) >= _OLDEST_WITH_KERNELS)
+
+
+def survey() -> list[Capability]:
+    """Every device, GPUs first."""
+    platforms = dict.fromkeys([jax.default_backend(), "cpu"])
+    return [_describe(device, i) for platform in platforms for i, device in enumerate(jax.devices(platform))]
+
+
+def peer_access(devices: Sequence[Capability]) -> list[list[bool]]:
+    """Whether one device can read another's memory directly. It is reported, and never needed."""
+
+    def reaches(one: Capability, other: Capability) -> bool:
+        if one == other or "cpu" in (one.platform, other.platform):
+            return one.platform == other.platform
+        return cuda.can_access_peer(one.device.local_hardware_id, other.device.local_hardware_id)
+
+    return [[reaches(one, other) for other in devices] for one in devices]
+
+
+def find(devices: Sequence[Capability], name: int | str, flag: str) -> Capability:
+    """`1` counts within the first platform; `gpu:1` and `cpu:0` name theirs."""
+    text = str(name).strip().lower().replace("cuda:", "gpu:")
+    for each in devices:
+        if each.name in (text, f"{devices[0].platform}:{text}"):
+            return each
+    hint = "; --cpu-devices N makes N CPU devices" if devices[0].platform == "cpu" or text.startswith("cpu") else ""
+    raise StrataError(f"{flag} {name}: no such device. There are {', '.join(each.name for each in devices)}{hint}")

@@ -20,9 +20,9 @@ def both_halves(value: float) -> np.uint32:
 
 
 def codebook_words(layout: Layout) -> Array | None:
-    """The look-up table that `Tile` needs for this layout, if any, as float16[codes, 4 or 8]."""
+    """The look-up table that `Tile` needs for this layout, if any, as uint8[codes, 4 or 8] of value + 128."""
     name = layout.format.codebook
-    return jnp.asarray(codebook(name), jnp.float16) if name else None
+    return jnp.asarray(codebook(name).view(np.uint8) ^ 128) if name else None
 
 
 def _moved(word: Array, distance: int) -> Array:
@@ -118,14 +118,9 @@ class Tile:
         if self._table is not None:
             per_row = 8 // kind.fields["code"].every
             codes = [self._bits("code", run * per_row + i, 0) for i in range(per_row)]
-            return [
-                [
-                    word
-                    for code in codes
-                    for word in simt.load(self._table, (code >> 16 if row else code & 0xFFFF), words=4 // per_row)
-                ]
-                for row in range(2)
-            ]
+            by_row = [code & 0xFFFF for code in codes], [code >> 16 for code in codes]
+            words = [[w for code in row for w in simt.load(self._table, code, words=2 // per_row)] for row in by_row]
+            return [[bytes_to_halves(word, first, first + 1) for word in row for first in (0, 2)] for row in words]
         if kind.levels:
             return [self._levels(kind.levels, self._planes["code"][0][1][2 * run + row]) for row in range(2)]
         pairs = [[8 * run + 4 * row + i for i in range(4)] for row in range(2)]

@@ -121,7 +121,9 @@ def build_pipeline(
         for module, device in modules
         for each in distinct(module)
     }
-    with tqdm(total=sum(reads.values()), desc="loading", unit="B", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+    with tqdm(
+        total=sum(reads.values()), desc="loading", unit="B", unit_scale=True, delay=1, leave=False, disable=None
+    ) as bar:
         loader = Loader(lambda size: bar.update(min(size, bar.total - bar.n)), host.array)
         loaded = [loader.load(*each) for each in modules]
     stages = [

@@ -1,0 +1,129 @@
+"""Fitting the draft layer to a model's conversations."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from experiments.draft_training.layer import Tensors, forward, frozen_tensors, initial_tensors, target_logits
+from experiments.draft_training.replies import Conversation
+from strata_jax.checkpoint import Checkpoint, ModelConfig
+from strata_jax.errors import StrataError
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_GAP = 2048
+_REPORT_EVERY = 20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int = 600
+    batch: int = 4  # sequences in a step
+    sequence: int = 512  # rows in a sequence
+    ffn_width: int = 1024
+    learning_rate: float = 0.02
+    weight_decay: float = 0.05
+    state_weight: float = 2.0  # of the state's error, beside the divergence of the logits
+    noise: float = 0.2  # added to the input state, in units of its spread
+    seed: int = 0
+
+
+class Sequences(NamedTuple):
+    """Row i pairs the state at i with token i + 1, and should give the state at i + 1."""
+
+    hidden: Any  # float16[rows, streams, width]
+    tokens: Any  # int32[rows]
+    position: Any
+    next_hidden: Any
+
+
+def choose_vocabulary(conversations: Sequence[Conversation], vocab: int, size: int) -> np.ndarray:
+    """The tokens that occur in the most conversations. Of equals the lower id wins: BPE numbers common tokens first."""
+    counts = np.bincount(np.concatenate([np.union1d(c.tokens, c.greedy) for c in conversations]), minlength=vocab)
+    return np.sort(np.argsort(-counts, kind="stable")[:size]).astype(np.int32)
+
+
+def draw_sequence(conversations: Sequence[Conversation], rows: int, rng: np.random.Generator) -> Sequences:
+    """Random conversations end to end, like the turns of a chat. Gaps between them show the layer distant keys."""
+    parts: list[Sequences] = []
+    start = 0
+    while (missing := rows - sum(len(part.tokens) for part in parts)) > 0:
+        tokens, hidden, _, _ = conversations[int(rng.integers(len(conversations)))]
+        count = min(missing, len(tokens) - 1)
+        parts.append(Sequences(hidden[:count], tokens[1 : count + 1], start + np.arange(count), hidden[1 : count + 1]))
+        start += count + int(rng.integers(2) * rng.integers(_LONGEST_GAP))
+    return Sequences(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def fit(
+    checkpoint: Checkpoint, conversations: Sequence[Conversation], vocabulary: np.ndarray, recipe: Recipe
+) -> Tensors:
+    config, rng = checkpoint.config, np.random.default_rng(recipe.seed)
+    frozen = frozen_tensors(checkpoint, vocabulary)
+    tensors, frozen = jax.device_put((initial_tensors(config, frozen, recipe.ffn_width, recipe.seed), frozen))
+    spread = draw_sequence(conversations, 4096, rng).hidden.astype(np.float32).std(0)
+    optimizer = _optimizer(recipe)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(
+        tensors: Tensors, state: optax.OptState, frozen: Tensors, batch: Sequences, key: Array
+    ) -> tuple[Tensors, optax.OptState, Array]:
+        def add(total: Tensors, each: tuple[Sequences, Array]) -> tuple[Tensors, Array]:
+            gradient, figures = jax.grad(_loss, has_aux=True)(tensors, frozen, *each, spread, config, recipe)
+            return optax.tree.add_scale(total, 1 / recipe.batch, gradient), figures
+
+        keys = jax.random.split(key, recipe.batch)
+        gradient, figures = jax.lax.scan(add, optax.tree.zeros_like(tensors), (batch, keys))
+        updates, state = optimizer.update(gradient, state, tensors)
+        return optax.apply_updates(tensors, updates), state, figures.mean(0)
+
+    state, recent = optimizer.init(tensors), []
+    for number in range(1, recipe.steps + 1):
+        drawn = [draw_sequence(conversations, recipe.sequence, rng) for _ in range(recipe.batch)]
+        batch = Sequences(*map(np.stack, zip(*drawn, strict=True)))
+        tensors, state, figures = step(tensors, state, frozen, batch, jax.random.key(rng.integers(1 << 31)))
+        recent.append(np.asarray(figures))
+        if not np.isfinite(recent[-1]).all():
+            raise StrataError(f"training diverged at step {number}; lower --learning_rate")
+        if number % _REPORT_EVERY == 0:
+            means = np.mean(recent[-_REPORT_EVERY:], 0)
+            logger.info("step %d: divergence %.3f, state error %.3f, same best token %.3f", number, *means)
+    return jax.device_get(tensors)
+
+
+def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
+    """Muon for the matrices and Adam for the norms. The rate rises for a few steps, then falls to zero."""
+    warmup = recipe.steps // 50
+    rate = optax.join_schedules(
+        [
+            optax.linear_schedule(recipe.learning_rate / 10, recipe.learning_rate, warmup),
+            optax.linear_schedule(recipe.learning_rate, 0, recipe.steps - warmup),
+        ],
+        [warmup],
+    )
+    muon = optax.contrib.muon(rate, beta=0.9, weight_decay=recipe.weight_decay, adam_b2=0.99)
+    return optax.chain(optax.clip_by_global_norm(1.0), muon)
+
+
+def _loss(
+    tensors: Tensors, frozen: Tensors, rows: Sequences, key: Array, spread: Array, config: ModelConfig, recipe: Recipe
+) -> tuple[Array, Array]:
+    """A chained draft starts from the layer's own state, so that state must be near the model's, and may be noisy."""
+    noisy = rows.hidden + recipe.noise * spread * jax.random.uniform(
+        key, rows.hidden.shape, minval=-(3**0.5), maxval=3**0.5
+    )
+    hidden, logits = forward(config, tensors, frozen, noisy, rows.tokens, rows.position)
+    wanted_hidden = jnp.asarray(rows.next_hidden, jnp.float32)
+    wanted = target_logits(config, frozen, wanted_hidden)
+    divergence = optax.losses.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, (logits, wanted))).mean()
+    error = jnp.mean((hidden - wanted_hidden) ** 2) / jnp.mean(spread**2)
+    same = jnp.mean(logits.argmax(-1) == wanted.argmax(-1))
+    return divergence + recipe.state_weight * error, jnp.stack([divergence, error, same])

@@ -1,0 +1,5 @@
+import sys
+
+from strata_jax.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,90 @@
+"""`strata-jax chat`: a conversation in the terminal. Replies go to standard output, and all else to standard error."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import strata_jax
+from strata_jax.cli import session
+from strata_jax.cli.flags import Given
+from strata_jax.errors import StrataError
+from strata_jax.text import Content, Reasoning, ReplyParser, ReplyPart
+
+type Message = dict[str, Any]
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _lines() -> Iterator[str]:
+    typed = sys.stdin.isatty()
+    if typed:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` editing and history
+        _note("/retry writes the last reply again, /reset starts over, /exit or Ctrl-D ends. Ctrl-C stops a reply.")
+    while True:
+        try:
+            line = input("> " if typed else "").lstrip("\ufeff").rstrip("\r")
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise StrataError(f"standard input is not {error.encoding} text") from error
+        if line.strip() == "/exit":
+            return
+        if line.strip():
+            yield line
+
+
+def _show(parts: Iterable[ReplyPart], message: Message) -> None:
+    for part in parts:
+        if isinstance(part, Reasoning):
+            message["reasoning_content"] = message.get("reasoning_content", "") + part.text
+            print(part.text, end="", file=sys.stderr, flush=True)
+        elif isinstance(part, Content):
+            if "reasoning_content" in message and not message["content"]:
+                _note("\n")
+            message["content"] += part.text
+            print(part.text, end="", flush=True)
+
+
+def _reply(engine: "strata_jax.Engine", messages: list[Message], given: Given, options: Given) -> Message:
+    ids = engine.encode(messages, **session.template_variables(given))
+    parser = ReplyParser(in_reasoning=engine._template.starts_in_reasoning(ids), tools=None)
+    message = {"role": "assistant", "content": ""}
+    with contextlib.closing(engine.stream(ids, **options)) as stream:
+        try:
+            for piece in stream:
+                _show(parser.push(piece), message)
+            _show(parser.finish(), message)
+            report = stream.result.summary() + ("; cut off" if stream.result.finish_reason == "length" else "")
+        except KeyboardInterrupt:
+            report = "stopped"
+    print(flush=True)
+    _note(f"[{report}]")
+    return message
+
+
+def run(given: Given) -> None:
+    options = session.reply_options(given)
+    with session.loaded(given) as engine:
+        options = {"max_new_tokens": engine.plan.max_context, "seed": 0} | options
+        turns: list[Message] = []
+        for line in _lines():
+            if line.strip() == "/reset":
+                turns = []
+                continue
+            asked = [*turns, {"role": "user", "content": line}]
+            if line.strip() == "/retry":
+                if not turns:
+                    _note("there is no reply to write again")
+                    continue
+                asked, options["seed"] = turns[:-1], (options["seed"] + 1) % 2**64
+            try:
+                turns = [*asked, _reply(engine, [*session.opening_messages(given), *asked], given, options)]
+            except StrataError as error:
+                if not sys.stdin.isatty():
+                    raise
+                _note(f"{error}. The conversation is as it was; /reset starts over.")

@@ -1,0 +1,43 @@
+"""`strata-jax inspect`: what a model's headers say, and where its parts would go."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from strata_jax.checkpoint import describe, format_description, open_checkpoint
+from strata_jax.cli.flags import Given, chosen
+from strata_jax.options import LoadOptions
+
+if TYPE_CHECKING:
+    from strata_jax.placement.plan import Plan
+
+_OF_THE_FILES = ("quantize", "mtp", "draft_vocab", "draft_head_type")  # every other load flag asks for a plan
+
+
+def _plan_as_json(plan: "Plan") -> dict[str, Any]:
+    stages = [
+        {"device": stage.device.name, "layers": [stage.layers[0], stage.layers[-1]], "cache_slots": stage.cache_slots}
+        for stage in plan.stages
+    ]
+    return {
+        "stages": stages,
+        "draft_device": plan.draft_device.name if plan.draft_device else None,
+        "arithmetic": plan.arithmetic.reason,
+        **{name: getattr(plan, name) for name in ("max_context", "chunk", "ngram_table", "expert_slots")},
+        "uses": [use._asdict() for use in plan.uses],
+        "budgets": dict(plan.budgets),
+    }
+
+
+def run(given: Given) -> None:
+    load_flags = chosen(given, LoadOptions)
+    options = LoadOptions.of(**load_flags)
+    checkpoint = open_checkpoint(given["model"], **{name: getattr(options, name) for name in _OF_THE_FILES})
+    description, plan = describe(checkpoint), None
+    if given.get("plan", bool(load_flags.keys() - _OF_THE_FILES)):
+        from strata_jax.engine.loading import plan_for  # only a plan needs JAX
+
+        plan = plan_for(checkpoint, options)
+    if given.get("json"):
+        print(json.dumps(description | ({"plan": _plan_as_json(plan)} if plan else {})))
+    else:
+        print(format_description(description) + (f"\n\n{plan.arithmetic.reason}\n{plan}" if plan else ""))

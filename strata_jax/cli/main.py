@@ -1,0 +1,82 @@
+"""Chooses the command, and turns each way that it can end into an exit status."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from strata_jax.cli import flags
+from strata_jax.cli.commands import COMMANDS, help_for, overview
+from strata_jax.errors import StrataError
+
+_HELP = ("--help", "-h", "--helpfull", "--helpshort")
+_MISTAKE, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141  # the last two as a shell reports SIGINT and SIGPIPE
+
+
+def _parse(name: str, words: Sequence[str]) -> flags.Given:
+    command = COMMANDS[name]
+    try:
+        given = flags.parse(words, command.flags)
+    except flags.UnknownFlag as error:
+        owners = [other for other, each in COMMANDS.items() if flags.find(error.written, each.flags.values())]
+        if not owners:
+            raise
+        raise StrataError(f"{error.written} is a flag of {', '.join(owners)}, not of {name}") from error
+    if "model" in command.flags and not given.get("model"):
+        raise StrataError(f"{name} needs --model: a GGUF, a Hugging Face folder or a hub id")
+    return given
+
+
+@contextlib.contextmanager
+def _logging_to_stderr(level: int) -> Iterator[None]:
+    logger, handler = logging.getLogger("strata_jax"), logging.StreamHandler(sys.stderr)
+    before = logger.level, logger.propagate
+    logger.setLevel(level)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+def _dispatch(words: Sequence[str]) -> None:
+    if not words:
+        raise StrataError(f"give a command\n{overview()}")
+    name, *rest = words
+    if name == "--version":
+        print("strata-jax", importlib.metadata.version("strata-jax"))
+    elif name in (*_HELP, "help"):
+        print(help_for(rest[0]) if rest and rest[0] in COMMANDS else overview())
+    elif name not in COMMANDS:
+        raise StrataError(f"{name!r:.80} is not a command; the first word is one of {', '.join(COMMANDS)}")
+    elif any(word in _HELP for word in rest):
+        print(help_for(name))
+    else:
+        given = _parse(name, rest)
+        with _logging_to_stderr(logging.WARNING if given.get("quiet") else logging.INFO):
+            importlib.import_module(f"strata_jax.cli.{name}").run(given)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    try:
+        _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except StrataError as error:
+        print(f"strata-jax: {error}", file=sys.stderr)
+        return _MISTAKE
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        return _PIPE_CLOSED
+    return 0

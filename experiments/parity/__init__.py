@@ -1,0 +1,1 @@
+"""Runs one request under several placements, and compares the streams."""

@@ -65,7 +65,7 @@ def _windows(pipeline: Pipeline, job: Job, width: int) -> Iterator[tuple[int, in
         yield start, count, pipeline.read(job.slot, job.tokens, start, count, max(0, start - width), TILE, chunk=False)
 
 
-def _verdicts(pipeline: Pipeline, job: Job, chunk: int, window: int | None) -> Iterator[tuple[int, int, Verdict]]:
+def verdicts(pipeline: Pipeline, job: Job, chunk: int, window: int | None) -> Iterator[tuple[int, int, Verdict]]:
     """The head takes a chunk a few rows at a time, since a whole chunk's logits would be gigabytes."""
     if window:
         yield from _windows(pipeline, job, window)
@@ -78,7 +78,7 @@ def _verdicts(pipeline: Pipeline, job: Job, chunk: int, window: int | None) -> I
 
 
 def read_logits(pipeline: Pipeline, job: Job, chunk: int, window: int | None, out: np.ndarray) -> Iterator[None]:
-    for start, count, verdict in _verdicts(pipeline, job, chunk, window):
+    for start, count, verdict in verdicts(pipeline, job, chunk, window):
         out[start : start + count] = np.asarray(verdict.logits)[:count]
         yield
 
@@ -87,7 +87,7 @@ def read_draft_logits(pipeline: Pipeline, job: Job, chunk: int, window: int | No
     assert pipeline.drafter is not None
     token_map = pipeline.drafter.head.token_map
     columns = slice(None) if token_map is None else np.asarray(token_map)
-    for start, count, verdict in _verdicts(pipeline, job, chunk, window):
+    for start, count, verdict in verdicts(pipeline, job, chunk, window):
         count = min(count, len(out) - start)
         logits = pipeline.drafter.logits(
             pipeline.entries(job.slot, verdict.hidden, job.tokens, start, count), chunk=not window
@@ -109,7 +109,7 @@ _rate_program = program(_rate, static=("alternatives",))
 
 def read_scores(pipeline: Pipeline, job: Job, chunk: int, alternatives: bool, parts: list[Any]) -> Iterator[None]:
     """Appends, for each run of rows, the next tokens' log-probabilities and if asked the likeliest values and ids."""
-    for start, count, verdict in _verdicts(pipeline, job, chunk, None):
+    for start, count, verdict in verdicts(pipeline, job, chunk, None):
         following = pipeline.recent(job.tokens, start + 1, len(verdict.logits))[:, 0]
         parts.append(
             [each[:count] for each in jax.device_get(_rate_program(verdict, following, alternatives=alternatives))]

@@ -1,0 +1,103 @@
+"""Logits against llama.cpp's, within the tolerances of tests/golden/README.md."""
+
+import hashlib
+import itertools
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.rows import TILE
+from strata_jax.decoding.programs import program
+from strata_jax.engine import reading
+from tests.engine.support import GOLDEN, PRESETS, load
+
+WINDOWS = pytest.mark.parametrize("window", [None, 1, 3, 8], ids=["prompt", "1-row", "3-rows", "8-rows"])
+
+
+@pytest.fixture(
+    scope="module",
+    params=itertools.product(PRESETS, [True, False]),
+    ids=lambda case: f"{case[0]}-{'f32' if case[1] else 'quantised'}",
+)
+def case(request, tiny_model):
+    preset, f32 = request.param
+    path, golden = tiny_model(preset, f32=f32), dict(np.load(GOLDEN / f"{preset}{'-f32' if f32 else ''}.npz"))
+    assert hashlib.sha256(path.read_bytes()).hexdigest() == golden["sha256"], "the generator's output has changed"
+    with load(path, suffix_draft=0) as engine:
+        yield engine, golden
+
+
+def expected(golden, name):
+    return golden.get(f"exact_{name}", golden[name]).astype(np.float32)
+
+
+def assert_meets(engine, logits, wanted, same_picks=True):
+    chex.assert_type(logits, np.float32)
+    chex.assert_equal_shape([logits, wanted])
+    if engine.plan.arithmetic.widen:
+        chex.assert_trees_all_close(logits, wanted, atol=1e-4, rtol=0)
+        return
+    errors = np.linalg.norm(logits - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    assert np.median(errors) <= 0.05
+    assert np.percentile(errors, 90) <= 0.2
+    assert not same_picks or np.mean(logits.argmax(1) == wanted.argmax(1)) >= 0.85
+
+
+_draft = program(lambda head, state, entries: head(entries.hidden, entries.tokens, state, entries.rows()))
+
+
+def chain_logits(engine, ids, window, fed):
+    """The head's logits when it reads the tokens `fed` after `ids`, each with the state of the step before."""
+    rows = []
+
+    def reader(pipeline, job, chunk):
+        drafter, last = pipeline.drafter, len(ids) - 1
+        for start, count, verdict in reading.verdicts(pipeline, job, chunk, window):
+            entries = pipeline.entries(job.slot, verdict.hidden, ids, start, min(count, last - start))
+            drafter.logits(entries, chunk=not window)
+        hidden, state = np.asarray(verdict.hidden)[count - 1], drafter.states[0]
+        for step in range(len(fed)):
+            tile = jax.device_put(np.stack([hidden] * TILE), drafter.device)
+            hidden, logits, state = _draft(
+                drafter.head, state, pipeline.entries(job.slot, tile, ids + fed, last + step, 1)
+            )
+            hidden = np.asarray(hidden)[0]
+            rows.append(np.asarray(logits)[0])
+        yield
+
+    engine._read(ids, reader)
+    return np.stack(rows)
+
+
+@WINDOWS
+def test_trunk_logits(case, window):
+    engine, golden = case
+    assert_meets(engine, engine.logits(golden["ids"], window=window), expected(golden, "logits"))
+
+
+@WINDOWS
+def test_draft_logits(case, window):
+    engine, golden = case
+    assert_meets(engine, engine.draft_logits(golden["ids"], window=window), expected(golden, "draft_logits"))
+
+
+@WINDOWS
+def test_chain_logits(case, window):
+    engine, golden = case
+    fed = [int(golden["logits"][-1].argmax()), *golden["chain_ids"][:2].tolist()]
+    logits = chain_logits(engine, golden["ids"].tolist(), window, fed)
+    assert_meets(engine, logits, expected(golden, "chain_logits"), same_picks=False)
+
+
+def test_a_round_drafts_the_golden_chain(case):
+    engine, golden = case
+    if not engine.plan.arithmetic.widen:
+        pytest.skip("with int8 activations a near tie may send the chain another way")
+    result = engine.generate(golden["ids"], max_new_tokens=8, ignore_eos=True, record=True)
+    chain, checked = expected(golden, "chain_logits"), result.record[1]
+    assert result.tokens[0] == golden["logits"][-1].argmax()
+    assert checked.drafts == chain.argmax(1).tolist()
+    chosen = np.asarray(jax.nn.log_softmax(chain))[range(3), checked.drafts]
+    chex.assert_trees_all_close(np.log(checked.probabilities), chosen, atol=1e-4, rtol=0)

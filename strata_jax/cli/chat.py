@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import strata_jax
 from strata_jax.cli import session
 from strata_jax.cli.flags import Given
+from strata_jax.engine.engine import Engine
 from strata_jax.errors import StrataError
 from strata_jax.text import Content, Reasoning, ReplyParser, ReplyPart
 
@@ -50,7 +50,7 @@ def _show(parts: Iterable[ReplyPart], message: Message) -> None:
             print(part.text, end="", flush=True)
 
 
-def _reply(engine: "strata_jax.Engine", messages: list[Message], given: Given, options: Given) -> Message:
+def _reply(engine: Engine, messages: list[Message], given: Given, options: Given) -> Message:
     ids = engine.encode(messages, **session.template_variables(given))
     parser = ReplyParser(in_reasoning=engine._template.starts_in_reasoning(ids), tools=None)
     message = {"role": "assistant", "content": ""}

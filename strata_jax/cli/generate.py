@@ -43,8 +43,8 @@ def run(given: Given) -> None:
     for name in ("logprobs", "record"):
         if options.get(name) and not as_json:
             raise StrataError(f"{flag_name(name)} is reported only with --json")
+    ids = session.encoded(prompt, given)
     with session.loaded(given) as engine:
-        ids = engine.encode(prompt, **session.template_variables(given))
         with engine.profile(given["profile"]) if "profile" in given else contextlib.nullcontext():
             stream = engine.stream(ids, **options)
             for piece in stream:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from strata_jax.cli import flags
 from strata_jax.cli.commands import COMMANDS, help_for, overview
 from strata_jax.errors import StrataError
+from strata_jax.options import LoadOptions
 
 _HELP = ("--help", "-h", "--helpfull", "--helpshort")
 _MISTAKE, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141  # the last two as a shell reports SIGINT and SIGPIPE
@@ -28,6 +29,7 @@ def _parse(name: str, words: Sequence[str]) -> flags.Given:
         raise StrataError(f"{error.written} is a flag of {', '.join(owners)}, not of {name}") from error
     if "model" in command.flags and not given.get("model"):
         raise StrataError(f"{name} needs --model: a GGUF, a Hugging Face folder or a hub id")
+    LoadOptions.of(**flags.chosen(given, LoadOptions))  # a bad value need not wait for JAX's import
     return given
 
 

@@ -1,4 +1,4 @@
-"""What the commands that run a model share."""
+"""What the commands that run a model share. Whatever can be refused is refused before loading, which takes minutes."""
 
 import contextlib
 import os
@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import strata_jax
 from strata_jax.cli.flags import Given, chosen
+from strata_jax.engine import loading
+from strata_jax.engine.engine import Engine, Prompt, encode_prompt
 from strata_jax.errors import StrataError
 from strata_jax.options import GenerateOptions, LoadOptions
+from strata_jax.text import ChatTemplate, Tokenizer
 
 
 def reply_options(given: Given) -> Given:
-    """The keywords for `Engine.stream`, checked now because loading may take minutes."""
+    """The keywords for `Engine.stream` that were given, checked."""
     options = chosen(given, GenerateOptions)
     checked = GenerateOptions.of(**options)
     return {name: getattr(checked, name) for name in options}
@@ -27,15 +29,29 @@ def template_variables(given: Given) -> dict[str, Any]:
     return {"enable_thinking": given["thinking"]} if "thinking" in given else {}
 
 
+def encoded(prompt: Prompt, given: Given) -> list[int]:
+    """From the model's headers alone."""
+    options = LoadOptions.of(**chosen(given, LoadOptions))
+    checkpoint = loading.open_model(given["model"], options)
+    context = options.max_context or loading.plan_for(checkpoint, options).max_context
+    tokenizer = Tokenizer(checkpoint.vocabulary)
+    template = ChatTemplate(checkpoint.vocabulary, tokenizer)
+    return encode_prompt(prompt, tokenizer, template, checkpoint.config.vocab, context, **template_variables(given))
+
+
+def _check_profile(path: Path, model: str, options: LoadOptions) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise StrataError(f"--save-expert-profile {path}: no file can be written there")
+    if all(stage.cache_slots is None for stage in loading.plan_for(loading.open_model(model, options), options).stages):
+        raise StrataError("--save-expert-profile needs an expert cache to count uses; add --expert-cache N")
+
+
 @contextlib.contextmanager
-def loaded(given: Given) -> Iterator["strata_jax.Engine"]:
+def loaded(given: Given) -> Iterator[Engine]:
     options, profile = chosen(given, LoadOptions), given.get("save_expert_profile")
-    LoadOptions.of(**options)  # before JAX is imported
-    if profile is not None and (Path(profile).is_dir() or not os.access(Path(profile).parent, os.W_OK)):
-        raise StrataError(f"--save-expert-profile {profile}: no file can be written there")
-    with strata_jax.Engine.load(given["model"], **options) as engine:
-        if profile is not None and all(stage.cache_slots is None for stage in engine.plan.stages):
-            raise StrataError("--save-expert-profile needs an expert cache to count uses; add --expert-cache N")
+    if profile is not None:
+        _check_profile(Path(profile), given["model"], LoadOptions.of(**options))
+    with Engine.load(given["model"], **options) as engine:
         yield engine
         if profile is not None:
             engine.save_expert_profile(profile)

@@ -38,6 +38,10 @@ class ChatTemplate:
         """Whether the prompt ends by opening the reasoning, so that the reply holds only the closing tag."""
         return "".join(map(self._tokenizer.token_text, prompt_ids[-16:])).rstrip().endswith("<think>")
 
+    def mentions(self, variable: str) -> bool:
+        """Whether the template's source has this name, without which the variable can have no effect."""
+        return variable in (self._vocabulary.chat_template or "")
+
     @functools.cached_property
     def _template(self) -> Template:
         if not self._vocabulary.chat_template:

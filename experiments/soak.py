@@ -1,0 +1,207 @@
+"""Many clients against one server, a fifth of them rude. Exits with 1 if anything went wrong.
+
+    python -m experiments.soak [--model M] [--requests 500] [--clients 16] [-- flags for strata-jax serve]
+
+It starts its own server on loopback, by default with a tiny model of random weights. Every reply must equal, in text
+and log-probabilities, the one that the same request got alone.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import random
+import re
+import string
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+from absl import app, flags
+from prometheus_client.parser import text_string_to_metric_families
+
+from experiments.synth_gguf import generate
+
+type Json = dict[str, Any]
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+_SERVE = ["--batch=8", "--max-context=512", "--prefill=32", "--reuse-memory=8MiB"]  # checkpoints fill in the warm-up
+_DISTINCT_REQUESTS = 32
+_PATIENCE_SECONDS = 600  # a first request waits for the compiler
+_SCHEMA = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
+_MALFORMED = [
+    b'{"messages": [{"role": "user", "cont',
+    b"\xff\xfe\xfd",
+    b"[" * 5000,
+    b'{"messages": []}',
+    b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
+    b'{"messages": [{"role": "user", "content": "hi"}], "temperature": "warm"}',
+    b'{"messages": [{"role": "user", "content": "hi"}], "logit_bias": {"5": 100}}',
+    json.dumps({"messages": [{"role": "user", "content": "1 " * 300_000}]}).encode(),
+]
+
+
+class Running(NamedTuple):
+    process: subprocess.Popen[str]
+    port: int
+    log: list[str]
+
+
+@contextlib.contextmanager
+def running_server(serve_flags: Sequence[str]) -> Iterator[Running]:
+    command = [sys.executable, "-m", "strata_jax", "serve", *serve_flags, "--host=127.0.0.1", "--port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr is not None
+        log: list[str] = []
+        reader = threading.Thread(target=log.extend, args=[process.stderr])
+        try:
+            while not (log and (listening := re.match(r"listening on .*:(\d+)", log[-1]))):
+                log.append(process.stderr.readline())
+                if not log[-1]:
+                    raise RuntimeError(f"the server did not start:\n{''.join(log)}")
+            reader.start()
+            yield Running(process, int(listening[1]), log)
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            process.kill()
+            if reader.ident:
+                reader.join()
+
+
+@contextlib.contextmanager
+def sent(port: int, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPConnection]:
+    """A request that is under way. Leaving the block hangs up."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=_PATIENCE_SECONDS)) as connection:
+        connection.request("GET" if body is None else "POST", path, body, {"Content-Type": "application/json"})
+        yield connection
+
+
+def read_metrics(port: int) -> dict[str, float]:
+    """By name, followed by any labels' values: "strata_requests_total 200"."""
+    with sent(port, "/metrics") as connection:
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    return {" ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples}
+
+
+def _request(number: int) -> tuple[str, Json]:
+    rng = random.Random(number)
+    words = ("".join(rng.choices(string.ascii_lowercase, k=4)) for _ in range(rng.choice([2, 10, 60])))
+    text = f"{number} {' '.join(words)}"
+    body: Json = {"max_tokens": rng.randint(4, 40), "temperature": number % 2, "seed": number}
+    if number % 3 == 0:
+        return TEXT, body | {"prompt": text, "logprobs": 0}
+    if number % 5 == 0:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}}
+    return CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": True}
+
+
+def _reply(port: int, number: int, stream: bool) -> Any:
+    """What must not depend on the load or on streaming; or a description of the failure."""
+    path, body = _request(number)
+    with sent(port, path, json.dumps(body | {"stream": stream}).encode()) as connection:
+        response = connection.getresponse()
+        text = response.read().decode()
+    if response.status != 200 or 'data: {"error"' in text:
+        return f"status {response.status}: {text[-300:]}"
+    choices = [json.loads(each)["choices"][0] for each in (re.findall(r"^data: (\{.*)", text, re.M) or [text])]
+    said = [each.get("message") or each.get("delta") or each for each in choices]
+    rated = [each["logprobs"] or {} for each in choices]
+    return (
+        ["".join(each.get(key) or "" for each in said) for key in ("reasoning_content", "content", "text")],
+        [value for each in rated for value in each.get("token_logprobs", each.get("content", []))],
+        choices[-1]["finish_reason"],
+    )
+
+
+def _one_client_turn(port: int, alone: Sequence[Any], seed: int) -> str:
+    """Makes a request, and names the outcome. A bad one starts with FAIL."""
+    rng = random.Random(seed)
+    number, stream = rng.randrange(len(alone)), rng.random() < 0.5
+    try:
+        if seed % 10 == 0:
+            with sent(port, CHAT, rng.choice(_MALFORMED)) as connection:
+                status = connection.getresponse().status
+            return "malformed, refused" if status == 400 else f"FAIL: status {status} for a malformed request"
+        if seed % 10 == 5:
+            path, body = _request(number)
+            with sent(port, path, json.dumps(body | {"stream": stream, "max_tokens": 400}).encode()) as connection:
+                if stream:
+                    with connection.getresponse() as response:
+                        response.read(rng.randrange(2000))
+                else:
+                    time.sleep(rng.uniform(0, 0.5))
+            return "disconnected"
+        reply = _reply(port, number, stream)
+    except (OSError, http.client.HTTPException) as error:
+        return f"FAIL: {error!r}"
+    return "right reply" if reply == alone[number] else f"FAIL: request {number} gave {reply!r:.200}"
+
+
+def _settled(server: Running) -> tuple[dict[str, float], float]:
+    """The metrics and the resident MiB once nothing runs, or after 30 seconds."""
+    for _ in range(300):
+        metrics = read_metrics(server.port)
+        if not metrics["strata_busy_slots"] + metrics["strata_queue_length"]:
+            break
+        time.sleep(0.1)
+    return metrics, psutil.Process(server.process.pid).memory_info().rss / 2**20
+
+
+def soak(server: Running, requests: int, clients: int, warm_up: int, allowed_growth: float) -> list[str]:
+    """Prints a report and returns the failures."""
+    alone = [_reply(server.port, number, stream=False) for number in range(_DISTINCT_REQUESTS)]
+    if failed := [each for each in alone if isinstance(each, str)]:
+        return failed
+    if len(set(map(repr, alone))) < len(alone):
+        return ["different requests got the same reply, so a mix-up would not show"]
+
+    def crowd(seeds: range) -> collections.Counter[str]:
+        with concurrent.futures.ThreadPoolExecutor(clients) as pool:
+            return collections.Counter(pool.map(lambda seed: _one_client_turn(server.port, alone, seed), seeds))
+
+    early = crowd(range(warm_up))
+    _, before = _settled(server)
+    outcomes = crowd(range(warm_up, warm_up + requests))
+    metrics, after = _settled(server)
+    stuck = metrics["strata_busy_slots"] + metrics["strata_queue_length"]
+    errors = sum(value for name, value in metrics.items() if name.startswith("strata_requests_total 5"))
+    print(f"{requests} requests from {clients} clients, after {warm_up} to warm up: {dict(outcomes)}")
+    print(f"replies cancelled, warm-up included: {metrics.get('strata_replies_total cancelled', 0):.0f}")
+    print(f"5xx replies: {errors:.0f}; slots or queue places still held: {stuck:.0f}")
+    print(f"resident memory: {before:.1f} MiB after the warm-up, {after:.1f} MiB at the end")
+    checks = {
+        "the server answered with a 5xx": errors,
+        "a slot is stuck": stuck,
+        f"memory grew by more than {allowed_growth:g} MiB": after - before > allowed_growth,
+    }
+    return [each for each in early + outcomes if each.startswith("FAIL")] + [name for name in checks if checks[name]]
+
+
+def main(argv: Sequence[str]) -> int:
+    given = flags.FLAGS
+    with tempfile.TemporaryDirectory() as folder:
+        model = given.model or generate("tiny-qwen35moe", Path(folder) / "random.gguf")
+        with running_server([f"--model={model}", *_SERVE, *argv[1:]]) as server:
+            failures = soak(server, given.requests, given.clients, given.warm_up, given.allowed_growth)
+    if server.process.returncode or any(line.startswith("Traceback") for line in server.log):
+        failures.append(f"the server ended with {server.process.returncode}:\n{''.join(server.log[-40:])}")
+    print("\n".join([*failures, "FAIL" if failures else "PASS"]))
+    return int(bool(failures))
+
+
+if __name__ == "__main__":  # flags are global, so importing this module defines none
+    flags.DEFINE_string("model", None, "The model to serve. Default: a tiny one with random weights.")
+    flags.DEFINE_integer("requests", 500, "Requests after the warm-up.", lower_bound=1)
+    flags.DEFINE_integer("clients", 16, "Clients at once.", lower_bound=1)
+    flags.DEFINE_integer("warm_up", 200, "Requests before memory is first measured.", lower_bound=0)
+    flags.DEFINE_float("allowed_growth", 16, "MiB by which resident memory may end above its level after the warm-up.")
+    app.run(main)

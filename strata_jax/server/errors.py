@@ -1,0 +1,32 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from strata_jax.errors import StrataError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+        self.headers = _HEADERS.get(status, {})
+
+    @classmethod
+    def of(cls, error: BaseException, *, mistake: int = 400) -> "ApiError":
+        """`mistake` is the status for a StrataError: the client's fault, unless the engine had accepted the request."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, StrataError):
+            return cls(mistake, str(error))
+        logger.error("a request failed", exc_info=error)
+        return cls(500, f"the server failed with {type(error).__name__}; its log has the details")
+
+    def as_json(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

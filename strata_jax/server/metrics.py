@@ -1,0 +1,62 @@
+"""What /metrics reports, for Prometheus."""
+
+import logging
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from strata_jax.engine.results import Result
+from strata_jax.engine.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+_SUMMED = {  # fields of Result
+    "prompt_tokens": "Tokens in prompts, reused ones included.",
+    "reused_tokens": "Prompt tokens that a checkpoint supplied.",
+    "prompt_seconds": "Time from getting a slot to the first token.",
+    "decode_seconds": "Time from the first token to the last.",
+    "rounds": "Verify windows, counted for each reply that took part.",
+    "drafts_offered": "Draft tokens that were checked.",
+    "drafts_accepted": "Draft tokens that were right.",
+}
+_TRAFFIC = {  # in the order of Scheduler.traffic
+    "expert_cache_hits": "Routed experts that were in a slot.",
+    "expert_cache_misses": "Routed experts that had to be fetched.",
+    "expert_cache_moved_bytes": "Bytes of those fetches.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, scheduler: Scheduler, slots: int) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._scheduler, self._slots = scheduler, slots
+        ours = {"namespace": "strata", "registry": registry}
+        self.requests = Counter("requests", "Requests for a reply, by status.", ["status"], **ours)
+        self._replies = Counter("replies", "Replies, by why they ended.", ["finish_reason"], **ours)
+        self._generated = Counter("generated_tokens", "Tokens in replies.", **ours)
+        self._sums = {name: Counter(name, text, **ours) for name, text in _SUMMED.items()}
+        self._speed = Gauge("tokens_per_second", "Decoding speed of the last reply.", **ours)
+        self._acceptance = Gauge("draft_acceptance", "Share of drafts accepted in the last reply that had any.", **ours)
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def record(self, result: Result) -> None:
+        logger.info("%s: %s", result.finish_reason, result.summary())
+        self._replies.labels(result.finish_reason).inc()
+        self._generated.inc(len(result.tokens))
+        for name, counter in self._sums.items():
+            counter.inc(getattr(result, name))
+        if result.tokens_per_second:
+            self._speed.set(result.tokens_per_second)
+        if result.drafts_offered:
+            self._acceptance.set(result.acceptance)
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._scheduler
+        yield GaugeMetricFamily("strata_queue_length", "Replies that wait for a slot.", len(scheduler.waiting))
+        yield GaugeMetricFamily("strata_busy_slots", "Slots that are reading or decoding.", len(scheduler.active))
+        yield GaugeMetricFamily("strata_slots", "All slots.", self._slots)
+        for (name, text), value in zip(_TRAFFIC.items(), scheduler.traffic.tolist(), strict=True):
+            yield CounterMetricFamily(f"strata_{name}", text, value)

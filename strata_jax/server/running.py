@@ -1,0 +1,85 @@
+"""Puts the server together, runs it, and ends it cleanly."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import uvicorn
+
+from strata_jax.engine.engine import Engine
+from strata_jax.options import GenerateOptions
+from strata_jax.server.app import make_app
+from strata_jax.server.errors import ApiError
+from strata_jax.server.metrics import Metrics
+from strata_jax.server.options import ServerOptions
+from strata_jax.server.replies import Served
+from strata_jax.server.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_SAY_SO = 2  # for cancelled requests to send their error
+
+
+def _sampling(engine: Engine, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """The operator's choices, else the publisher's, else OpenAI's."""
+    published: dict[str, Any] = dict(engine._checkpoint.sampling)
+    if "top_k" in published:
+        published["top_k"] = max(0, int(published["top_k"]))
+    sampling = {"temperature": 1.0, **published, **chosen}
+    GenerateOptions.of(**sampling)
+    return sampling
+
+
+class Server(uvicorn.Server):
+    """`serve_on` returns after SIGTERM or Ctrl-C, or from another thread, after `should_exit` is set."""
+
+    def __init__(
+        self, engine: Engine, options: ServerOptions, sampling: Mapping[str, Any], variables: Mapping[str, Any]
+    ) -> None:
+        slots = engine.plan.shape.slots
+        name, capacity = options.model_name or engine.name, slots + options.max_queue
+        served = Served(engine, name, _sampling(engine, sampling), dict(variables), capacity)
+        metrics = Metrics(engine._scheduler, slots)
+        self._worker, self._grace = Worker(engine._scheduler, capacity, metrics.record), options.shutdown_seconds
+        config = uvicorn.Config(
+            make_app(served, self._worker, metrics, options),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they close it and not we
+            timeout_graceful_shutdown=self._grace + _SECONDS_TO_SAY_SO,
+        )
+        super().__init__(config)
+
+    def serve_on(self, listener: socket.socket) -> None:
+        with self._worker.running():
+            self.run([listener])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            logger.warning("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("shutting down; %d requests have %d s to end", len(self._worker.tickets), self._grace)
+        error = ApiError(503, "the server is shutting down")
+        asyncio.get_running_loop().call_later(self._grace, self._worker.end_all, error)
+        await super().shutdown(sockets)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn raises a signal again once it has stopped, which would kill us before the engine is closed."""
+        handlers = {}
+        with contextlib.suppress(ValueError):  # only the main thread gets signals
+            handlers = {each: signal.signal(each, self.handle_exit) for each in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for each, handler in handlers.items():
+                signal.signal(each, handler)

@@ -1,0 +1,57 @@
+"""Two models of one shape, shared with the command line's tests so that they compile once."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+from tests.checkpoint.files import SMALL, load_gguf, save_gguf
+
+CONTEXT, CHUNK, CACHE = 496, 32, 24
+SHAPE = {"max_context": CONTEXT, "prefill": CHUNK, "kv": "f32", "batch": 4, "expert_cache": CACHE}
+SHAPE_FLAGS = [f"--{name}={value}" for name, value in SHAPE.items()]
+
+REASONING, CONTENT = "Let me look.", "On it \N{GRINNING FACE}"
+_WEATHER = (
+    "\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n3\n</parameter>\n</function>\n"
+)
+_PIECES = ["Let me", " look.", "\n\n", "On it ", _WEATHER, "\n<tool_call>\n<function=clock>\n</function>\n</tool_call>"]
+CALLS = f"<tool_call>{_WEATHER}</tool_call>{_PIECES[-1]}"
+
+
+def _edited(tiny_model, name, edit):
+    source = tiny_model("tiny-qwen35moe", f32=True, **SMALL | {"vocab": 1024, "experts": 16})
+    path = source.with_name(f"{name}.gguf")
+    if not path.exists():
+        metadata, arrays = load_gguf(source)
+        metadata["tokenizer.chat_template"] = (Path(__file__).parents[1] / "text" / "tagged.jinja").read_text()
+        edit(metadata, arrays)
+        save_gguf(path, metadata, arrays)
+    return path
+
+
+def random_model(tiny_model):
+    """Random weights and a template in Qwen's format."""
+    return _edited(tiny_model, "random", lambda *_: None)
+
+
+def scripted_model(tiny_model):
+    """Answers any chat with REASONING, unless thinking is off, then CONTENT and CALLS."""
+    return _edited(tiny_model, "scripted", _script)
+
+
+def _script(metadata, arrays):
+    """Each token of the script gets an embedding that drowns the layers, and that the next one's output row seeks."""
+    tokens, types = (list(metadata[f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type"))
+    end = tokens.index("<|endoftext|>")
+    tokens[end - len(_PIECES) : end], types[end - len(_PIECES) : end] = _PIECES, [4] * len(_PIECES)
+    metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"] = tokens, types
+    metadata["tokenizer.ggml.merges"] = metadata["tokenizer.ggml.merges"][: -len(_PIECES)]
+    script = [b"\n", *_PIECES[:2], "</think>", *_PIECES[2:4], *map(bytes, zip(CONTENT[-1].encode()))]
+    script += ["<tool_call>", _WEATHER, "</tool_call>", _PIECES[-1], "<|im_end|>"]
+    ids = [each[0] if isinstance(each, bytes) else tokens.index(each) for each in script]
+    embedding, output = (np.array(arrays[f"{name}.weight"]) for name in ("token_embd", "output"))
+    axes = np.eye(embedding.shape[1], dtype=np.float32)
+    for axis, (current, following) in zip(axes, itertools.pairwise(ids), strict=False):
+        embedding[current], output[following] = 1000 * axis, 10 * axis
+    arrays["token_embd.weight"], arrays["output.weight"] = embedding, output

@@ -1,0 +1,84 @@
+"""Plot the expert cache's hit rate against its size, on a model's real routing.
+
+    python -m experiments.cache_curve --model ibm-granite/granite-3.1-1b-a400m-instruct --out DIR
+
+The model answers some questions once, and its routing is replayed through caches of each size. The first half of the
+answers warms the LRU cache and teaches the fixed profile; hits are counted on the second half.
+Writes DIR/report.md, cache_curve.json and cache_curve.png.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from absl import flags
+from tqdm.auto import tqdm
+
+from experiments import runner, texts
+from experiments.cache_policies import Request, fixed_profile, least_recently_used, optimum, requests_of
+from strata_jax import Engine, StrataError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LABELS = {"lru": "least recently used (the engine)", "fixed": "fixed profile", "optimum": "offline optimum"}
+
+
+def hit_rates(earlier: Sequence[Request], scored: Sequence[Request], slots: int) -> dict[str, float]:
+    hits = {
+        "lru": least_recently_used([*earlier, *scored], slots)[len(earlier) :],
+        "fixed": fixed_profile(scored, slots, earlier),
+        "optimum": optimum(scored, slots),
+    }
+    return {policy: sum(each) / sum(map(len, scored)) for policy, each in hits.items()}
+
+
+def draw(axes: "Axes", curve: dict[str, Any]) -> None:
+    sizes, total = [point["slots"] for point in curve["points"]], curve["experts"]
+    for policy, label in _LABELS.items():
+        axes.plot(sizes, [100 * point[policy] for point in curve["points"]], marker="o", markersize=3, label=label)
+    axes.axvline(curve["experts_per_token"], color="grey", linestyle=":", label="experts that one token uses")
+    axes.set(xlabel=f"slots, for {total} experts", ylabel="hits, %", xlim=(0, total), ylim=(-2, 102))
+    axes.set_title(f"{curve['model']}, {curve['scored_tokens']} tokens")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+
+
+def measure_curve(
+    model: str, load: runner.Load, out: Path, *, questions: str | None, max_new: int, points: int
+) -> None:
+    chats, figure = texts.chats(questions), runner.new_figure(7, 4.5)
+    if len(chats) < 2:
+        raise StrataError("--questions needs at least two lines: one to learn from and one to count on")
+    with Engine.load(model, **({"spec": 1, "suffix_draft": 0} | load)) as engine:
+        moe, layers = engine.config.moe, engine.config.layers
+        if moe is None:
+            raise StrataError(f"{engine.name} has no experts")
+        answering = tqdm(chats, "answering", disable=None)
+        results = [engine.chat(chat, max_new_tokens=max_new, record=True) for chat in answering]
+        least = min(moe.experts, engine.plan.window_rows * moe.used)
+    half, total = len(results) // 2, layers * moe.experts
+    earlier, scored = requests_of(results[:half]), requests_of(results[half:])
+    sizes = sorted({max(least, round(size)) for size in np.linspace(0, total, points)})
+    rates = {slots: hit_rates(earlier, scored, slots) for slots in sizes}
+    tokens = sum(len(result.tokens) for result in results[half:])
+    curve = {"model": engine.name, "experts": total, "experts_per_token": layers * moe.used, "scored_tokens": tokens}
+    curve["points"] = [{"slots": slots, **each} for slots, each in rates.items()]
+    runner.write_json(out / "cache_curve.json", curve)
+    draw(figure.subplots(), curve)
+    runner.save_figure(figure, out / "cache_curve.png")
+    rows = ([slots, *(f"{rate:.1%}" for rate in each.values())] for slots, each in rates.items())
+    runner.publish(
+        out,
+        "# Hit rate against cache size",
+        f"{runner.describe_setup(engine)}. Counted on {tokens} tokens, in the last {len(results) - half} answers.",
+        runner.markdown_table(["slots", *_LABELS.values()], rows),
+    )
+
+
+if __name__ == "__main__":
+    flags.DEFINE_string("questions", None, "A text file with a question on each line. Default: eight of ours.")
+    flags.DEFINE_integer("max_new", 64, "The most tokens in an answer.", lower_bound=1)
+    flags.DEFINE_integer("points", 25, "Cache sizes to replay, evenly spaced.", lower_bound=2)
+    runner.run(measure_curve)

@@ -1,0 +1,77 @@
+"""Replays recorded routing through expert caches, without a model. Each policy gives the hits of every request."""
+
+import collections
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from strata_jax import Result
+
+type Key = tuple[int, int]  # (layer, expert)
+type Request = Sequence[Key]  # the distinct experts that one layer wants for one window
+
+
+def requests_of(results: Iterable[Result]) -> list[Request]:
+    """From results made with `record=True`. Rejected drafts are there too, since their experts were fetched."""
+    windows = [each.experts for result in results for each in result.record if each.experts is not None]
+    return [
+        [(layer, expert) for expert in sorted(set(window[:, layer].ravel().tolist()))]
+        for window in windows
+        for layer in range(window.shape[1])
+    ]
+
+
+def least_recently_used(requests: Sequence[Request], slots: int) -> list[int]:
+    """The engine's rule, from an empty cache: the victim is the slot longest unused, and of equals the first."""
+    slot_of: dict[Key, int] = {}
+    owner: dict[int, Key] = {}
+    by_age = collections.OrderedDict.fromkeys(range(slots))
+    hits = []
+    for request in requests:
+        used = [slot_of[key] for key in request if key in slot_of]
+        missed = [key for key in request if key not in slot_of]
+        hits.append(len(used))
+        victims = list(itertools.islice((slot for slot in by_age if slot not in used), len(missed)))
+        for key, slot in zip(missed, victims, strict=True):
+            if slot in owner:
+                del slot_of[owner[slot]]
+            slot_of[key], owner[slot] = slot, key
+        for slot in sorted(used + victims):
+            by_age.move_to_end(slot)
+    return hits
+
+
+def fixed_profile(requests: Sequence[Request], slots: int, learned_from: Sequence[Request]) -> list[int]:
+    """A cache that holds the experts most used in other requests, and never changes."""
+    held = dict(collections.Counter(itertools.chain.from_iterable(learned_from)).most_common(slots))
+    return [sum(key in held for key in request) for request in requests]
+
+
+def optimum(requests: Sequence[Request], slots: int) -> list[int]:
+    """Belady's rule, which knows the future: keep the experts that are wanted soonest.
+
+    It starts with the best contents and need not keep what it misses, so it bounds both other policies.
+    """
+    next_uses: dict[Key, list[float]] = collections.defaultdict(lambda: [math.inf])  # the soonest is last
+    for time, request in reversed(list(enumerate(requests))):
+        for key in request:
+            next_uses[key].append(time)
+    held: set[Key] = set()
+    furthest: list[tuple[float, Key]] = []  # a heap; entries for past uses sink below every held expert's
+
+    def offer(keys: Iterable[Key]) -> None:
+        for key in keys:
+            held.add(key)
+            heapq.heappush(furthest, (-next_uses[key][-1], key))
+        while len(held) > slots:
+            held.remove(heapq.heappop(furthest)[1])
+
+    offer(next_uses)
+    hits = []
+    for request in requests:
+        hits.append(len(held.intersection(request)))
+        for key in request:
+            next_uses[key].pop()
+        offer(request)
+    return hits

@@ -1,0 +1,45 @@
+"""The runners' tests share one model and one shape with the placement notebook, so each program compiles once."""
+
+import pytest
+
+from experiments.parity.runs import Worker
+
+
+@pytest.fixture
+def moe(tiny_model):
+    return str(tiny_model("tiny-qwen35moe"))
+
+
+@pytest.fixture
+def shape():
+    return {"max_context": 240, "prefill": 32}
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+    """A child would trace every program again, and could not be given a fault."""
+    monkeypatch.setattr(Worker, "call", lambda _, function, *arguments: function(*arguments))
+
+
+@pytest.fixture
+def questions(tmp_path):
+    (tmp_path / "questions.txt").write_text("why?\n\nhow?\n")
+    return str(tmp_path / "questions.txt")
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("The tide comes in twice a day, and goes out twice.")
+    return str(tmp_path / "text.txt")
+
+
+@pytest.fixture
+def report(tmp_path):
+    """report(): the cells of report.md's tables, by the first cell of the first row that has it."""
+
+    def read():
+        lines = (tmp_path / "report.md").read_text().splitlines()
+        rows = [line[2:-2].split(" | ") for line in lines if line.startswith("| ")]
+        return {row[0]: row[1:] for row in reversed(rows)}
+
+    return read

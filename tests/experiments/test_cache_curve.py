@@ -1,0 +1,59 @@
+import functools
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from experiments.cache_curve import hit_rates, measure_curve
+from experiments.cache_policies import least_recently_used, optimum, requests_of
+from strata_jax import Engine, StrataError
+
+
+def singles(experts):
+    return [[(0, expert)] for expert in experts]
+
+
+def test_rates_on_a_trace_small_enough_to_follow():
+    # Of two slots, LRU starts with 0 and 2, and then hits only the first 2; the profile keeps 0 and 1.
+    rates = hit_rates(singles([1, 1, 0, 0, 2]), singles([2, 1, 0, 2, 1, 0]), slots=2)
+    assert rates == {"lru": 1 / 6, "fixed": 4 / 6, "optimum": 4 / 6}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_optimum_equals_a_search_of_every_choice(seed):
+    rng, slots = np.random.default_rng(seed), 2 + seed % 2
+    requests = [[(0, int(each)) for each in rng.choice(6, 2, replace=False)] for _ in range(9)]
+
+    @functools.cache
+    def best(time, available):
+        if time == len(requests):
+            return 0
+        wanted = frozenset(requests[time])
+        choices = itertools.combinations(available, slots)
+        return max(len(wanted.intersection(held)) + best(time + 1, wanted.union(held)) for held in choices)
+
+    assert sum(optimum(requests, slots)) == best(0, frozenset((0, each) for each in range(6)))
+
+
+def test_the_replay_counts_what_the_engine_counts(moe, shape):
+    with Engine.load(moe, **shape, expert_cache=20) as engine:
+        results = [engine.generate([first, 2, 3], max_new_tokens=30, record=True) for first in (1, 9)]
+    requests = requests_of(results)
+    hits = sum(least_recently_used(requests, 20))
+    assert 0 < hits == sum(each.expert_hits for each in results)
+    assert sum(map(len, requests)) - hits == sum(each.expert_misses for each in results)
+
+
+def test_the_curve_rises_to_all_hits_under_the_optimum(moe, shape, tmp_path, questions):
+    measure_curve(moe, shape, tmp_path, questions=questions, max_new=12, points=5)
+    points = json.loads((tmp_path / "cache_curve.json").read_text())["points"]
+    assert [each["slots"] for each in points] == [16, 32, 48, 64]
+    assert all(0 < max(each["lru"], each["fixed"]) <= each["optimum"] for each in points)
+    assert points[0]["optimum"] < points[1]["optimum"] < points[-1]["optimum"] == 1
+    assert (tmp_path / "cache_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_question_leaves_nothing_to_count_on(moe, tmp_path, text):
+    with pytest.raises(StrataError, match="at least two lines"):
+        measure_curve(moe, {}, tmp_path, questions=text, max_new=12, points=5)

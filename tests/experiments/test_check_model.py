@@ -1,0 +1,54 @@
+"""llama.cpp is played by this engine here, with faults planted; tests/golden holds the real comparison."""
+
+import sys
+import types
+
+import pytest
+
+from experiments.check_model import check_model
+from strata_jax import Engine, StrataError
+
+
+@pytest.fixture
+def check(moe, tiny_model, shape, tmp_path, text, questions, monkeypatch):
+    def run(seed=0, tokenize=lambda text, ids: ids):
+        class Llama:
+            def __init__(self, path, **_):
+                self.engine = Engine.load(tiny_model("tiny-qwen35moe", seed=seed), **shape)
+                self.close = self.engine.close
+
+            def eval(self, ids):
+                self.scores = self.engine.logits(ids)
+
+            def tokenize(self, text, **_):
+                return tokenize(text, self.engine.encode(text.decode()))
+
+        monkeypatch.setitem(sys.modules, "llama_cpp", types.SimpleNamespace(Llama=Llama, __version__="0"))
+        return check_model(moe, shape, tmp_path, text=text, questions=questions, max_new=4)
+
+    return run
+
+
+def test_agreement_passes_and_the_report_names_no_folder(check, tmp_path):
+    assert check()
+    written = (tmp_path / "report.md").read_text()
+    assert written.startswith("# Model check: PASS") and "qwen35moe" in written and str(tmp_path.parent) not in written
+
+
+def test_other_logits_fail(check, report):
+    assert not check(seed=1)
+    assert [report()[row][-1] for row in ("the text", "as a prompt", "by the decoding program")] == [
+        "PASS",
+        *["FAIL"] * 2,
+    ]
+
+
+def test_a_lost_token_fails(check, report):
+    assert not check(tokenize=lambda text, ids: ids[:-1] if b"\t" in text else ids)
+    assert report()["white space"][-1].endswith("and None in llama.cpp") and report()["as a prompt"][-1] == "PASS"
+
+
+def test_without_llama_cpp_the_message_says_what_to_install(moe, tmp_path, text, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with pytest.raises(StrataError, match="pip install llama-cpp-python"):
+        check_model(moe, {}, tmp_path, text=text, questions=None, max_new=4)

@@ -1,0 +1,42 @@
+import subprocess
+import sys
+
+import pytest
+
+from experiments import texts
+from experiments.runner import make_folder, markdown_table
+from strata_jax import StrataError
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "message"),
+    [
+        ("hetero_test", "--model m.gguf --draft-device 1", "'draft_device'"),
+        ("split_mtp_batch_parity", "", "give --model"),
+        ("cache_curve", "--model m.gguf --kv fp7", "must be one of f32, bf16, int8"),
+        ("spec_sweep", "--model m.gguf --min-ps 0,2", "from 0 and up to 1"),
+        ("quant_quality", "--model ./m.gguf", "no such file"),
+        ("check_model", "--model owner/model", "llama.cpp needs a GGUF"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(name, words, message, tmp_path):
+    command = [sys.executable, "-m", f"experiments.{name}", "--out", tmp_path, *words.split()]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 2 and message in ended.stderr and len(ended.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b" \n", "is empty"), (b"\xff", "not UTF-8")])
+def test_a_text_that_cannot_be_used_is_refused(content, message, tmp_path):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(StrataError, match=message):
+        texts.chats(str(tmp_path / "text"))
+
+
+def test_a_file_cannot_be_the_results_folder(text):
+    with pytest.raises(StrataError, match="cannot make the folder"):
+        make_folder(text)
+
+
+def test_a_cell_cannot_break_its_table():
+    assert markdown_table(["a", "b"], [["x|y", "two\nlines"]]) == "| a | b |\n|---|---|\n| x\\|y | two lines |"

@@ -20,8 +20,9 @@ def flag_name(option: str) -> str:
 
 def _whole(low: int, high: float = math.inf) -> Check:
     def check(value: Any) -> int:
-        text = isinstance(value, str) and re.fullmatch(r"\s*-?\d+\s*", value)
-        if not (text or isinstance(value, numbers.Integral)) or not low <= int(value) <= high:
+        text = isinstance(value, str) and re.fullmatch(r"\s*-?\d{1,30}\s*", value)
+        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if not (text or whole) or not low <= int(value) <= high:
             raise ValueError(f"a whole number from {low}" + (f" to {high}" if high < math.inf else " up"))
         return int(value)
 
@@ -31,8 +32,8 @@ def _whole(low: int, high: float = math.inf) -> Check:
 def _real(low: float, high: float, *, above: bool = False) -> Check:
     def check(value: Any) -> float:
         try:
-            number = float(value)
-        except (TypeError, ValueError):
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not low <= number <= high or (above and number == low):
             raise ValueError(f"a number {'above' if above else 'from'} {low:g} and up to {high:g}")
@@ -66,11 +67,9 @@ def _auto_or(check: Check) -> Check:
 
 def _list_of(check: Check) -> Check:
     def each(value: Any) -> tuple[Any, ...]:
-        return tuple(
-            map(
-                check, value.split(",") if isinstance(value, str) else value if isinstance(value, Sequence) else [value]
-            )
-        )
+        if isinstance(value, str):
+            value = value.split(",")
+        return tuple(map(check, value if isinstance(value, Sequence) and value else [value]))
 
     return each
 
@@ -110,7 +109,7 @@ class _Checked:
             try:
                 values[name] = fields[name].default if value is None else fields[name].metadata["check"](value)
             except ValueError as error:
-                raise StrataError(f"{name} ({flag_name(name)}) must be {error}, not {value!r}") from error
+                raise StrataError(f"{name} ({flag_name(name)}) must be {error}, not {value!r:.80}") from error
         return cls(**values)
 
 
@@ -195,7 +194,7 @@ class GenerateOptions(_Checked):
     )
     frequency_penalty: float = _option(0.0, _real(-100, 100), "Taken off once for each use in the reply.")
     repetition_penalty: float = _option(
-        1.0, _real(0, 100, above=True), "Divides the logit of each token in the prompt or the reply."
+        1.0, _real(0.01, 100), "Divides the logit of each token in the prompt or the reply."
     )
     seed: int = _option(0, _whole(-(2**63), 2**64 - 1), "Seed of the sampling noise.")
     stop: tuple[str, ...] = _option((), _stop_strings, "End the reply before this text.")

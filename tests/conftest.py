@@ -2,9 +2,11 @@
 
 import atexit
 import functools
+import math
 import os
 import shutil
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -17,6 +19,8 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes
 import jax
 
 from experiments.synth_gguf import generate
+from strata_jax.checkpoint import open_checkpoint
+from strata_jax.checkpoint.quants import BLOCKS
 
 jax.config.update("jax_num_cpu_devices", 3)
 
@@ -29,5 +33,23 @@ def tiny_model(tmp_path_factory):
     def make(preset, *, f32=False, mtp="inside", seed=0, **overrides):
         path = tmp_path_factory.mktemp("model") / f"{preset}.gguf"
         return generate(preset, path, seed=seed, mtp=mtp, f32=f32, overrides=overrides)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def hollow_model(tmp_path_factory):
+    """hollow_model(preset, **sizes and types): a checkpoint with real headers over a hole, which takes no disk."""
+
+    def skip(out, entry, *_):
+        _, shape, kind = entry
+        weights, size = BLOCKS[kind if isinstance(kind, str) else "F32"]
+        out.seek(math.prod(shape) // weights * size, os.SEEK_CUR)
+        out.truncate()
+
+    @functools.cache
+    def make(preset, **overrides):
+        with mock.patch("experiments.synth_gguf._write_tensor", skip):
+            return open_checkpoint(generate(preset, tmp_path_factory.mktemp("hollow") / "m.gguf", overrides=overrides))
 
     return make

@@ -15,7 +15,7 @@ from pallas_kernels.rows import TILE
 from strata_jax.engine import loading, reading
 from strata_jax.engine.job import Generation, Job, checked_ids
 from strata_jax.engine.results import Result, Score, Token
-from strata_jax.engine.scheduler import Scheduler
+from strata_jax.engine.scheduler import Scheduler, out_of_memory
 from strata_jax.errors import StrataError
 from strata_jax.options import GenerateOptions, LoadOptions
 from strata_jax.placement.expert_profile import write_profile
@@ -24,6 +24,32 @@ from strata_jax.text import ChatTemplate, Grammar, Tokenizer
 
 type Messages = Sequence[Mapping[str, Any]]
 type Prompt = str | Sequence[int] | Messages | np.ndarray | jax.Array
+
+
+def encode_prompt(
+    prompt: Prompt,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    vocab: int,
+    max_context: int,
+    /,
+    *,
+    tools: Messages | None = None,
+    **template_variables: Any,
+) -> list[int]:
+    """`Engine.encode`, for a model that has not been loaded yet."""
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        prompt = template.encode(prompt, tools=tools, **template_variables)
+    elif tools or template_variables:
+        raise StrataError("tools and template variables need a list of chat messages")
+    elif isinstance(prompt, str):
+        prompt = tokenizer.encode(prompt)
+    ids = checked_ids(prompt, vocab, "the prompt")
+    if not ids:
+        raise StrataError("the prompt is empty")
+    if len(ids) > max_context:
+        raise StrataError(f"the prompt has {len(ids)} tokens, past the context of {max_context}; raise --max-context")
+    return ids
 
 
 class Stream(Iterator[str]):
@@ -70,9 +96,14 @@ class Engine:
         loading.use_compilation_cache(self._options.compilation_cache)
         self.plan = loading.plan_for(checkpoint, self._options)
         self._host, self._order = HostMemory(), loading.profile_order(checkpoint, self._options, self.plan)
-        pipeline = loading.build_pipeline(
-            checkpoint, self._options, self.plan, self._order, self.tokenizer.end_ids, self._host
-        )
+        try:
+            pipeline = loading.build_pipeline(
+                checkpoint, self._options, self.plan, self._order, self.tokenizer.end_ids, self._host
+            )
+        except RuntimeError as error:
+            if shortage := out_of_memory(error):
+                raise shortage from None
+            raise
         self._open: Scheduler | None = Scheduler(pipeline, self.plan, self._options)
         if pipeline.drafter and loading.debugging_mtp():
             loading.log_first_drafts(self.draft_logits([0, 1], window=TILE)[0])
@@ -93,7 +124,7 @@ class Engine:
         if self._open is not None:
             self._open.close()
             self._open = None
-            gc.collect()
+            gc.collect()  # the conversations' checkpoints too
             self._host.close()
 
     def __enter__(self) -> Self:
@@ -104,20 +135,8 @@ class Engine:
 
     def encode(self, prompt: Prompt, *, tools: Messages | None = None, **template_variables: Any) -> list[int]:
         """A prompt's token ids. Messages go through the chat template, with `tools` and any variables it takes."""
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self._template.encode(prompt, tools=tools, **template_variables)
-        elif tools or template_variables:
-            raise StrataError("tools and template variables need a list of chat messages")
-        elif isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt)
-        ids = checked_ids(prompt, self.config.vocab, "the prompt")
-        if not ids:
-            raise StrataError("the prompt is empty")
-        if len(ids) > self.plan.max_context:
-            raise StrataError(
-                f"the prompt has {len(ids)} tokens, past the context of {self.plan.max_context}; raise --max-context"
-            )
-        return ids
+        model = self.tokenizer, self._template, self.config.vocab, self.plan.max_context
+        return encode_prompt(prompt, *model, tools=tools, **template_variables)
 
     def _prepare(
         self, prompt: Prompt, given: dict[str, Any], listener: Callable[[Token | None], None] | None = None
@@ -155,7 +174,7 @@ class Engine:
                 raise job.error
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """Continue a prompt. The keywords are those of `GenerateOptions`: max_new_tokens, temperature, seed, stop, ..."""
+        """Continue a prompt. The keywords are those of `GenerateOptions`: max_new_tokens, temperature, stop, ..."""
         return self.generate_batch([prompt], **options)[0]
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
@@ -180,23 +199,35 @@ class Engine:
         """Reply to OpenAI-shaped messages. `template_variables` is for the likes of `enable_thinking`."""
         return self.generate(self._template.encode(messages, tools=tools, **(template_variables or {})), **options)
 
-    def _read(self, ids: list[int], reader: Callable[..., Iterator[None]], *arguments: Any) -> None:
+    def _reading_job(self, ids: list[int], reader: Callable[..., Iterator[None]], *arguments: Any) -> Job:
         job = Job(ids)
         job.reading = reader(self._scheduler.pipeline, job, self.plan.chunk, *arguments)
+        return job
+
+    def _read(self, job: Job) -> None:
         self._run([job])
         if job.cancelled:
             raise StrataError("the engine was closed while it read")
 
-    def score(self, prompt: Prompt, *, logprobs: int = 0) -> Score:
-        """Each token's log-probability and the perplexity; with `logprobs`, that many alternatives at each position."""
+    def _prepare_score(self, prompt: Prompt, logprobs: int) -> tuple[Job, Callable[[], Score]]:
+        """A job to submit, and what gives its score once it is done."""
         ids, count = self.encode(prompt), GenerateOptions.of(logprobs=logprobs).logprobs
         if len(ids) < 2:
             raise StrataError("scoring needs at least two tokens")
         parts: list[Any] = []
-        self._read(ids, reading.read_scores, count > 0, parts)
-        own, *top = (np.concatenate(each)[:-1] for each in zip(*parts, strict=True))
-        rows = zip(*(each[:, :count].tolist() for each in reversed(top)), strict=True)
-        return Score(ids, own, [list(zip(*row, strict=True)) for row in rows])
+
+        def score() -> Score:
+            own, *top = (np.concatenate(each)[:-1] for each in zip(*parts, strict=True))
+            rows = zip(*(each[:, :count].tolist() for each in reversed(top)), strict=True)
+            return Score(ids, own, [list(zip(*row, strict=True)) for row in rows])
+
+        return self._reading_job(ids, reading.read_scores, count > 0, parts), score
+
+    def score(self, prompt: Prompt, *, logprobs: int = 0) -> Score:
+        """Each token's log-probability and the perplexity; with `logprobs`, that many alternatives at each position."""
+        job, score = self._prepare_score(prompt, logprobs)
+        self._read(job)
+        return score()
 
     def _logits(
         self, prompt: Prompt, window: int | None, reader: Callable[..., Iterator[None]], fewer: int
@@ -205,7 +236,7 @@ class Engine:
             raise StrataError(f"window must be from 1 to {TILE} rows, not {window!r}")
         ids = self.encode(prompt)
         out = np.full((len(ids) - fewer, self.config.vocab), -np.inf, np.float32)
-        self._read(ids, reader, window, out)
+        self._read(self._reading_job(ids, reader, window, out))
         return out
 
     def logits(self, prompt: Prompt, *, window: int | None = None) -> np.ndarray:
@@ -213,7 +244,7 @@ class Engine:
         return self._logits(prompt, window, reading.read_logits, 0)
 
     def draft_logits(self, prompt: Prompt, *, window: int | None = None) -> np.ndarray:
-        """float32[n - 1, vocab]: row i pairs the state at i with token i + 1. Tokens that are never drafted have -inf."""
+        """float32[n - 1, vocab]: row i pairs the state at i with token i + 1. Tokens never drafted have -inf."""
         if self._scheduler.pipeline.drafter is None:
             raise StrataError("no draft head is loaded: the model has none, or spec is under 2")
         return self._logits(prompt, window, reading.read_draft_logits, 1)

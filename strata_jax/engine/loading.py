@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from tqdm.auto import tqdm
 
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
@@ -42,11 +43,8 @@ def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
     start_runtime(options.cpu_devices)
     plan = make_plan(checkpoint, options, survey())
     if plan.max_context > checkpoint.config.context_length:
-        logger.warning(
-            "--max-context %d is past the %d that the model was trained for",
-            plan.max_context,
-            checkpoint.config.context_length,
-        )
+        trained = checkpoint.config.context_length
+        logger.warning("--max-context %d is past the %d that the model was trained for", plan.max_context, trained)
     return plan
 
 
@@ -54,11 +52,12 @@ def use_compilation_cache(choice: Any) -> None:
     """The setting is JAX's, and so the whole process's. `auto` leaves a folder that was already chosen."""
     if choice == "off":
         jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads these settings once
         return
     if choice == "auto" and jax.config.jax_compilation_cache_dir:
         return
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata-jax" / "programs"
-    folder = default if choice == "auto" else Path(choice)
+    folder = default if choice == "auto" else Path(choice).expanduser()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # whoever can write there can run code here
     except OSError as error:
@@ -68,6 +67,9 @@ def use_compilation_cache(choice: Any) -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if choice != "auto":
+        jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
 
 
 def profile_order(checkpoint: Checkpoint, options: LoadOptions, plan: Plan) -> Order:
@@ -83,9 +85,8 @@ def profile_order(checkpoint: Checkpoint, options: LoadOptions, plan: Plan) -> O
 
 def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
     roles = [("main", stage.device, plan.arithmetic) for stage in plan.stages]
-    roles += (
-        [("drafter", plan.draft_device, plan.draft_arithmetic)] if plan.draft_device and plan.draft_arithmetic else []
-    )
+    if plan.draft_device and plan.draft_arithmetic:
+        roles.append(("drafter", plan.draft_device, plan.draft_arithmetic))
     for role, device, arithmetic in roles:
         level = logging.WARNING if arithmetic.reason.startswith("falling back") else logging.INFO
         logger.log(level, "%s on %s (%s): %s", role, device.name, device.kind, arithmetic.reason)

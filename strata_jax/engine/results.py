@@ -54,9 +54,7 @@ class Result:
     decode_seconds: float = 0.0  # from the first token to the last
     draft_seconds: float = 0.0  # if `time_drafts` was set
     record: list[RoundRecord] = field(default_factory=list, repr=False)  # if `record` was set
-    experts: np.ndarray | None = field(
-        default=None, repr=False
-    )  # likewise: int32[tokens, layers, used], as each was made
+    experts: np.ndarray | None = field(default=None, repr=False)  # likewise: int32[tokens, layers, used]
 
     @property
     def tokens_per_second(self) -> float:
@@ -72,13 +70,9 @@ class Result:
                 return {key: plain(each) for key, each in value.items()}
             if isinstance(value, list | tuple):
                 return list(map(plain, value))
-            return (
-                value.tolist()
-                if isinstance(value, np.ndarray)
-                else None
-                if isinstance(value, float) and not math.isfinite(value)
-                else value
-            )
+            if isinstance(value, np.ndarray):
+                return value.tolist()
+            return None if isinstance(value, float) and not math.isfinite(value) else value
 
         return plain(dataclasses.asdict(self)) | {"tokens_per_second": self.tokens_per_second}
 
@@ -89,13 +83,11 @@ class Result:
         ]
         if self.drafts_offered:
             first = self.accepted_by_position[0] / self.offered_by_position[0]
-            parts.append(
-                f"{self.drafts_accepted} of {self.drafts_offered} drafts accepted ({self.acceptance:.0%}; first drafts {first:.0%})"
-            )
+            shares = f"{self.acceptance:.0%}; first drafts {first:.0%}"
+            parts.append(f"{self.drafts_accepted} of {self.drafts_offered} drafts accepted ({shares})")
         if self.expert_hits or self.expert_misses:
-            parts.append(
-                f"expert cache: {self.expert_hits} hits, {self.expert_misses} misses, {self.expert_bytes_moved / 1e6:.0f} MB moved"
-            )
+            moved = f"{self.expert_bytes_moved / 1e6:.0f} MB moved"
+            parts.append(f"expert cache: {self.expert_hits} hits, {self.expert_misses} misses, {moved}")
         return "; ".join(parts)
 
     def _repr_html_(self) -> str:
@@ -115,3 +107,6 @@ class Score:
     @property
     def perplexity(self) -> float:
         return float(np.exp(-self.logprobs.mean(dtype=np.float64)))
+
+    def __repr__(self) -> str:
+        return f"<Score of {len(self.tokens)} tokens: perplexity {self.perplexity:.4g}>"

@@ -27,6 +27,13 @@ _ROUNDS_PER_CHUNK = 8  # that the other slots get between two chunks of a long p
 _SUFFIX_ROWS = 2  # by which suffix drafts widen a lone request's window
 
 
+def out_of_memory(error: BaseException) -> StrataError | None:
+    """What to tell the user, if this is XLA's failure to allocate."""
+    if not isinstance(error, RuntimeError) or "RESOURCE_EXHAUSTED" not in str(error):
+        return None
+    return StrataError(f"the device ran out of memory; lower --vram-limit or --prefill. {str(error).splitlines()[0]}")
+
+
 class _InFlight(NamedTuple):
     members: list[tuple[Generation, Lane]]
     round: Round
@@ -47,7 +54,8 @@ class Scheduler:
         self.traffic = np.zeros(3, np.int64)  # of the expert caches so far: hits, misses and bytes
         self._in_flight: collections.deque[_InFlight] = collections.deque()
         self._pause = 0
-        self._turn, self._stepping = threading.Condition(), None
+        self._turn = threading.Condition()
+        self._stepping: int | None = None  # the thread
         cached = [layer for stage in pipeline.stages if stage.cache for layer in stage.decoder.layers]
         self._expert_bytes = np.array([4 * layer.ffn.experts.data.shape[1] for layer in cached], np.int64)
         self._counters = np.zeros((len(cached), 2), np.int32)
@@ -68,7 +76,7 @@ class Scheduler:
                 self._turn.wait_for(lambda: satisfied() or self._stepping is None)
                 if satisfied():
                     return
-                self._stepping = threading.get_ident()  # type: ignore[assignment]
+                self._stepping = threading.get_ident()
             try:
                 self._step()
             finally:
@@ -101,10 +109,8 @@ class Scheduler:
         job.slot = self.conversations.choose_slot(job.tokens if isinstance(job, Generation) else [], free)
         self.active.append(job)
         if isinstance(job, Generation):
-            job.clock, job.reading = (
-                time.perf_counter(),
-                read_prompt(self.pipeline, self.conversations, job, self._plan.chunk),
-            )
+            job.clock = time.perf_counter()
+            job.reading = read_prompt(self.pipeline, self.conversations, job, self._plan.chunk)
             if job.limit == len(job.tokens):
                 job.result.finish_reason = "length"
                 self._finish(job)
@@ -238,11 +244,7 @@ class Scheduler:
         try:
             yield
         except BaseException as error:
-            cause = error
-            if "RESOURCE_EXHAUSTED" in str(error):
-                cause = StrataError(
-                    f"the device ran out of memory; lower --vram-limit or --prefill. {str(error).splitlines()[0]}"
-                )
+            cause = out_of_memory(error) or error
             for job in jobs:
                 if on_device and not job.done:
                     self.conversations.forget(job.slot)
@@ -262,4 +264,11 @@ class Scheduler:
         for job in (*self.waiting.copy(), *self.active):
             job.cancel()
         self.run_until(lambda: not self.busy and self._stepping is None)
-        jax.block_until_ready([holder.states for holder in self.pipeline.holders])
+        pipeline = self.pipeline
+        jax.block_until_ready([holder.states for holder in pipeline.holders])
+        # Deleted outright, since a traceback that a notebook keeps may still refer to them.
+        weights = [stage.decoder for stage in pipeline.stages], pipeline.drafter and pipeline.drafter.head
+        state = [holder.states for holder in pipeline.holders], [stage.cache for stage in pipeline.stages]
+        for leaf in jax.tree.leaves((weights, state, pipeline.progress)):
+            if isinstance(leaf, jax.Array) and not leaf.is_deleted():
+                leaf.delete()

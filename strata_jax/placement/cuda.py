@@ -1,4 +1,4 @@
-"""The few things that JAX does not expose and the CUDA driver does: free memory, peer access and registered host RAM."""
+"""What the CUDA driver exposes and JAX does not: free memory, peer access and registered host RAM."""
 
 import contextlib
 import ctypes

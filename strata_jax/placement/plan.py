@@ -101,14 +101,8 @@ def _account(checkpoint: Checkpoint, plan: Plan) -> Plan:
         weights(place, role, "n-gram table", decoder.embedding and decoder.embedding.table)
         weights(place, role, "experts", [layer.ffn.experts for layer in decoder.layers])
         weights(place, role, "dense weights", decoder)
-        uses.append(
-            Use(
-                place,
-                role,
-                f"state for {plan.shape.slots} x {plan.max_context} tokens",
-                _state_bytes(decoder.layers, plan.shape),
-            )
-        )
+        held = f"state for {plan.shape.slots} x {plan.max_context} tokens"
+        uses.append(Use(place, role, held, _state_bytes(decoder.layers, plan.shape)))
         if stage.cache_slots is not None:
             uses.append(
                 Use(place, role, f"expert cache, {stage.cache_slots} slots", stage.cache_slots * slot_bytes(decoder))
@@ -188,9 +182,8 @@ def _size_caches(checkpoint: Checkpoint, plan: Plan, wanted: int | str) -> Plan:
         return plan
     least = min(moe.experts, plan.window_rows * moe.used)
     if isinstance(wanted, int) and wanted < least:
-        raise StrataError(
-            f"--expert-cache {wanted} is too small: one window of {plan.window_rows} rows needs a minimum of {least} slots"
-        )
+        need = f"one window of {plan.window_rows} rows needs a minimum of {least} slots"
+        raise StrataError(f"--expert-cache {wanted} is too small: {need}")
 
     def with_slots(counts: Sequence[int | None]) -> Plan:
         stages = tuple(
@@ -201,7 +194,12 @@ def _size_caches(checkpoint: Checkpoint, plan: Plan, wanted: int | str) -> Plan:
 
     if isinstance(wanted, int):
         return with_slots([wanted] * len(plan.stages))
-    crowded = [stage.device for stage in plan.stages if plan.total(stage.device.name) > budgets[stage.device.name]]
+
+    def cache_helps(device: Capability) -> bool:
+        limited = device.platform != "cpu" or budgets[device.name] < device.free_bytes  # a CPU's memory is the host's
+        return limited and plan.total(device.name) > budgets[device.name]
+
+    crowded = [stage.device for stage in plan.stages if cache_helps(stage.device)]
     if not crowded:
         return plan
     smallest = with_slots([least if stage.device in crowded else None for stage in plan.stages])
@@ -214,7 +212,7 @@ def _size_caches(checkpoint: Checkpoint, plan: Plan, wanted: int | str) -> Plan:
 
 
 def _place_table(checkpoint: Checkpoint, plan: Plan, host_free: int) -> Plan:
-    """`auto`: on a GPU that has room after all experts, else in RAM that has room, else on disk. A CPU reads the disk."""
+    """`auto`: on a GPU with room after all experts, else in RAM with room, else on disk. A CPU reads the disk."""
     first, size = plan.stages[0], checkpoint.tensors["per_layer_token_embd"].nbytes
     if first.device.platform == "cpu":
         return plan
@@ -226,8 +224,10 @@ def _place_table(checkpoint: Checkpoint, plan: Plan, host_free: int) -> Plan:
 
 
 def _refuse_overflow(plan: Plan, options: LoadOptions, host_total: int) -> None:
+    needs = {place: plan.total(place) for place, _ in plan.budgets}
+    needs["host"] = plan.total("host") + sum(size for place, size in needs.items() if place.startswith("cpu"))
     for place, budget in (*plan.budgets, ("host", host_total)):
-        if plan.total(place) <= budget:
+        if needs[place] <= budget:
             continue
         remedies = {
             "--expert-cache auto": options.expert_cache != "auto" and place != "host",
@@ -238,7 +238,7 @@ def _refuse_overflow(plan: Plan, options: LoadOptions, host_total: int) -> None:
             "a smaller quantisation": True,
         }
         raise StrataError(
-            f"the model does not fit: {place} would need {format_size(plan.total(place))} and has {format_size(budget)}. "
+            f"the model does not fit: {place} would need {format_size(needs[place])} and has {format_size(budget)}. "
             f"Try {', '.join(name for name, helps in remedies.items() if helps)}.\n{plan}"
         )
 

@@ -30,21 +30,25 @@ class Arithmetic:
     reason: str
 
 
+def _alike(one: Capability, other: Capability) -> bool:
+    return (one.platform, one.kernels) == (other.platform, other.kernels)
+
+
 def _split_devices(options: LoadOptions, devices: Sequence[Capability], main: Capability) -> list[Capability]:
     cuts = None if options.layer_split == "auto" else len(options.layer_split)
     if options.split_device is None:
-        later = [each for each in devices if each.platform == main.platform and each != main][:cuts]
+        later = [each for each in devices if _alike(each, main) and each != main][:cuts]
         if len(later) < (cuts or 1):
             raise StrataError(
-                f"--layer-split needs {(cuts or 1) + 1} {main.platform} devices and there are {len(later) + 1}; "
-                f"--split-device {main.index} runs a later stage on the same one"
+                f"--layer-split needs {(cuts or 1) + 1} {main.platform} devices that compute alike, and there are "
+                f"{len(later) + 1}; --split-device {main.index} runs a later stage on the same one"
             )
         return later
     later = [find(devices, name, "--split-device") for name in options.split_device]
     if cuts not in (None, len(later)):
         raise StrataError(f"--layer-split makes {cuts} later stages, but --split-device names {len(later)}")
     for each in later:
-        if (each.platform, each.kernels) != (main.platform, main.kernels):
+        if not _alike(each, main):
             raise StrataError(
                 f"--split-device {each.name} computes differently from {main.name}, which would change tokens"
             )
@@ -52,13 +56,8 @@ def _split_devices(options: LoadOptions, devices: Sequence[Capability], main: Ca
 
 
 def assign_roles(options: LoadOptions, devices: Sequence[Capability], has_head: bool) -> Roles:
-    role_flag = (
-        "--auto-roles"
-        if options.auto_roles
-        else None
-        if options.draft_device is None
-        else f"--draft-device {options.draft_device}"
-    )
+    role_flag = None if options.draft_device is None else f"--draft-device {options.draft_device}"
+    role_flag = "--auto-roles" if options.auto_roles else role_flag
     main = devices[0] if options.main_device is None else find(devices, options.main_device, "--main-device")
     if options.layer_split is not None:
         if role_flag:

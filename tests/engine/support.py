@@ -39,3 +39,6 @@ def assert_varied(result):
 def oracle(prompt, reply):
     """A drafter that is always right."""
     return lambda history: (prompt + reply)[len(history) :]
+
+
+PROMPT = random_ids(75)  # past the 32 tokens that sparse attention reads, and over two chunks

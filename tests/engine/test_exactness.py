@@ -7,9 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.engine.support import GREEDY, PLAIN, PRESETS, SAMPLED, assert_varied, bits, load, random_ids
+from tests.engine.support import GREEDY, PLAIN, PRESETS, PROMPT, SAMPLED, assert_varied, bits, load, random_ids
 
-PROMPT = random_ids(75)  # past the 32 tokens that sparse attention reads, and over two chunks
 PATTERNS = [(offered, accepted) for offered in range(8) for accepted in range(offered + 1)]
 LENGTH = 1 + sum(accepted + 1 for _, accepted in PATTERNS) + 8
 FLASH, MOE, _ = PRESETS
@@ -20,7 +19,10 @@ MODES = {
     "filtered": SAMPLED | {"top_k": 200, "top_p": 0.9, "min_p": 0.01, "frequency_penalty": 0.5, "logprobs": 5},
     "repeating": SAMPLED | {"presence_penalty": -9},  # so that suffix drafts are sometimes right
 }
-BOTH_MODES = pytest.mark.parametrize("mode", ["greedy", "sampled"])
+REQUESTS = [
+    (random_ids(length, seed=length), {"max_new_tokens": 34 - 2 * i, "seed": length})
+    for i, length in enumerate((3, 8, 9, 20, 31, 32, 32, 30, 70, 41))
+]
 
 
 def run(engine, mode, prompt=PROMPT, **options):
@@ -46,6 +48,13 @@ def plain(engines):
     return decode
 
 
+@pytest.fixture(scope="module")
+def alone(engines):
+    return functools.cache(
+        lambda mode: [bits(run(engines(FLASH, **PLAIN), mode, prompt, **options)) for prompt, options in REQUESTS]
+    )
+
+
 def run_script(engine, mode, wanted, order):
     """Each round offers so many drafts, of which so many are right. Those after the wrong one are right again."""
     script, text = iter(order), PROMPT + wanted.tokens
@@ -60,7 +69,7 @@ def run_script(engine, mode, wanted, order):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@BOTH_MODES
+@pytest.mark.parametrize("mode", ["greedy", "sampled"])
 def test_every_pattern_of_offered_and_accepted_drafts(engines, plain, preset, mode):
     order = random.Random(preset + mode).sample(PATTERNS, len(PATTERNS))
     run_script(engines(preset, spec=8), mode, plain(preset, mode), order)
@@ -112,21 +121,18 @@ def test_the_min_p_cut_and_the_chain_that_waits_for_each_step(engines, plain):
     assert scanned.host_waits == scanned.rounds < stepped.host_waits / 2
 
 
-@pytest.mark.parametrize("batch_mtp", [False, True])
-@BOTH_MODES
-def test_each_of_eight_concurrent_requests_gives_what_it_gives_alone(engines, mode, batch_mtp):
-    """Two more wait for a slot, and the lengths differ, so requests join and leave while others run."""
-    prompts = [random_ids(length, length) for length in (3, 8, 9, 20, 31, 32, 32, 30, 70, 41)]
-    requests = [
-        (prompt, MODES[mode] | {"max_new_tokens": 34 - 2 * i, "seed": len(prompt)}) for i, prompt in enumerate(prompts)
-    ]
-    alone = [engines(FLASH, **PLAIN).generate(prompt, **options) for prompt, options in requests]
-    engine = engines(FLASH, suffix_draft=0, batch_mtp=batch_mtp)
-    streams, most_at_once = [engine.stream(prompt, **options) for prompt, options in requests], 0
+@pytest.mark.parametrize(
+    ("mode", "batch_mtp", "spec"),
+    [("greedy", False, 4), ("sampled", False, 4), ("greedy", True, 3), ("sampled", True, 4)],
+)
+def test_each_of_eight_concurrent_requests_gives_what_it_gives_alone(engines, alone, mode, batch_mtp, spec):
+    """Two more wait for a slot, so requests join and leave. On kernels, windows of 3 rows straddle the tiles."""
+    engine = engines(FLASH, suffix_draft=0, batch_mtp=batch_mtp, spec=spec)
+    streams, most_at_once = [engine.stream(prompt, **MODES[mode] | options) for prompt, options in REQUESTS], 0
     for stream in streams:
         for _ in stream:
             most_at_once = max(most_at_once, sum(bool(s.result.tokens) > bool(s.result.finish_reason) for s in streams))
-    assert [bits(each.result) for each in streams] == list(map(bits, alone))
+    assert [bits(each.result) for each in streams] == alone(mode)
     assert most_at_once == 8
     assert all(each.result.drafts_offered > each.result.rounds for each in streams[:8]) == batch_mtp
 

@@ -67,7 +67,7 @@ def chain_logits(engine, ids, window, fed):
             rows.append(np.asarray(logits)[0])
         yield
 
-    engine._read(ids, reader)
+    engine._read(engine._reading_job(ids, reader))
     return np.stack(rows)
 
 

@@ -67,24 +67,35 @@ def _reference(cache: ExpertCache, host: Array, layer: Array, experts: Array) ->
     return ExpertCache(pool, directory), jnp.where(experts < 0, -1, slot_of[layer][experts])
 
 
-def _oldest(memory: SimpleNamespace, clock: Array) -> Array:
+def _choose_victims(memory: SimpleNamespace, clock: Array, count: Array) -> Array:
+    """Thread i returns the slot that is i-th in age. Each thread stands for every 1024th slot."""
     thread, stamps = simt.thread_index(), memory.directory.stamp
     warp, lane = simt.divide(thread, simt.WARP)
 
-    def consider(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        slot = step * _THREADS + thread
-        age = (clock - simt.load_one(stamps, slot, mask=slot < stamps.shape[0])) & _AGE
-        older = (slot < stamps.shape[0]) & (age > best[0])
-        return jnp.where(older, age, best[0]), jnp.where(older, slot, best[1])
+    def own_oldest(limit: Any, after: Any) -> list[Array]:
+        """The age and the number of this thread's first slot in line behind slot `after`, whose age is `limit`."""
+
+        def consider(step: Array, best: list[Array]) -> list[Array]:
+            slot = step * _THREADS + thread
+            age = (clock - simt.load_one(stamps, slot, mask=slot < stamps.shape[0])) & _AGE
+            older = (slot < stamps.shape[0]) & (age > best[0]) & ((age < limit) | (age == limit) & (slot > after))
+            return [jnp.where(older, age, best[0]), jnp.where(older, slot, best[1])]
+
+        return lax.fori_loop(0, math.ceil(stamps.shape[0] / _THREADS), consider, [jnp.int32(-1)] * 2)
 
     def in_warp(age: Array, slot: Array) -> list[Array]:
         most = simt.warp_max(age)
         return [most, -simt.warp_max(jnp.where(age == most, -slot, -_AGE))]
 
-    own = lax.fori_loop(0, math.ceil(stamps.shape[0] / _THREADS), consider, (jnp.int32(-1), jnp.int32(0)))
-    simt.store(memory.best, warp, values=in_warp(*own), mask=lane == 0)
-    simt.barrier()
-    return in_warp(*simt.load(memory.best, lane, words=2))[1]
+    def take(number: Array, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+        own, victim = carry
+        simt.store(memory.best, number & 1, warp, values=in_warp(*own), mask=lane == 0)
+        simt.barrier()
+        age, slot = in_warp(*simt.load(memory.best, number & 1, lane, words=2))
+        own = lax.cond(own[1] == slot, lambda: own_oldest(age, slot), lambda: own)
+        return own, jnp.where(thread == number, slot, victim)
+
+    return lax.fori_loop(0, count, take, (own_oldest(_AGE, -1), jnp.int32(0)))[1]
 
 
 def _assign_slots(memory: SimpleNamespace) -> None:
@@ -108,21 +119,16 @@ def _assign_slots(memory: SimpleNamespace) -> None:
     simt.store(memory.queue, before & 0xFFFF, values=[thread], mask=missed)
     simt.barrier()
 
-    def bring(number: Array, _: None) -> None:
-        victim = _oldest(memory, clock)
-
-        @simt.when(thread == 0)
-        def _() -> None:
-            expert, evicted = simt.load_one(memory.queue, number), simt.load_one(directory.owner, victim)
-            simt.store(directory.slot_of, 0, evicted, values=[jnp.int32(-1)], mask=evicted >= 0)
-            simt.store(directory.slot_of, layer, expert, values=[victim])
-            simt.store(directory.owner, victim, values=[layer * count + expert])
-            simt.store(directory.stamp, victim, values=[clock])
-            simt.store(memory.moves, number, values=[expert, victim])
-
-        simt.barrier()
-
-    lax.fori_loop(0, misses, bring, None)
+    victim, brings = _choose_victims(memory, clock, misses), thread < misses
+    simt.barrier()
+    expert = simt.load_one(memory.queue, thread, mask=brings)
+    evicted = simt.load_one(directory.owner, victim, mask=brings)
+    simt.store(directory.slot_of, 0, evicted, values=[jnp.int32(-1)], mask=brings & (evicted >= 0))
+    simt.store(directory.slot_of, layer, expert, values=[victim], mask=brings)
+    simt.store(directory.owner, victim, values=[layer * count + expert], mask=brings)
+    simt.store(directory.stamp, victim, values=[clock], mask=brings)
+    simt.store(memory.moves, thread, values=[expert, victim], mask=brings)
+    simt.barrier()
     slot = simt.load_one(directory.slot_of, layer, own, mask=own >= 0)
     simt.store(memory.slots, thread, values=[jnp.where(own >= 0, slot, -1)], mask=listed)
 
@@ -177,7 +183,7 @@ def fetch(
         state={"directory": cache.directory},
         outputs={"slots": integers((experts.size,)), "moves": integers((experts.size + 1, 2))},
         shared={name: integers((_THREADS,)) for name in ("wanted", "queue")}
-        | {"scratch": integers((simt.WARP,)), "best": integers((simt.WARP, 2))},
+        | {"scratch": integers((simt.WARP,)), "best": integers((2, simt.WARP, 2))},
     )
     copied = simt.launch(
         _copy_misses,
@@ -193,7 +199,7 @@ def fetch(
 
 @functools.partial(jax.jit, static_argnames="implementation")
 def stage(cache: ExpertCache, host: Array, layer: Array, experts: Array, *, implementation: Implementation) -> Array:
-    """A prompt chunk's experts as one device array like `host`; other rows are undefined. The cache is left as it is."""
+    """A prompt chunk's experts as one device array like `host`; other rows are undefined. The cache stays as it is."""
     if implementation == "reference":
         return jnp.asarray(host)  # XLA reads host memory in place
     words = host.shape[1]

@@ -10,11 +10,11 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.matmul import dense_product, matmul, to_half
-from pallas_kernels.products import Strip, accumulate, launch_products
+from pallas_kernels.products import accumulate, launch_products
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import TILE_ROWS, Layout, Matrix
-from pallas_kernels.weights.decoder import codebook_words
+from pallas_kernels.weights.decoder import Strip, codebook_words
 
 KERNEL_STREAMS = 4  # a warp each
 _PARTS = 4  # the down matrix has too few rows to fill a card, so blocks share them
@@ -26,12 +26,16 @@ def _gate_and_mix(memory: SimpleNamespace, layout: Layout) -> None:
     strip, tile = simt.divide(simt.block_index(), size // TILE)
     stream, lane = simt.divide(thread, simt.WARP)
     g, t = simt.divide(lane, 4)
-    column = strip * TILE_ROWS + 2 * g
+    column, threads = strip * TILE_ROWS + 2 * g, KERNEL_STREAMS * simt.WARP
 
     def activate() -> None:
-        for first in range(0, TILE * rank // 4, KERNEL_STREAMS * simt.WARP):
-            row, quad = simt.divide(first + thread, rank // 4)
-            partial = [simt.load(memory.low, part, tile * TILE + row, 4 * quad, words=4) for part in range(parts)]
+        places = [simt.divide(first + thread, rank // 4) for first in range(0, TILE * rank // 4, threads)]
+        partials = [
+            [simt.load(memory.low, part, tile * TILE + row, 4 * quad, words=4) for part in range(parts)]
+            for row, quad in places
+        ]
+        simt.issue_loads()
+        for (row, quad), partial in zip(places, partials, strict=True):
             sums = [functools.reduce(jnp.add, each) * (1 / KERNEL_STREAMS) for each in zip(*partial, strict=True)]
             simt.store_floats(memory.hidden, row, 4 * quad, values=[x * simt.sigmoid(x) for x in sums])
         simt.barrier()
@@ -77,7 +81,7 @@ def mix_streams(
             f"the kernel mixes {KERNEL_STREAMS} streams at a rank in 64s, not {streams} at {up.layout.columns}"
         )
     low, *injected = launch_products(
-        [dense_product(normed, each, _PARTS) for each in firsts], "mix_down", implementation
+        [dense_product(normed, each, crowded=False, parts=_PARTS) for each in firsts], "mix_down", implementation
     )
     done = simt.launch(
         functools.partial(_gate_and_mix, layout=up.layout),

@@ -13,11 +13,12 @@ from pallas_kernels.products import Product, Tuning, launch_products
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import PLAIN, TILE_ROWS, Layout, Matrix, unpack
-from pallas_kernels.weights.decoder import Tile, codebook_words
+from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words
 
 Weights = Matrix | tuple[Matrix, Matrix]  # a pair is (gate, up)
 
-_WARPS_WANTED = 2048  # fills a large card; fixed, so that every card sums in the same order
+_WARPS_WANTED = 1280  # fills a large card; fixed, so that every card sums in the same order
+_MULTIPROCESSORS = 132
 _WORDS_IN_FLIGHT = 40  # per lane
 _REFERENCE_STRIPS = 256  # dequantised at a time
 
@@ -27,22 +28,27 @@ def to_half(x: Array) -> Array:
     return x if x.dtype == jnp.float16 else jnp.clip(x, -65504, 65504).astype(jnp.float16)
 
 
-def choose_tuning(layouts: Sequence[Layout], copies: int = 1) -> Tuning:
-    """For a product whose work is there `copies` times over, as with several experts."""
+def choose_tuning(layouts: Sequence[Layout], copies: int = 1, crowded: bool = True) -> Tuning:
+    """For a product whose work is there `copies` times over, as with several experts.
+
+    Unless its launch is `crowded`, a block has a multiprocessor's registers to itself and loads all it needs at once.
+    """
     strips, span = layouts[0].grid[0] * copies, max(layout.span for layout in layouts)
     tiles = math.ceil(layouts[0].columns / span)
     split = 1
     while split < 8 and 2 * split <= tiles and strips * split < _WARPS_WANTED:
         split *= 2
+    together = 2 if strips >= 4 * _WARPS_WANTED else 1  # they share the loads of activations
     words = sum(plane.words * span // layout.span for layout in layouts for plane in layout.planes)
-    most_columns = 512 // len(layouts)  # bounds the size of the code
-    return Tuning(split, 1, max(1, min(_WORDS_IN_FLIGHT // words, most_columns // span)))
+    most_words, most_columns = (_WORDS_IN_FLIGHT, 512) if crowded else (4 * _WORDS_IN_FLIGHT, 1024)
+    return Tuning(split, together, max(1, min(most_words // words, most_columns // len(layouts) // span) // together))
 
 
-def dense_product(x: Array, weights: Weights, parts: int = 1) -> Product:
+def dense_product(x: Array, weights: Weights, crowded: bool = True, parts: int = 1) -> Product:
     matrices = weights if isinstance(weights, tuple) else (weights,)
     layouts = tuple(matrix.layout for matrix in matrices)
-    return Product(to_half(x), tuple(matrix.data for matrix in matrices), layouts, choose_tuning(layouts), parts=parts)
+    tuning = choose_tuning(layouts, crowded=crowded)
+    return Product(to_half(x), tuple(matrix.data for matrix in matrices), layouts, tuning, parts=parts)
 
 
 def dequantize(matrix: Matrix, *, implementation: Implementation) -> Array:
@@ -56,7 +62,8 @@ def dequantize(matrix: Matrix, *, implementation: Implementation) -> Array:
         warp, lane = simt.divide(simt.thread_index(), simt.WARP)
         strip, tile = simt.divide(simt.block_index() * 4 + warp, tiles)
         g, t = simt.divide(lane, 4)
-        held = Tile(layout, memory.data, strip, tile * layout.tile_words, lane, memory.table, strip < strips)
+        weights = Strip(layout, memory.data, strip, 0, memory.table)
+        held = Tile(weights, tile, 0, lane, strip < strips, bit_patterns([layout]))
         column = tile * layout.span + 8 * t
         for run in range(layout.span // 32):
             for i, words in enumerate(held.weights(run)):
@@ -110,7 +117,8 @@ def matmul(x: Array, *weights: Weights, implementation: Implementation, trim: bo
     for layout in layouts:
         check_operands(x, layout, implementation)
     if implementation != "reference" and len(x) <= MOST_WINDOW_ROWS:
-        outputs = launch_products([dense_product(x, each) for each in weights], "matmul", implementation)
+        crowded = sum(layout.grid[0] for layout in layouts) * len(x) // TILE > _MULTIPROCESSORS
+        outputs = launch_products([dense_product(x, each, crowded) for each in weights], "matmul", implementation)
         return [out[0, :, : layout.rows if trim else None] for out, layout in zip(outputs, layouts, strict=True)]
 
     def product(each: Weights) -> Array:

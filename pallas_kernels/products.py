@@ -6,6 +6,7 @@ row's sum depends on its neighbours. One launch runs several products, each in i
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,9 @@ from jax import Array, lax
 from pallas_kernels import simt
 from pallas_kernels.rows import TILE
 from pallas_kernels.weights import TILE_ROWS, Layout
-from pallas_kernels.weights.decoder import Tile, codebook_words
+from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words
 
+VARIANT = ''
 Sums = list[list[list[Array]]]  # [strip of weights][tile of rows][the lane's four floats]
 
 
@@ -31,16 +33,6 @@ class Tuning(NamedTuple):
     split: int  # warps of a block that share a strip of 16 weight rows, each taking some of its columns
     strips: int  # strips that one warp multiplies at once, for each matrix
     in_flight: int  # tiles of a strip that a warp loads before it uses any
-
-
-class Strip(NamedTuple):
-    """A row of tiles, which begins at word `start` of `data[row]`."""
-
-    layout: Layout
-    data: simt.Buffer
-    row: Any
-    start: Any
-    table: simt.Buffer | None
 
 
 @jax.tree_util.register_dataclass
@@ -81,6 +73,27 @@ class Product:
         return jax.ShapeDtypeStruct(shape, jnp.float16 if len(self.layouts) == 2 else jnp.float32)
 
 
+class _Piece(NamedTuple):
+    """Runs of 32 columns whose activations are loaded together, one piece ahead of their use."""
+
+    tiles: list[list[Tile]]  # per strip
+    runs: range
+    offset: int  # of the tiles' first column, within the batch
+    exists: Any
+
+
+def _add_piece(piece: _Piece, activations: list[list[list[Array]]], sums: Sums) -> Sums:
+    sums = [list(each) for each in sums]
+    for run, xs in zip(piece.runs, activations, strict=True):
+        for tiles, totals in zip(piece.tiles, sums, strict=True):
+            tile, within = divmod(run, tiles[0].runs)
+            upper, lower = tiles[tile].weights(within)
+            for i in (0, 2):
+                operand = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
+                totals[:] = [simt.mma(each, operand, x[i : i + 2]) for each, x in zip(totals, xs, strict=True)]
+    return sums
+
+
 def accumulate(
     strips: Sequence[Strip],
     activations: Sequence[Callable[[Any, int, Any], list[Array]]],
@@ -100,35 +113,40 @@ def accumulate(
     steps = math.ceil(tiles / stride)
     batches = math.ceil(steps / in_flight)
     in_flight = math.ceil(steps / batches)
-    own_columns = (lane & 3) * 8
+    patterns = bit_patterns(strip.layout for strip in strips)
+    runs_at_once = 2 if len(activations) == 1 and "g1" not in VARIANT else 1
 
     def batch(number: Any, sums: Sums) -> Sums:
-        loaded = []
-        for step in range(in_flight):
-            index = first + (number * in_flight + step) * stride
-            mask = True if ((batches - 1) * in_flight + step + 1) * stride <= tiles else index < tiles
-            weights = []
-            for layout, data, row, start, table in strips:
-                count = span // layout.span
-                starts = [start + (index * count + i) * layout.tile_words for i in range(count)]
-                weights.append([Tile(layout, data, row, each, lane, table, mask) for each in starts])
-            loaded.append((index * span + own_columns, mask, weights))
+        base, pieces = first + number * in_flight * stride, []
+        for ahead in range(0, in_flight * stride, stride):
+            exists = ((batches - 1) * in_flight + 1) * stride + ahead <= tiles or base + ahead < tiles
+            held = []
+            for strip in strips:
+                count = span // strip.layout.span
+                held.append([Tile(strip, base * count, ahead * count + i, lane, exists, patterns) for i in range(count)])
+            runs = range(span // 32)
+            pieces += [_Piece(held, runs[i:][:runs_at_once], ahead * span, exists) for i in runs[::runs_at_once]]
+        if "loose" not in VARIANT:
+            simt.issue_loads()
         prepare()
-        for column, mask, weights in loaded:
-            for run in range(span // 32):
-                xs = [fetch(column, 32 * run, mask) for fetch in activations]
-                for strip, held, totals in zip(strips, weights, sums, strict=True):
-                    tile, within = divmod(run, strip.layout.span // 32)
-                    upper, lower = held[tile].weights(within)
-                    for i in (0, 2):
-                        for r, x in enumerate(xs):
-                            totals[r] = simt.mma(
-                                totals[r], [upper[i], lower[i], upper[i + 1], lower[i + 1]], x[i : i + 2]
-                            )
+
+        def fetch_for(piece: _Piece) -> list[list[list[Array]]]:
+            column = base * span + (lane & 3) * 8
+            return [[fetch(column, piece.offset + 32 * run, piece.exists) for fetch in activations] for run in piece.runs]
+
+        fetched = fetch_for(pieces[0])
+        for piece, following in itertools.pairwise([*pieces, None]):
+            assert piece is not None
+            multiply, fetched = functools.partial(_add_piece, piece, fetched), fetch_for(following) if following else []
+            if "loose" not in VARIANT and "one" not in VARIANT:
+                simt.issue_loads()
+            sums = multiply(sums) if piece.exists is True else lax.cond(piece.exists, multiply, lambda x: x, sums)
         return sums
 
     zeros: Any = [[[np.float32(0)] * 4 for _ in activations] for _ in strips]
-    return batch(0, zeros) if batches == 1 else lax.fori_loop(0, batches, batch, zeros)
+    if batches == 1:
+        return batch(0, zeros)
+    return lax.fori_loop(0, simt.in_register(batches).astype(jnp.int32), batch, zeros)  # opaque, or it is unrolled
 
 
 def _multiply(job: Product, out: simt.Buffer, partial: simt.Buffer, across: Any, expert: Any, rows: Any) -> None:
@@ -150,7 +168,7 @@ def _multiply(job: Product, out: simt.Buffer, partial: simt.Buffer, across: Any,
                 strips.append(Strip(layout, job.data[0], expert, job.starts[i] + kept * layout.shape[1], table))
 
     def fetch(source: Array, column: Any, offset: int, mask: Any) -> list[Array]:
-        return simt.load(job.x, source, column, words=4, offset=offset, mask=mask)
+        return simt.load(job.x, 0 if 'samex' in VARIANT else source, column, words=4, offset=offset, mask=mask)
 
     sources = [simt.divide(jnp.maximum(rows(tile, g), 0), job.fan_out)[0] for tile in range(job.row_tiles)]
     targets = [[rows(tile, 2 * t + i) for i in range(2)] for tile in range(job.row_tiles)]
@@ -212,12 +230,22 @@ def launch_products(jobs: Sequence[Product], name: str, implementation: simt.Imp
     jobs = [dataclasses.replace(job, tables=tuple(map(codebook_words, job.layouts))) for job in jobs]
     warps = max(4, *(job.tuning.split for job in jobs))
     quads = max(job.tuning.strips * len(job.layouts) * job.row_tiles if job.tuning.split > 1 else 1 for job in jobs)
-    edges = np.cumsum([0, *(math.prod(job.block_counts(warps)) for job in jobs)]).tolist()
+    counts = [math.prod(job.block_counts(warps)) for job in jobs]
+    order = np.argsort(counts, kind="stable").tolist()  # a small product that started last would finish alone
+    edges = np.cumsum([0, *sorted(counts)]).tolist()
 
     def body(memory: SimpleNamespace) -> None:
         block = simt.block_index()
-        for job, out, first, end in zip(memory.jobs, memory.outs, edges, edges[1:], strict=False):
-            run = functools.partial(_run, job, out, memory.partial, block - first)
+        if "smem" in VARIANT:
+            table = memory.jobs[0].tables[0]
+            for first in range(0, math.prod(table.shape), 16 * warps * 32):
+                at = first + 16 * simt.thread_index()
+                simt.copy_async(memory.table, (0, at), table, (0, at), at < math.prod(table.shape))
+            simt.wait_for_copies()
+            simt.barrier()
+            memory.jobs[0] = dataclasses.replace(memory.jobs[0], tables=(memory.table,) * len(jobs[0].layouts))
+        for i, first, end in zip(order, edges, edges[1:], strict=False):
+            run = functools.partial(_run, memory.jobs[i], memory.outs[i], memory.partial, block - first)
             simt.when(len(jobs) == 1 or (block >= first) & (block < end))(run)
 
     return simt.launch(
@@ -228,5 +256,5 @@ def launch_products(jobs: Sequence[Product], name: str, implementation: simt.Imp
         threads=warps * simt.WARP,
         inputs={"jobs": jobs},
         outputs={"outs": [job.output for job in jobs]},
-        shared={"partial": jax.ShapeDtypeStruct((quads, warps, simt.WARP, 4), jnp.float32)},
+        shared={"partial": jax.ShapeDtypeStruct((quads, warps, simt.WARP, 4), jnp.float32)} | ({"table": jobs[0].tables[0]} if "smem" in VARIANT else {}),
     ).outs

@@ -69,7 +69,7 @@ def _add_and_normalize(memory: SimpleNamespace, threads: int, eps: float, scale:
         factor: Any = float(scale)
         if update.inject is not None:
             logit = sum(simt.load_one(update.inject, part, row, stream) for part in range(update.inject.shape[0]))
-            factor *= 2 * simt.sigmoid(logit / streams)
+            factor *= 2 * simt.sigmoid(logit * (1 / streams))
         totals: list[Any] = [0.0] * len(values)
         for weight, term in terms:
             totals = [simt.fma(weight, x, total) for x, total in zip(term, totals, strict=True)]

@@ -73,7 +73,7 @@ def _pick(memory: SimpleNamespace, row: Array, lane: Array, used: int) -> Array:
     logit = lax.bitcast_convert_type(_flip_negative(key), jnp.float32)
     share = jnp.where(lane < used, simt.exp2((logit - simt.shuffle(logit, 0)) * math.log2(math.e)), 0.0)
     expert = jnp.where(live, expert, -1)
-    weight = jnp.where(live, share / simt.lane_reduce(share), 0.0)
+    weight = jnp.where(live, share * simt.reciprocal(simt.lane_reduce(share)), 0.0)
     simt.store(memory.experts, row, lane, values=[expert], mask=lane < used)
     simt.store(memory.weights, row, lane, values=[weight], mask=lane < used)
     return expert

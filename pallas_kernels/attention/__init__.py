@@ -1,6 +1,7 @@
 """Attention: appending to the K/V cache, choosing blocks for sparse attention, and attending."""
 
-from pallas_kernels.attention.attend import KERNEL_GROUP, attend
+from pallas_kernels.attention.attend import attend
+from pallas_kernels.attention.by_row import KERNEL_GROUP
 from pallas_kernels.attention.cache import CAPACITY_STEP, KV_TYPES, KeyValues, append
 from pallas_kernels.attention.heads import KERNEL_HEAD_DIMS, rope_turns
 from pallas_kernels.attention.indexer import INDEX_BLOCK, IndexCache, index_append

@@ -77,7 +77,7 @@ def load_operands(stored: Stored, *index: Any, column: Any, offset: int = 0, mas
         return words
     scale = simt.load_one(stored.scales, *index, (column + offset) >> 6, mask=mask)
     both = simt.pack_halves(scale, scale)
-    return [simt.half_mul(bytes_to_halves(word, first, first + 1), both) for word in words for first in (0, 2)]
+    return [simt.half_mul(pair, both) for word in words for pair in bytes_to_halves(word)]
 
 
 def _store(stored: Stored, index: tuple[Any, ...], column: Array, values: list[Array], mask: Array) -> None:

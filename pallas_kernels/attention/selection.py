@@ -31,7 +31,7 @@ def _reference_row(query: Array, keys: Array, length: Array, budget: int) -> Arr
 
 
 def _score(memory: SimpleNamespace, budget: int, shares: int) -> None:
-    """A warp multiplies 16 blocks' keys with the row's query heads. A common factor changes no order, so none is applied."""
+    """A warp multiplies 16 blocks' keys with the row's query heads. A common factor would change no order."""
     _, heads, dim = memory.queries.shape
     row, share = simt.divide(simt.block_index(), shares)
     warp, lane = simt.divide(simt.thread_index(), simt.WARP)
@@ -113,7 +113,7 @@ def _select(memory: SimpleNamespace, budget: int) -> None:
         share = (complete + _THREADS - 1) >> _DIGIT
 
         def sweep(counts: Array, write: bool) -> Array:
-            """Over this thread's consecutive blocks; `counts` has the better ones in 12 bits and the ties above them."""
+            """Over this thread's consecutive blocks; `counts` has the better ones in 12 bits, then the ties."""
 
             def one(block: Array, counts: Array) -> Array:
                 key = simt.load_one(memory.scores, row, block)

@@ -70,20 +70,29 @@ def _replay(patch: Patch, updates: simt.Buffer, index: Any, value: Array, first:
 
 
 def _convolve(
-    memory: SimpleNamespace, slot: Any, row: Array, offset: Array, position: Array, channel: Array, owner: Any
-) -> list[Array]:
-    """Four channels of one row. Of the heads that share them, the `owner` notes the input."""
-    taps = [simt.load(memory.weights.conv, channel + i, words=KERNEL_TAPS) for i in range(4)]
-    totals: list[Any] = [0.0] * 4
-    for back in reversed(range(KERNEL_TAPS)):
-        values = simt.load(memory.inputs.qkv, row - back, channel, words=4, mask=offset >= back)
-        if back:
-            older = (offset < back) & (position >= back)
-            kept = simt.load(memory.state.inputs, slot, position - back & RING - 1, channel, words=4, mask=older)
-            values = [a + b for a, b in zip(values, kept, strict=True)]
-        totals = [simt.fma(x, tap[-1 - back], total) for x, tap, total in zip(values, taps, totals, strict=True)]
-    simt.store(memory.state.inputs, slot, position & RING - 1, channel, values=values, mask=owner)
-    return [x * simt.sigmoid(x) for x in totals]
+    memory: SimpleNamespace, slot: Any, row: Array, offset: Array, position: Array, channels: list[Array], owner: Any
+) -> list[list[Array]]:
+    """Four channels of one row, from each of `channels`. Of the heads that share them, the `owner` notes the input."""
+
+    def earlier(channel: Array, back: int) -> list[list[Array]]:
+        """From the window and from the ring. One of the two is zeros."""
+        recent = simt.load(memory.inputs.qkv, row - back, channel, words=4, mask=offset >= back)
+        if not back:
+            return [recent]
+        older = (offset < back) & (position >= back)
+        return [recent, simt.load(memory.state.inputs, slot, position - back & RING - 1, channel, words=4, mask=older)]
+
+    def convolved(channel: Array, taps: list[Array], inputs: list[list[list[Array]]]) -> list[Array]:
+        totals: list[Any] = [0.0] * 4
+        for tap, sources in enumerate(inputs):
+            values = [functools.reduce(jnp.add, each) for each in zip(*sources, strict=True)]
+            totals = [simt.fma(*each) for each in zip(values, taps[tap::KERNEL_TAPS], totals, strict=True)]
+        simt.store(memory.state.inputs, slot, position & RING - 1, channel, values=values, mask=owner)
+        return [x * simt.sigmoid(x) for x in totals]
+
+    taps = [simt.load(memory.weights.conv, each, words=4 * KERNEL_TAPS) for each in channels]
+    inputs = [[earlier(each, back) for back in reversed(range(KERNEL_TAPS))] for each in channels]
+    return [convolved(*each) for each in zip(channels, taps, inputs, strict=True)]
 
 
 def _stage_window(
@@ -99,7 +108,7 @@ def _stage_window(
     @simt.when((job == 0) & (offset < count))
     def _() -> None:
         channel = simt.divide(head, key_heads)[1] * KERNEL_DIM + quad
-        query, key = (convolve(channel + i * key_heads * KERNEL_DIM, head < key_heads) for i in range(2))
+        query, key = convolve([channel, channel + key_heads * KERNEL_DIM], head < key_heads)
         for values, target, scale in ((query, memory.query, KERNEL_DIM**-0.5), (key, memory.key, 1.0)):
             inverse = lax.rsqrt(_dot(values, values, simt.WARP) + L2_EPS) * scale
             values[:] = [x * inverse for x in values]
@@ -118,8 +127,8 @@ def _stage_window(
     def _() -> None:
         x = simt.load_one(memory.inputs.alpha, row, head) + simt.load_one(memory.weights.bias, head)
         beta, rate = simt.load_one(memory.inputs.beta, row, head), simt.load_one(memory.weights.rate, head)
-        simt.store(memory.value, offset, quad, values=convolve((2 * key_heads + head) * KERNEL_DIM + quad, True))
-        softplus = jnp.maximum(x, 0.0) + jnp.log(1.0 + simt.exp2(-jnp.abs(x) * _LOG2_E))
+        simt.store(memory.value, offset, quad, values=convolve([(2 * key_heads + head) * KERNEL_DIM + quad], True)[0])
+        softplus = jnp.maximum(x, 0.0) + simt.log2(1.0 + simt.exp2(-jnp.abs(x) * _LOG2_E)) * math.log(2)
         decay = simt.exp2(rate * softplus * _LOG2_E)
         simt.store(memory.rates, offset, values=[simt.sigmoid(beta), decay], mask=lane == 0)
         simt.store(

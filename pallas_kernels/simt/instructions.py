@@ -65,6 +65,14 @@ def barrier() -> None:
     _instruction("bar.sync 0;", Machine.barrier, [], [], ordered=True)
 
 
+def issue_loads() -> None:
+    """Keep the loads above from being moved down to their uses, where their latencies would add up.
+
+    The assembler does that to save registers. It moves nothing across a profiling event, which has no other effect.
+    """
+    _instruction("pmevent 0;", lambda _: None, [], [], ordered=True)
+
+
 def load(
     buffer: Buffer, *index: Scalar, words: int, offset: int = 0, mask: Scalar = True, once: bool = False
 ) -> list[Array]:
@@ -93,6 +101,23 @@ def load(
 
 def load_one(buffer: Buffer, *index: Scalar, mask: Scalar = True) -> Array:
     return load(buffer, *index, words=1, mask=mask)[0]
+
+
+def load_transposed(buffer: Buffer, *index: Scalar, offset: int = 0) -> list[Array]:
+    """Four 8 x 8 matrices of halves from shared memory. Lane l points at row l % 8 of matrix l // 8.
+
+    With g = lane // 4 and t = lane % 4, it receives the halves at [2t, g] and [2t + 1, g] of each.
+    """
+
+    def twin(machine: Machine, address: np.ndarray) -> list[np.ndarray]:
+        storage, chosen, places = machine.access(buffer, address, 4, True, writes=False)
+        rows = np.zeros((*machine.shape, 4), np.uint32)
+        rows[chosen] = storage[places]
+        columns = rows.view(np.uint16).reshape(-1, 4, 8, 8).transpose(1, 0, 3, 2)
+        return list(np.ascontiguousarray(columns).view(np.uint32).reshape(4, *machine.shape))
+
+    text = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {_registers(0, 4)}, [$4];"
+    return _instruction(text, twin, [Address(buffer, index, offset)], [WORD] * 4, ordered=True)
 
 
 def store(buffer: Buffer, *index: Scalar, values: Sequence[Scalar], offset: int = 0, mask: Scalar = True) -> None:
@@ -154,6 +179,13 @@ def shuffle_xor(value: Array, bits: int) -> Array:
     return _shuffle("bfly", lambda flipped: np.arange(32) ^ flipped, value, bits)
 
 
+def in_register(constant: int) -> Array:
+    """A constant that the assembler cannot see through, and so does not set up again before every use."""
+    text = f"{{ .reg .b32 a, b; and.b32 a, $1, 1; add.u32 a, a, {constant}; and.b32 b, $1, 30; "
+    text += "shfl.sync.idx.b32 $0, a, b, 31, 0xffffffff; }"  # from an even lane, which added nothing
+    return _instruction(text, lambda *_: [np.uint32(constant)], [thread_index()], [WORD])[0]
+
+
 def warp_max(value: Array) -> Array:
     """The largest int32 in the warp."""
 
@@ -173,21 +205,36 @@ def as_word(value: Array) -> Array:
 
 def fma(a: Scalar, b: Scalar, c: Scalar) -> Array:
     """a * b + c with one rounding, whatever the compiler would have chosen."""
-    return _instruction("fma.rn.f32 $0, $1, $2, $3;", lambda _, x, y, z: [x.astype(float) * y + z], [a, b, c], [FLOAT])[
-        0
-    ]
+    text = "fma.rn.f32 $0, $1, $2, $3;"
+    return _instruction(text, lambda _, x, y, z: [x.astype(float) * y + z], [a, b, c], [FLOAT])[0]
 
 
 def exp2(value: Scalar) -> Array:
     return _instruction("ex2.approx.ftz.f32 $0, $1;", lambda _, x: [np.exp2(x)], [value], [FLOAT])[0]
 
 
+def log2(value: Scalar) -> Array:
+    return _instruction("lg2.approx.ftz.f32 $0, $1;", lambda _, x: [np.log2(x)], [value], [FLOAT])[0]
+
+
+def reciprocal(value: Scalar) -> Array:
+    """Good to the last bit but one. A true division branches, and no load is moved up past a branch."""
+    return _instruction("rcp.approx.ftz.f32 $0, $1;", lambda _, x: [1 / x], [value], [FLOAT])[0]
+
+
+def mask_into(word: Scalar, mask: Scalar, others: Scalar) -> Array:
+    """word & mask | others, in one instruction."""
+    text = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+    return _instruction(text, lambda _, a, b, c: [a & b | c], [word, mask, others], [WORD])[0]
+
+
 def permute_bytes(low: Scalar, high: Scalar, selector: Scalar) -> Array:
-    """Byte i of the result is the byte of (low, high) that nibble i of `selector` names, 0 to 7."""
+    """Byte i of the result is the byte of (low, high) that nibble i of `selector` names; from 8 up, its sign."""
 
     def twin(_: Machine, a: np.ndarray, b: np.ndarray, nibbles: np.ndarray) -> list[np.ndarray]:
         both = a.astype(np.uint64) | b.astype(np.uint64) << 32
-        return [sum((both >> 8 * (nibbles >> 4 * i & 15) & 255) << 8 * i for i in range(4))]
+        chosen = [both >> 8 * (nibbles >> 4 * i & 7) & 255 for i in range(4)]
+        return [sum(np.where(nibbles >> 4 * i & 8, (x >> 7) * 255, x) << 8 * i for i, x in enumerate(chosen))]
 
     return _instruction("prmt.b32 $0, $1, $2, $3;", twin, [low, high, selector], [WORD])[0]
 

@@ -51,9 +51,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "ge": np.greater_equal,
     "select_n": lambda which, no, yes: np.where(which, yes, no),
     "convert_element_type": lambda a: a,
-    "exp": np.exp,
-    "log": np.log,
-    "round": np.rint,
     "rsqrt": lambda a: 1 / np.sqrt(a),
 }
 

@@ -31,7 +31,7 @@ def when(condition: Scalar) -> Callable[[Callable[[], None]], None]:
 
 
 def sigmoid(value: Array) -> Array:
-    return 1.0 / (1.0 + op.exp2(value * -math.log2(math.e)))
+    return op.reciprocal(1.0 + op.exp2(value * -math.log2(math.e)))
 
 
 def lane_reduce(value: Array, lanes: int = WARP, combine: Callable[[Array, Array], Array] = operator.add) -> Array:

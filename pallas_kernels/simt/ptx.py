@@ -26,25 +26,27 @@ class Address(NamedTuple):
     offset: int = 0
 
 
-def _pointer(ref: ir.Value, strides: Sequence[int], indices: Sequence[ir.Value], constant: int) -> ir.Value:
+def _pointer(ref: ir.Value, strides: Sequence[int], indices: Sequence[ir.Value]) -> ir.Value:
     """Addresses are summed in 64 bits, since a pool of experts passes 4 GB."""
     wide, flags = ir.IntegerType.get_signless(64), llvm.IntegerOverflowFlags.none
     total = llvm.ptrtoint(wide, utils.memref_ptr(ref))
     for stride, index in zip(strides, indices, strict=True):
         total = llvm.add(total, llvm.mul(llvm.sext(wide, index), mgpu.c(stride, wide), flags), flags)
-    return llvm.add(total, mgpu.c(constant, wide), flags) if constant else total
+    return total
 
 
 def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ordered: bool) -> list[jax.Array]:
     """In `text`, $0... are the results and then the operands. An `ordered` instruction is never moved or dropped."""
     arguments: list[Any] = []
-    plans: list[tuple[int, list[int]] | None] = []
+    plans: list[list[int] | None] = []
     constraints = ["=" + _CONSTRAINTS[dtype.kind] for dtype in results]
     for operand in operands:
         if isinstance(operand, Address):
             constant, strides, indices = operand.buffer.address(operand.at, operand.offset)
+            # In the text, the constant is an immediate, and loads that differ only in it share their registers.
+            text = text.replace(f"[${len(constraints)}]", f"[${len(constraints)}+{constant}]")
             arguments.append((operand.buffer.ref, *indices))
-            plans.append((constant, strides))
+            plans.append(strides)
             constraints.append("l")
         else:
             arguments.append((operand,))
@@ -55,7 +57,7 @@ def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ord
         values = [
             group[0].registers.item()
             if plan is None
-            else _pointer(group[0], plan[1], [index.registers.item() for index in group[1:]], plan[0])
+            else _pointer(group[0], plan, [index.registers.item() for index in group[1:]])
             for group, plan in zip(groups, plans, strict=True)
         ]
         types = [utils.dtype_to_ir_type(dtype) for dtype in results]
@@ -70,6 +72,6 @@ def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ord
             for value, dtype in zip(outputs, results, strict=True)
         ] or None
 
-    kinds = [(_PER_THREAD,) if plan is None else (plgpu.RefType(), *[_PER_THREAD] * len(plan[1])) for plan in plans]
+    kinds = [(_PER_THREAD,) if plan is None else (plgpu.RefType(), *[_PER_THREAD] * len(plan)) for plan in plans]
     returned = [plgpu.ShapeDtypeStruct((), dtype, layout=_PER_THREAD) for dtype in results] or None
     return plgpu.inline_mgpu(arg_types=kinds, return_type=returned)(generate)(*arguments) or []

@@ -1,7 +1,7 @@
 """Turns a tile into float16 inside a kernel. One decoder serves every type, driven by its `Format`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,7 @@ from pallas_kernels.weights.tiles import Layout, Plane
 
 _BOTH = 0x00010001
 _MANTISSA_BITS = 10
+_BYTE_EXPONENT = 0x64646464  # of 1024, under which a half's low byte is an integer
 
 
 def both_halves(value: float) -> np.uint32:
@@ -29,51 +30,74 @@ def _moved(word: Array, distance: int) -> Array:
     return word << distance if distance > 0 else word >> -distance if distance else word
 
 
-def bytes_to_halves(word: Array, first: int, second: int) -> Array:
-    """Two bytes of a word, each stored as value + 128, as float16: under the exponent of 1024 a byte is an integer."""
-    return simt.half_sub(simt.permute_bytes(word, 0x64646464, 0x4040 | first | second << 8), both_halves(1024 + 128))
+def _exponent(position: int) -> int:
+    """Under these exponent bits, in both halves, bit `position` of the mantissa counts 1."""
+    return int(both_halves(1 << _MANTISSA_BITS - position))
+
+
+def _magnitudes(levels: Sequence[int]) -> list[int]:
+    return np.abs(levels).astype(np.uint8).view(np.uint32).tolist()
+
+
+def bit_patterns(layouts: Iterable[Layout]) -> dict[int, Array]:
+    """The constants that decoding uses over and over, each in a register. The compiler drops the unused ones."""
+    tables = [word for layout in layouts for word in _magnitudes(layout.format.levels or ())]
+    return {bits: simt.in_register(bits) for bits in {*map(_exponent, range(8)), _BYTE_EXPONENT, *tables}}
+
+
+def bytes_to_halves(word: Array, exponent: Any = _BYTE_EXPONENT) -> list[Array]:
+    """Four bytes, each stored as value + 128, as two words of float16."""
+    pairs = (simt.permute_bytes(word, exponent, selector) for selector in (0x4140, 0x4342))
+    return [simt.half_sub(pair, both_halves(1024 + 128)) for pair in pairs]
+
+
+class Strip(NamedTuple):
+    """A row of tiles, which begins at word `start` of `data[row]`."""
+
+    layout: Layout
+    data: simt.Buffer
+    row: Any
+    start: Any
+    table: simt.Buffer | None
 
 
 class Tile:
     """One lane's share of one tile. Creating it issues the loads; `weights` decodes 32 columns at a time."""
 
     def __init__(
-        self, layout: Layout, data: simt.Buffer, row: Any, start: Any, lane: Array, table: simt.Buffer | None, mask: Any
+        self, strip: Strip, first: Any, ahead: int, lane: Array, mask: Any, patterns: Mapping[int, Array]
     ) -> None:
-        """The tile begins at word `start` of `data[row]`. Where `mask` is false it reads as zeros."""
-        self._kind, self._table = layout.format, table
+        """Tile `first + ahead` of the strip. Where `mask` is false it reads as zeros."""
+        layout, data, row, start, table = strip
+        start += first * layout.tile_words
+        self._kind, self._table, self._patterns = layout.format, table, patterns
+        self.runs = layout.span // 32
         self._planes: dict[str, list[tuple[Plane, list[Array]]]] = {}
         for plane in layout.planes:
-            first = start + _moved(lane, plane.owners.bit_length() - 6) * plane.vector
+            own = start + _moved(lane, plane.owners.bit_length() - 6) * plane.vector
             words = []
             for vector in range(plane.words // plane.vector):
-                offset = plane.start + vector * plane.owners * plane.vector
-                words += simt.load(data, row, first, words=plane.vector, offset=offset, mask=mask, once=True)
+                offset = ahead * layout.tile_words + plane.start + vector * plane.owners * plane.vector
+                words += simt.load(data, row, own, words=plane.vector, offset=offset, mask=mask, once=True)
             self._planes.setdefault(plane.field, []).append((plane, words))
 
-    def _bits(self, name: str, pair: int, position: int, fill: int = 0) -> Array:
+    def _bits(self, name: str, pair: int, position: int, fill: Array | None = None) -> Array:
         """A pair of a field's items at bit `position` of each half, among the bits of `fill`."""
-        total: Any = np.uint32(fill * _BOTH) if fill else None
+        total: Any = fill
         for plane, words in self._planes[name]:
-            word, place = divmod(pair, plane.pairs_per_word)
-            part = _moved(words[word], position + plane.shift - place * plane.bits)
-            if plane.bits < 16:
-                part &= np.uint32(((1 << plane.bits) - 1 << position + plane.shift) * _BOTH)
-            total = part if total is None else part | total
+            part = _moved(words[pair // plane.pairs_per_word], position + plane.shift - plane.place(pair))
+            mask = np.uint32(((1 << plane.bits) - 1 << position + plane.shift) * _BOTH)
+            total = part & mask if total is None else simt.mask_into(part, mask, total)
         return total
 
     def _number(self, name: str, pair: int, zero: float) -> Array:
-        """A pair of integer items less `zero`, as float16.
-
-        Under the exponent of 2^(10 - p), bit p of the mantissa counts 1, so most items need no shift of their own.
-        """
+        """A pair of integer items less `zero`, as float16. Most are read where they lie, with no shift."""
         planes = [plane for plane, _ in self._planes[name]]
         position = pair % planes[0].pairs_per_word * planes[0].bits % 8
         if position + sum(plane.bits for plane in planes) > _MANTISSA_BITS:
             position = 0
-        base = 1 << _MANTISSA_BITS - position
-        fill = int(np.float16(base).view(np.uint16))
-        return simt.half_sub(self._bits(name, pair, position, fill), both_halves(base + zero))
+        bits = self._bits(name, pair, position, self._patterns[_exponent(position)])
+        return simt.half_sub(bits, both_halves((1 << _MANTISSA_BITS - position) + zero))
 
     def _item(self, name: str, run: int) -> int:
         return run * 32 // max(32, self._kind.fields[name].every)
@@ -103,15 +127,20 @@ class Tile:
         return simt.pack_halves(*map(simt.as_float, both))
 
     def _levels(self, levels: Sequence[int], word: Array) -> list[Array]:
-        """Look eight nibbles up among 16 bytes held in registers, four at a time."""
-        table = [int(each) for each in (np.array(levels) + 128).astype(np.uint8).view(np.uint32)]
-        within, upper = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
-        firsts, seconds = (
-            simt.permute_bytes(simt.permute_bytes(*table[:2], index), simt.permute_bytes(*table[2:], index), choice)
-            for index, choice in ((within, upper), (within >> 16, upper >> 16))
-        )
-        mixed = [simt.permute_bytes(firsts, seconds, selector) for selector in (0x5140, 0x7362)]
-        return [bytes_to_halves(each, first, first + 1) for each in mixed for first in (0, 2)]
+        """Look eight nibbles up among 16 levels held in registers, four at a time.
+
+        Each half of the levels has one sign and magnitudes under 128, so an index into the other half finds zero.
+        """
+        table = [self._patterns[each] for each in _magnitudes(levels)]
+        indices = word, word ^ np.uint32(0x88888888)
+        found = []
+        for shift in (0, 16):
+            first, second = (simt.permute_bytes(*table[2 * i :][:2], _moved(indices[i], -shift)) for i in range(2))
+            found.append((second - first if levels[0] < 0 else first - second) + np.uint32(0x80808080))
+        return self._from_bytes(found)
+
+    def _from_bytes(self, words: list[Array]) -> list[Array]:
+        return [pair for word in words for pair in bytes_to_halves(word, self._patterns[_BYTE_EXPONENT])]
 
     def _values(self, run: int) -> list[list[Array]]:
         kind = self._kind
@@ -120,7 +149,7 @@ class Tile:
             codes = [self._bits("code", run * per_row + i, 0) for i in range(per_row)]
             by_row = [code & 0xFFFF for code in codes], [code >> 16 for code in codes]
             words = [[w for code in row for w in simt.load(self._table, code, words=2 // per_row)] for row in by_row]
-            return [[bytes_to_halves(word, first, first + 1) for word in row for first in (0, 2)] for row in words]
+            return [self._from_bytes(row) for row in words]
         if kind.levels:
             return [self._levels(kind.levels, self._planes["code"][0][1][2 * run + row]) for row in range(2)]
         pairs = [[8 * run + 4 * row + i for i in range(4)] for row in range(2)]

@@ -32,10 +32,16 @@ class Plane(NamedTuple):
     start: int  # in words
     owners: int
     pairs: int  # per owner
+    stride: int  # bits of the field's lowest plane
 
     @property
     def pairs_per_word(self) -> int:
         return 16 // self.bits
+
+    def place(self, pair: int) -> int:
+        """A pair's lowest bit. Neighbours are as far apart in every plane of a field, so one shift aligns several."""
+        lap, within = divmod(pair % self.pairs_per_word, 16 // self.stride)
+        return within * self.stride + lap * self.bits
 
     @property
     def words(self) -> int:
@@ -76,7 +82,8 @@ class Layout:
             pairs = TILE_ROWS * self.span // described.every // owners // 2
             for i, bits in enumerate(described.planes):
                 start = sum(plane.words * plane.owners for plane in planes)
-                planes.append(Plane(name, described.every, bits, sum(described.planes[:i]), start, owners, pairs))
+                shift, stride = sum(described.planes[:i]), described.planes[0]
+                planes.append(Plane(name, described.every, bits, shift, start, owners, pairs, stride))
         return tuple(planes)
 
     @property
@@ -135,6 +142,8 @@ class Experts:
 def _arrangement(plane: Plane, layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """How to view a field [rows, items], and the order of those axes that gives [tile, owner, pair, half]."""
     outer = (-1, 8, 2, layout.grid[1])  # tile row, g, row of the pair, tile column
+    if plane.every == 1 and layout.format.levels:  # looked up a half word at a time, so a half holds four neighbours
+        return (*outer, layout.span // 32, 4, 2, 4), (0, 3, 1, 5, 4, 2, 7, 6)
     if plane.every == 1:
         return (*outer, layout.span // 32, 4, 4, 2), (0, 3, 1, 5, 4, 2, 6, 7)
     run = max(32, plane.every)
@@ -142,8 +151,8 @@ def _arrangement(plane: Plane, layout: Layout) -> tuple[tuple[int, ...], tuple[i
 
 
 def _shifts(plane: Plane) -> Array:
-    count = min(plane.pairs, plane.pairs_per_word)
-    return jnp.arange(count, dtype=jnp.uint32)[:, None] * plane.bits + jnp.arange(2, dtype=jnp.uint32) * 16
+    places = [plane.place(pair) for pair in range(min(plane.pairs, plane.pairs_per_word))]
+    return jnp.array([[place, place + 16] for place in places], jnp.uint32)
 
 
 @functools.partial(jax.jit, static_argnames="layout")

@@ -124,7 +124,7 @@ class Engine:
         if self._open is not None:
             self._open.close()
             self._open = None
-            gc.collect()  # the conversations' checkpoints too
+            gc.collect()
             self._host.close()
 
     def __enter__(self) -> Self:

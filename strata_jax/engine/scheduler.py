@@ -266,6 +266,7 @@ class Scheduler:
         self.run_until(lambda: not self.busy and self._stepping is None)
         pipeline = self.pipeline
         jax.block_until_ready([holder.states for holder in pipeline.holders])
+        self.conversations = Conversations(pipeline, 0)
         # Deleted outright, since a traceback that a notebook keeps may still refer to them.
         weights = [stage.decoder for stage in pipeline.stages], pipeline.drafter and pipeline.drafter.head
         state = [holder.states for holder in pipeline.holders], [stage.cache for stage in pipeline.stages]

@@ -46,6 +46,7 @@ class Plan:
     chunk: int
     window_rows: int  # in the largest launch
     ngram_table: str | None
+    reuse: bool
     expert_slots: int = 0  # over all stages, resident experts included
     uses: tuple[Use, ...] = ()
     budgets: tuple[tuple[str, int], ...] = ()
@@ -103,6 +104,9 @@ def _account(checkpoint: Checkpoint, plan: Plan) -> Plan:
         weights(place, role, "dense weights", decoder)
         held = f"state for {plan.shape.slots} x {plan.max_context} tokens"
         uses.append(Use(place, role, held, _state_bytes(decoder.layers, plan.shape)))
+        recurrent = [layer for i, layer in zip(stage.layers, decoder.layers, strict=True) if config.recurrent[i]]
+        if plan.reuse and recurrent:  # the newest stays until the next is taken
+            uses.append(Use(place, role, "one checkpoint", _state_bytes(recurrent, plan.shape._replace(slots=1))))
         if stage.cache_slots is not None:
             uses.append(
                 Use(place, role, f"expert cache, {stage.cache_slots} slots", stage.cache_slots * slot_bytes(decoder))
@@ -275,6 +279,7 @@ def make_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Ca
         chunk=math.ceil(chunk / TILE) * TILE,
         window_rows=math.ceil(rows / TILE) * TILE,
         ngram_table=None if not config.ngram else "disk" if options.ngram_table == "auto" else options.ngram_table,
+        reuse=options.reuse,
         budgets=tuple(_budgets(options, roles, devices).items()),
     )
     plan = _size_caches(checkpoint, _split(checkpoint, plan, options, roles.stages), options.expert_cache)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -32,7 +33,7 @@ class Metrics(Collector):
     def __init__(self, scheduler: Scheduler, slots: int) -> None:
         self.registry = registry = CollectorRegistry()
         self._scheduler, self._slots = scheduler, slots
-        ours = {"namespace": "strata", "registry": registry}
+        ours: dict[str, Any] = {"namespace": "strata", "registry": registry}
         self.requests = Counter("requests", "Requests for a reply, by status.", ["status"], **ours)
         self._replies = Counter("replies", "Replies, by why they ended.", ["finish_reason"], **ours)
         self._generated = Counter("generated_tokens", "Tokens in replies.", **ours)

@@ -39,6 +39,8 @@ def _unmarked_encoding(data: bytes) -> str:
     """UTF-8 text has no zero bytes. Of the wide encodings, the right one shows spaces, lines or mostly ASCII."""
     if b"\0" not in data:
         return "utf-8"
+    narrow = data.replace(b"\0", b"").decode(errors="replace")
+    stray_zeros = "\ufffd" not in narrow and not _NOT_TEXT.search(narrow)  # in UTF-8; one after a space is a wide space
     plausible = []
     for encoding in _BOMS.values():
         try:
@@ -49,7 +51,7 @@ def _unmarked_encoding(data: bytes) -> str:
             continue
         if encoding.startswith("utf-32"):  # too few byte patterns are valid for this to be chance
             return encoding
-        if re.search(r"[ \r\n]", text) or 2 * len(text.encode("ascii", errors="ignore")) > len(text):
+        if (re.search(r"[ \r\n]", text) and not stray_zeros) or 2 * len(text.encode("ascii", errors="ignore")) > len(text):
             plausible.append(encoding)
     return plausible[0] if len(plausible) == 1 else "utf-8"  # no guessing: read as UTF-8, the file is refused
 

@@ -1,0 +1,233 @@
+"""Wall time through the public API, on a full-size file with random weights or on any model.
+
+    python -m experiments.bench --model flash-next|35b|PATH [--cases step,round] [--out bench.json]
+
+A step is one token of plain decoding. A round is verify, commit and three drafts. Each figure is a median with its
+least and greatest value, after one run that warms up. Only the first case of a process has a true start time and peak
+memory of its own.
+"""
+
+import dataclasses
+import hashlib
+import json
+import resource
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from absl import app, flags
+
+from experiments.profile_round import idle_between_rounds, idle_share, steady_rounds
+from experiments.synth_gguf import PRESETS, generate
+from experiments.traces import trace_of
+from strata_jax import Engine, Result, StrataError
+from strata_jax.files import write_text
+
+type Figures = dict[str, Any]
+
+NEW_TOKENS = 256
+SHORT, LONG, LONGEST = 4096, 32768, 131072
+_ROOM = 1024  # for the replies
+
+
+@dataclasses.dataclass
+class Runner:
+    engine: Engine
+    repeats: int
+    rng: np.random.Generator = dataclasses.field(default_factory=lambda: np.random.default_rng(0))
+
+    def prompt(self, length: int) -> list[int]:
+        return self.rng.integers(self.engine.config.vocab, size=length).tolist()
+
+    def generate(self, prompt: Sequence[int], tokens: int = NEW_TOKENS, **options: Any) -> Result:
+        return self.engine.generate(prompt, max_new_tokens=tokens, ignore_eos=True, **options)
+
+    def medians(self, run: Callable[[], Mapping[str, float]]) -> Figures:
+        runs = [run() for _ in range(self.repeats)]
+        by_name = {name: [each[name] for each in runs] for name in runs[0]}
+        return {name: {"median": statistics.median(v), "min": min(v), "max": max(v)} for name, v in by_name.items()}
+
+    def stream_hash(self) -> str:
+        """Of sampled tokens and their log-probabilities. It must be the same in every case."""
+        prompt = np.random.default_rng(1).integers(self.engine.config.vocab, size=SHORT)
+        result = self.generate(prompt.tolist(), 64, temperature=1)
+        if len(set(result.tokens)) < 8:
+            raise StrataError("the stream is nearly constant, so its hash would prove nothing")
+        return hashlib.sha256(repr((result.tokens, result.logprobs)).encode()).hexdigest()[:12]
+
+
+def _round_ms(result: Result) -> float:
+    return 1e3 * result.decode_seconds / (result.rounds - 1)
+
+
+def decoding(runner: Runner, length: int, **options: Any) -> Figures:
+    def run() -> dict[str, float]:
+        result = runner.generate(runner.prompt(length), **options)
+        figures = {"prompt_tok_s": length / result.prompt_seconds, "round_ms": _round_ms(result)}
+        missed = {"missed_mb": result.expert_bytes_moved / result.rounds / 1e6} if result.expert_misses else {}
+        return figures | missed
+
+    label = f"{length}{' sampled' if options else ''}"
+    return {f"{name} at {label}": value for name, value in runner.medians(run).items()}
+
+
+def short_only(runner: Runner) -> Figures:
+    return decoding(runner, SHORT)
+
+
+def steps(runner: Runner) -> Figures:
+    return decoding(runner, SHORT) | decoding(runner, SHORT, temperature=1) | decoding(runner, LONG)
+
+
+def drafting(runner: Runner) -> Figures:
+    def run() -> dict[str, float]:
+        result = runner.generate(runner.prompt(SHORT), 64, time_drafts=True)
+        return {"draft_ms": 1e3 * result.draft_seconds / result.rounds}
+
+    return decoding(runner, SHORT) | runner.medians(run)
+
+
+def rounds(runner: Runner) -> Figures:
+    traced = steady_rounds(trace_of(lambda: runner.generate(runner.prompt(SHORT), 16).tokens))
+    idle = {"idle share": idle_share(sum(traced, [])), "idle share between programs": idle_between_rounds(traced)}
+    return drafting(runner) | decoding(runner, LONG) | idle | {"launches": len(traced[0])}
+
+
+def _host_to_device_bytes_per_second() -> float:
+    on_device = jax.sharding.make_single_device_sharding(jax.devices()[0])
+    pinned = jax.device_put(np.ones(1 << 28, np.uint8), on_device.with_memory_kind("pinned_host"))
+    seconds = []
+    for _ in range(5):
+        began = time.perf_counter()
+        jax.device_put(pinned, on_device.with_memory_kind("device")).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    return pinned.nbytes / min(seconds)
+
+
+def cached(runner: Runner) -> Figures:
+    """Sampled, since greedy decoding of random weights soon loops and stops missing."""
+    return decoding(runner, SHORT, temperature=1) | {"pcie_gb_s": _host_to_device_bytes_per_second() / 1e9}
+
+
+def slots(runner: Runner) -> Figures:
+    def run(count: int) -> dict[str, float]:
+        prompts = [runner.prompt(128) for _ in range(count)]
+        began = time.perf_counter()
+        results = runner.engine.generate_batch(prompts, max_new_tokens=2 * NEW_TOKENS, ignore_eos=True, temperature=1)
+        rate = sum(len(each.tokens) for each in results) / (time.perf_counter() - began)
+        return {f"tok_s of {count}": rate, f"round_ms of {count}": statistics.median(map(_round_ms, results))}
+
+    return runner.medians(lambda: run(1)) | runner.medians(lambda: run(8))
+
+
+def next_turn(runner: Runner) -> Figures:
+    history = runner.prompt(LONG)
+    history += runner.generate(history, 16).tokens
+
+    def run() -> dict[str, float]:
+        history.extend(runner.prompt(100))
+        began = time.perf_counter()
+        history.extend(runner.generate(history, 1).tokens)
+        return {"first_token_s": time.perf_counter() - began}
+
+    return runner.medians(run)
+
+
+def _reading(length: int) -> Callable[[Runner], Figures]:
+    return lambda runner: decoding(dataclasses.replace(runner, repeats=1), length)
+
+
+_PLAIN = {"spec": 1}
+CASES: dict[str, tuple[dict[str, Any], Callable[[Runner], Figures]]] = {
+    "round": ({}, rounds),
+    "round-by-step": ({"draft_chain_batch": False}, drafting),
+    "step": (_PLAIN, steps),
+    "disk": (_PLAIN | {"ngram_table": "disk"}, short_only),
+    "cache": (_PLAIN | {"expert_cache": 4096}, cached),
+    "small-card": ({"vram_limit": "12GiB", "ngram_table": "disk"}, _reading(LONG)),
+    "longest": ({"max_context": LONGEST + _ROOM}, _reading(LONGEST)),
+    "batch": (_PLAIN | {"batch": 8, "max_context": SHORT + _ROOM}, slots),
+    "batch-mtp": ({"batch": 8, "batch_mtp": True, "max_context": SHORT + _ROOM}, slots),
+    "turn": ({"reuse": True}, next_turn),
+}
+
+
+def load(model: Path, options: Mapping[str, Any]) -> Engine:
+    common = {"spec": 4, "spec_min_p": 0, "suffix_draft": 0, "reuse": False, "max_context": LONG + _ROOM}
+    return Engine.load(model, **common | dict(options))
+
+
+def memory(engine: Engine) -> Figures:
+    plan, device = engine.plan, engine.plan.stages[0].device
+    return {
+        "device peak_gb": (device.device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9,
+        "device planned_gb": plan.total(device.name) / 1e9,
+        "state_gb": sum(use.bytes for use in plan.uses if use.what.startswith("state")) / 1e9,
+        "host peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        "host planned_gb": plan.total("host") / 1e9,
+        "expert_slots": plan.expert_slots,
+    }
+
+
+def run_case(model: Path, name: str, repeats: int, began: float) -> Figures:
+    options, measure = CASES[name]
+    with load(model, options) as engine:
+        runner = Runner(engine, repeats)
+        runner.generate(runner.prompt(SHORT), 1)
+        figures: Figures = {"start_s": time.time() - began, "hash": runner.stream_hash()}
+        if name not in ("small-card", "longest"):
+            measure(dataclasses.replace(runner, repeats=1))
+        return figures | measure(runner) | memory(engine)
+
+
+def show(name: str, figures: Figures) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{median:.5g} ({min:.5g} to {max:.5g})".format(**value)
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "\n".join(f"{name:14}{label:32}{text(value)}" for label, value in figures.items())
+
+
+def _commit() -> str:
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def main(_: Sequence[str]) -> None:
+    options, began = flags.FLAGS, psutil.Process().create_time()
+    if unknown := set(options.cases) - set(CASES):
+        raise app.UsageError(f"no case {min(unknown)!r}; there are {', '.join(CASES)}", exitcode=2)
+    report: Figures = {"model": Path(options.model).name, "jax": jax.__version__, "commit": _commit(), "cases": {}}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            model = Path(options.model)
+            if options.model in PRESETS:
+                model, began = generate(options.model, Path(folder) / "model.gguf"), time.time()
+            for name in options.cases:
+                report["cases"][name] = run_case(model, name, options.repeats, began)
+                print(show(name, report["cases"][name]), flush=True)
+                device, began = jax.devices()[0], time.time()
+                report |= {"card": device.device_kind, "runtime": device.client.platform_version}
+                if options.out:
+                    write_text(options.out, json.dumps(report, indent=1))
+    except StrataError as error:
+        raise app.UsageError(str(error), exitcode=2) from error
+
+
+if __name__ == "__main__":
+    flags.DEFINE_string("model", None, f"A GGUF, or a preset to generate: {', '.join(PRESETS)}.", required=True)
+    flags.DEFINE_list("cases", ["round", "round-by-step", "step"], f"Any of {', '.join(CASES)}.")
+    flags.DEFINE_integer("repeats", 3, "Timed runs of each figure.", lower_bound=1)
+    flags.DEFINE_string("out", None, "A JSON file for the results.")
+    app.run(main)

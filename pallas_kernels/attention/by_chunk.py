@@ -1,0 +1,122 @@
+"""Dense attention for a prompt chunk: 128 queries share each run of keys and values, through shared memory.
+
+Runs start at multiples of their size, and a run that a row cannot see leaves its sums as they are. So a row's result
+does not depend on where the chunk begins.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.attention.cache import KeyValues, load_operands
+from pallas_kernels.attention.softmax import Running, absorb, finish
+from pallas_kernels.rows import Rows
+from pallas_kernels.simt import Implementation
+
+_WARPS = 8  # with 16 queries each
+_RUN = 32  # two runs of keys and values fit the 99 KB that an RTX card gives a block
+
+
+def _stage(memory: SimpleNamespace, slot: Array, kv_head: Any, start: Array, count: Array) -> None:
+    """Begin copying a run. Past the last key it repeats that one, since the cache may hold anything there."""
+    pieces, side = memory.queries.shape[2] // 8, simt.divide(start, _RUN)[0] & 1
+    first, piece = simt.divide(simt.thread_index(), pieces)
+    for later in range(0, _RUN, _WARPS * simt.WARP // pieces):
+        source = slot, kv_head, jnp.minimum(start + first + later, count - 1)
+        for stored, target in zip(memory.cache, (memory.keys, memory.values), strict=True):
+            place = side, first + later, 8 * piece
+            if stored.data.dtype == memory.queries.dtype:
+                simt.copy_async(target, place, stored.data, (*source, 8 * piece), True)
+            else:
+                simt.store(target, *place, values=load_operands(stored, *source, column=8 * piece))
+
+
+def _attend(memory: SimpleNamespace, rows_per_block: int, scale: float) -> None:
+    (size, heads, dim), kv_heads, dtype = memory.queries.shape, memory.cache.keys.data.shape[1], memory.queries.dtype
+    backwards, kv_head = simt.divide(simt.block_index(), kv_heads)  # the last rows have the most keys, so go first
+    first_row = (math.ceil(size / rows_per_block) - 1 - backwards) * rows_per_block
+    warp, lane = simt.divide(simt.thread_index(), simt.WARP)
+    g, t = simt.divide(lane, 4)
+
+    def length_of(offset: Array) -> Array:
+        exists = (offset < rows_per_block) & (first_row + offset < size)
+        return simt.load_one(memory.length, first_row + offset, mask=exists)
+
+    places = [simt.divide(16 * warp + g + i, heads // kv_heads) for i in (0, 8)]
+    own = [(first_row + offset, kv_head * (heads // kv_heads) + head, length_of(offset)) for offset, head in places]
+    lengths = [length_of(lane + first) for first in range(0, rows_per_block, simt.WARP)]
+    slot, count = simt.load_one(memory.slot), simt.warp_max(functools.reduce(jnp.maximum, lengths))
+    queries = [
+        [simt.load(memory.queries, row, head, 8 * t, words=4, offset=run, mask=sees > 0) for row, head, sees in own]
+        for run in range(0, dim, 32)
+    ]
+
+    def scores_of(start: Array, side: Array) -> list[list[Array]]:
+        dots: list[list[Any]] = [[np.float32(0)] * 4] * (_RUN // 8)
+        for j, (a, b) in enumerate(queries):
+            offsets = [8 * tile * memory.keys.shape[2] + 32 * j for tile in range(len(dots))]
+            keys = [simt.load(memory.keys, side, g, 8 * t, words=4, offset=offset) for offset in offsets]
+            for i in (0, 2):
+                operand = [a[i], b[i], a[i + 1], b[i + 1]]
+                dots = [simt.mma(dot, operand, key[i : i + 2], dtype) for dot, key in zip(dots, keys, strict=True)]
+        return [
+            [
+                jnp.where(8 * tile + j < sees - start - 2 * t, dot[2 * i + j] * scale, -jnp.inf)
+                for tile, dot in enumerate(dots)
+                for j in range(2)
+            ]
+            for i, (_, _, sees) in enumerate(own)
+        ]
+
+    def values_of(side: Array, first_key: int) -> Iterator[list[Array]]:
+        corner = side, lane & 15, 8 * (lane >> 4)
+        for column in range(0, dim, 16):
+            words = simt.load_transposed(memory.values, *corner, offset=first_key * memory.values.shape[2] + column)
+            yield from (words[:2], words[2:])
+
+    def one_run(carry: tuple[Array, Running]) -> tuple[Array, Running]:
+        start, running = carry
+        simt.wait_for_copies()
+        simt.barrier()
+        _stage(memory, slot, kv_head, start + _RUN, count)
+        side = simt.divide(start, _RUN)[0] & 1
+        values = [values_of(side, first) for first in range(0, _RUN, 16)]
+        return start + _RUN, absorb(running, scores_of(start, side), values, dtype)
+
+    @simt.when(count > 0)
+    def _() -> None:
+        _stage(memory, slot, kv_head, jnp.int32(0), count)
+        _, running = lax.while_loop(lambda carry: carry[0] < count, one_run, (jnp.int32(0), Running.empty(dim)))
+        simt.wait_for_copies()
+        for i, (row, head, sees) in enumerate(own):
+            total = simt.lane_reduce(running.totals[i], 4)
+            for tile, sums in enumerate(running.sums):
+                finish(memory, row, head, 8 * tile + 2 * t, sums[2 * i : 2 * i + 2], total, sees > 0)
+
+
+def attend_by_chunk(
+    queries: Array, cache: KeyValues, rows: Rows, scale: float, gates: Array | None, implementation: Implementation
+) -> Array:
+    (size, heads, dim), kv_heads = queries.shape, cache.keys.data.shape[1]
+    rows_per_block = 16 * _WARPS // (heads // kv_heads)
+    return simt.launch(
+        functools.partial(_attend, rows_per_block=rows_per_block, scale=scale),
+        "attend_chunk",
+        implementation,
+        blocks=math.ceil(size / rows_per_block) * kv_heads,
+        threads=_WARPS * simt.WARP,
+        inputs={"queries": queries, "cache": cache, "slot": rows.slot, "length": rows.length, "gates": gates},
+        outputs={"out": jax.ShapeDtypeStruct(queries.shape, jnp.float16)},
+        shared={  # each padded across the banks, for the way it is read
+            "keys": jax.ShapeDtypeStruct((2, _RUN, dim + 32), queries.dtype),
+            "values": jax.ShapeDtypeStruct((2, _RUN, dim + 8), queries.dtype),
+        },
+    ).out

@@ -1,0 +1,183 @@
+"""Attention a row at a time: for windows, and wherever each row has its own blocks.
+
+Keys are taken 64 at a time from the start of a row's own list, and a window deals those runs out to a fixed number of
+blocks. So a row's sums depend on its position alone, not on the capacity or the other rows.
+"""
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.attention.cache import KeyValues, load_operands
+from pallas_kernels.attention.indexer import INDEX_BLOCK
+from pallas_kernels.attention.softmax import FLOOR, Running, absorb, finish
+from pallas_kernels.rows import Rows
+from pallas_kernels.simt import Implementation
+
+KERNEL_GROUP = 16  # query heads per K/V head, at most
+_RUN = 64
+_WINDOW_SHARES = 64
+_MERGING_WARPS = 8
+
+
+def _key_count(length: Array, budget: int | None) -> Array:
+    if budget is None:
+        return length
+    return jnp.minimum(length & -INDEX_BLOCK, INDEX_BLOCK * budget) + (length & INDEX_BLOCK - 1)
+
+
+def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | None) -> None:
+    """Each of four warps scores 16 keys of a run, and then sums 64 columns of all its values."""
+    (_, heads, dim), (keys, values), dtype = memory.queries.shape, memory.cache, memory.queries.dtype
+    group = heads // keys.data.shape[1]
+    row, kv_head, share = simt.divide(simt.block_index(), keys.data.shape[1], shares)
+    warp, lane = simt.divide(simt.thread_index(), simt.WARP)
+    g, t = simt.divide(lane, 4)
+    columns, runs = 64 * (warp & dim // 64 - 1), range(0, dim, 32)
+    own_heads = [(kv_head * group + g + i, g + i < group) for i in (0, 8)]
+    slot, count = simt.load_one(memory.slot, row), _key_count(simt.load_one(memory.length, row), budget)
+
+    def position_of(place: Array) -> Array:
+        if budget is None:
+            return place
+        return INDEX_BLOCK * simt.load_one(memory.blocks, row, place >> 2, mask=place < count) + (place & 3)
+
+    def score(start: Array, side: Array, own_keys: list[list[list[Array]]]) -> None:
+        dots: list[list[Any]] = [[np.float32(0)] * 4] * 2
+        for j, run in enumerate(runs):
+            a, b = (simt.load(memory.queries, row, h, 8 * t, words=4, offset=run, mask=real) for h, real in own_heads)
+            for i in (0, 2):
+                operand = [a[i], b[i], a[i + 1], b[i + 1]]
+                dots = [simt.mma(x, operand, own[j][i : i + 2], dtype) for x, own in zip(dots, own_keys, strict=True)]
+        for half, dot in enumerate(dots):
+            place = 16 * warp + 8 * half + 2 * t
+            for i in range(2):
+                scores = [jnp.where(start + place + j < count, dot[2 * i + j] * scale, -jnp.inf) for j in range(2)]
+                simt.store(memory.scores, side, 8 * i + g, place, values=scores)
+
+    def one_run(carry: tuple[Array, Array, Running]) -> tuple[Array, Array, Running]:
+        start, side, running = carry
+        places = [start + 16 * warp + g + i for i in (0, 8)] + [start + 4 * t + 16 * i for i in range(4)]
+        located = [(position_of(place), place) for place in places]
+        own_keys = [
+            [load_operands(keys, slot, kv_head, at, column=8 * t, offset=run, mask=place < count) for run in runs]
+            for at, place in located[:2]
+        ]
+        own_values = [
+            [
+                load_operands(values, slot, kv_head, at + i, column=columns + 8 * g, mask=place + i < count)
+                for i in range(4)
+            ]
+            for at, place in located[2:]
+        ]
+        simt.issue_loads()
+        score(start, side, own_keys)
+        simt.barrier()
+        transposed = [
+            [
+                [simt.permute_bytes(four[i][e // 2], four[i + 1][e // 2], 0x7632 if e % 2 else 0x5410) for i in (0, 2)]
+                for e in range(8)
+            ]
+            for four in own_values
+        ]
+        scores = [
+            [x for i in range(4) for x in simt.load(memory.scores, side, query, 4 * t, words=4, offset=16 * i)]
+            for query in (g, g + 8)
+        ]
+        return start + _RUN * shares, side ^ 1, absorb(running, scores, transposed, dtype)
+
+    @simt.when(share * _RUN < count)
+    def _() -> None:
+        first = (jnp.int32(share * _RUN), jnp.int32(0), Running.empty(64))
+        *_, running = lax.while_loop(lambda carry: carry[0] < count, one_run, first)
+        for i, (head, real) in enumerate(own_heads):
+            sums = [each[2 * i + j] for j in range(2) for each in running.sums]
+            total, column, mask = simt.lane_reduce(running.totals[i], 4), columns + 16 * t, real & (warp < dim // 64)
+            if memory.out is not None:
+                finish(memory, row, head, column, sums, total, mask)
+                continue
+            simt.store(memory.sums, row, head, share, column, values=sums, mask=mask)
+            simt.store(memory.stats, row, head, share, values=[running.peaks[i], total], mask=mask & (column == 0))
+
+
+def _merge(memory: SimpleNamespace, budget: int | None) -> None:
+    """A block per (row, head) joins the shares of a window in a fixed order."""
+    _, heads, shares, dim = memory.sums.shape
+    row, head = simt.divide(simt.block_index(), heads)
+    warp, lane = simt.divide(simt.thread_index(), simt.WARP)
+    count, words = _key_count(simt.load_one(memory.length, row), budget), dim // simt.WARP
+
+    @simt.when(count > 0)
+    def _() -> None:
+        used = jnp.minimum((count + _RUN - 1) >> 6, shares)
+
+        def stats(share: Array) -> tuple[Array, Array]:
+            peak, total = simt.load(memory.stats, row, head, share, words=2, mask=share < used)
+            return jnp.where(share < used, peak, FLOOR), total
+
+        own = [warp + first for first in range(0, shares, _MERGING_WARPS)]
+        parts = [
+            (stats(each)[0], simt.load(memory.sums, row, head, each, lane * words, words=words, mask=each < used))
+            for each in own
+        ]
+        everyone = [stats(lane + first) for first in range(0, shares, simt.WARP)]
+        peak = simt.lane_reduce(functools.reduce(jnp.maximum, [each for each, _ in everyone]), combine=jnp.maximum)
+        total = simt.lane_reduce(functools.reduce(jnp.add, [mass * simt.exp2(each - peak) for each, mass in everyone]))
+        sums: list[Any] = [0.0] * words
+        for each, part in parts:
+            fade = simt.exp2(each - peak)
+            sums = [simt.fma(x, fade, so_far) for x, so_far in zip(part, sums, strict=True)]
+        simt.store(memory.partial, warp, lane * words, values=sums)
+        simt.barrier()
+
+        @simt.when(warp == 0)
+        def _() -> None:
+            by_warp = [simt.load(memory.partial, each, lane * words, words=words) for each in range(_MERGING_WARPS)]
+            merged = [functools.reduce(jnp.add, each) for each in zip(*by_warp, strict=True)]
+            finish(memory, row, head, lane * words, merged, total, True)
+
+
+def attend_by_row(
+    queries: Array,
+    cache: KeyValues,
+    rows: Rows,
+    scale: float,
+    blocks: Array | None,
+    gates: Array | None,
+    implementation: Implementation,
+) -> Array:
+    (size, heads, dim), budget = queries.shape, None if blocks is None else blocks.shape[1] - 1
+    runs = _WINDOW_SHARES if budget is None else budget * INDEX_BLOCK // _RUN + 1
+    shares = 1 if rows.chunk else min(_WINDOW_SHARES, runs)
+    floats = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    out = {"out": jax.ShapeDtypeStruct(queries.shape, jnp.float16)}
+    parts = {"out": None, "sums": floats((size, heads, shares, dim)), "stats": floats((size, heads, shares, 2))}
+    done = simt.launch(
+        functools.partial(_attend, shares=shares, scale=scale, budget=budget),
+        "attend",
+        implementation,
+        blocks=size * cache.keys.data.shape[1] * shares,
+        threads=128,
+        inputs={"queries": queries, "cache": cache, "blocks": blocks, "slot": rows.slot, "length": rows.length}
+        | {"gates": gates if rows.chunk else None},
+        outputs=out if rows.chunk else parts,
+        shared={"scores": floats((2, KERNEL_GROUP, _RUN + 16))},  # padded across the banks
+    )
+    if rows.chunk:
+        return done.out
+    return simt.launch(
+        functools.partial(_merge, budget=budget),
+        "attend_merge",
+        implementation,
+        blocks=size * heads,
+        threads=_MERGING_WARPS * simt.WARP,
+        inputs={"sums": done.sums, "stats": done.stats, "length": rows.length, "gates": gates},
+        outputs=out,
+        shared={"partial": floats((_MERGING_WARPS, dim))},
+    ).out

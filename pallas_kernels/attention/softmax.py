@@ -1,0 +1,58 @@
+"""The online softmax that the attention kernels share: scores are taken in a run at a time and never kept."""
+
+import functools
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels import simt
+
+FLOOR = -1e30  # a running maximum starts here, where its exponentials are still defined
+
+
+class Running(NamedTuple):
+    """Of a warp's 16 queries. A lane has two of them."""
+
+    peaks: list[Any]
+    totals: list[Any]  # over this lane's keys only
+    sums: list[list[Any]]  # [tiles of 8 columns][4], as `simt.mma` has them
+
+    @classmethod
+    def empty(cls, columns: int) -> "Running":
+        zero = np.float32(0)
+        return cls([np.float32(FLOOR)] * 2, [zero] * 2, [[zero] * 4] * (columns // 8))
+
+
+def absorb(running: Running, scores: list[list[Array]], values: Iterable[Iterable[list[Array]]], dtype: Any) -> Running:
+    """Take in one run: scores [2 queries][4 keys a step], in base 2, and values [steps][column tiles][2 words]."""
+    peaks = [
+        jnp.maximum(old, simt.lane_reduce(functools.reduce(jnp.maximum, own), 4, jnp.maximum))
+        for old, own in zip(running.peaks, scores, strict=True)
+    ]
+    fades = [simt.exp2(old - new) for old, new in zip(running.peaks, peaks, strict=True)]
+    shares = [[simt.exp2(x - peak) for x in own] for own, peak in zip(scores, peaks, strict=True)]
+    totals = [
+        simt.fma(old, fade, functools.reduce(jnp.add, own))
+        for old, fade, own in zip(running.totals, fades, shares, strict=True)
+    ]
+    sums = [[x * fades[i // 2] for i, x in enumerate(tile)] for tile in running.sums]
+    for step, operands in enumerate(values):
+        weights = [simt.pack_halves(*own[4 * step + i :][:2], dtype) for i in (0, 2) for own in shares]
+        sums = [simt.mma(tile, weights, operand, dtype) for tile, operand in zip(sums, operands, strict=True)]
+    return Running(peaks, totals, sums)
+
+
+def finish(
+    memory: SimpleNamespace, row: Any, head: Any, column: Any, sums: list[Array], total: Array, mask: Any
+) -> None:
+    """Divide, gate, and store consecutive columns of a head."""
+    inverse = simt.reciprocal(total)
+    values = [x * inverse for x in sums]
+    if memory.gates is not None:
+        gates = simt.load(memory.gates, row, head, column, words=len(values), offset=memory.out.shape[2], mask=mask)
+        values = [x * simt.sigmoid(gate) for x, gate in zip(values, gates, strict=True)]
+    simt.store_floats(memory.out, row, head, column, values=values, mask=mask)

@@ -1,0 +1,106 @@
+"""Picks against a plain NumPy formula."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from strata_jax.decoding.sampling import Needs, Settings, best, penalise, pick
+
+VOCAB, DRAWS = 100, 6000
+LOGITS = np.random.default_rng(0).normal(0, 0.7, VOCAB).astype(np.float32)
+EVERYTHING = Needs(noise=True, shortlist=True, bisection=True)
+jitted_pick = jax.jit(pick, static_argnames="needs")
+
+
+def settings_for(rows, **values):
+    defaults = Settings()._asdict()
+    return Settings(
+        **{name: np.stack([np.asarray(values.get(name, d), d.dtype)] * rows) for name, d in defaults.items()}
+    )
+
+
+def draw(needs=None, positions=None, **values):
+    settings = settings_for(DRAWS, **values)
+    needs = needs or Needs.of(jax.tree.map(lambda each: each[0], settings), alternatives=False, experts=False)
+    positions = np.arange(DRAWS, dtype=np.int32) if positions is None else positions
+    return np.asarray(jitted_pick(np.tile(LOGITS, (DRAWS, 1)), positions, settings, needs))
+
+
+def distribution(temperature, top_k=0, top_p=1.0, min_p=0.0):
+    order = np.argsort(-LOGITS)[: top_k or None]
+    weights = np.exp(LOGITS[order].astype(np.float64) / temperature)
+    weights /= weights.sum()
+    kept = (np.cumsum(weights) - weights < top_p) & (weights >= min_p * weights[0])
+    probabilities = np.zeros(VOCAB)
+    probabilities[order[kept]] = weights[kept] / weights[kept].sum()
+    return probabilities
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"temperature": 1.0},
+        {"temperature": 2.5},
+        {"temperature": 1.0, "top_k": 1},
+        {"temperature": 0.7, "top_k": 20},
+        {"temperature": 1.0, "top_k": 64, "top_p": 0.8},
+        {"temperature": 1.0, "top_k": 65},
+        {"temperature": 1.0, "top_k": 1000},
+        {"temperature": 0.5, "top_p": 0.9},
+        {"temperature": 1.0, "top_p": 1e-6},
+        {"temperature": 0.8, "min_p": 0.2},
+        {"temperature": 1.0, "min_p": 1.0},
+        {"temperature": 1.3, "top_k": 80, "top_p": 0.7, "min_p": 0.3},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_filtered_distribution(values):
+    expected, picks = DRAWS * distribution(**values), draw(**values)
+    counts, possible = np.bincount(picks, minlength=VOCAB), expected > 0
+    assert expected[possible].min() > 5
+    chex.assert_trees_all_equal(counts > 0, possible)
+    freedom = possible.sum() - 1
+    assert ((counts - expected)[possible] ** 2 / expected[possible]).sum() <= freedom + 4 * np.sqrt(2 * freedom)
+    chex.assert_trees_all_equal(draw(EVERYTHING, **values), picks)  # what a neighbour needs changes nothing
+
+
+def test_temperature_zero_ignores_the_seed_and_the_filters():
+    assert set(draw(EVERYTHING, temperature=0, top_p=0.5, seed=(3, 4))) == {LOGITS.argmax()}
+
+
+def test_a_pick_depends_on_both_halves_of_the_seed_and_on_the_position_but_not_the_row():
+    picks, by_chance = draw(temperature=1), (distribution(1) ** 2).sum()
+    chex.assert_trees_all_equal(draw(positions=np.arange(DRAWS, dtype=np.int32)[::-1], temperature=1), picks[::-1])
+    for other in (draw(temperature=1, seed=(0, 1)), draw(temperature=1, seed=(1, 0)), np.roll(picks, 1)):
+        assert np.mean(other == picks) == pytest.approx(by_chance, rel=0.3)
+
+
+def test_a_subset_gets_the_noise_of_its_token_ids():
+    ids, picks = np.arange(VOCAB, dtype=np.int32)[::-2], draw(temperature=1)[:200]
+    logits, settings = np.tile(LOGITS[ids], (200, 1)), settings_for(200, temperature=1)
+    columns = jitted_pick(logits, np.arange(200, dtype=np.int32), settings, Needs(noise=True), ids)
+    among = np.isin(picks, ids)
+    assert among.any()
+    chex.assert_trees_all_equal(ids[np.asarray(columns)][among], picks[among])
+
+
+def test_penalties():
+    history, lengths = np.random.default_rng(1).integers(0, 30, (3, 60), np.int32), np.array([10, 25, 60], np.int32)
+    values = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.3, "prompt_length": 10}
+    wanted = np.tile(LOGITS, (3, 1))
+    for row, text in enumerate(history[row, :length].tolist() for row, length in enumerate(lengths)):
+        for token in set(text):
+            wanted[row, token] *= 1 / 1.3 if wanted[row, token] > 0 else 1.3
+            wanted[row, token] -= 0.25 * text[10:].count(token) + 0.5 * (token in text[10:])
+    penalised = jax.jit(penalise)(np.tile(LOGITS, (3, 1)), history, lengths, settings_for(3, **values))
+    chex.assert_trees_all_close(penalised, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "count"), [(10, 20), (5001, 20), (49152, 64)])
+def test_the_best_scores_equal_a_full_sort(size, count):
+    scores = np.random.default_rng(size).permutation(2 * size).astype(np.float32).reshape(2, size) - 3 * size
+    scores[1].sort()  # its best all lie in the last runs
+    values, places = jax.jit(best, static_argnums=1)(scores, count)
+    chex.assert_trees_all_equal(np.asarray(values), -np.sort(-scores)[:, :count])
+    assert places.tolist() == np.argsort(-scores)[:, :count].tolist()

@@ -1,0 +1,62 @@
+"""Every slot drafts with the one shared head, whatever its type and token map."""
+
+import jax
+import numpy as np
+import pytest
+
+from strata_jax import StrataError
+from tests.engine.support import SAMPLED, bits, load, random_ids
+
+PROMPTS = [random_ids(8, seed) for seed in range(8)]  # the first round reads 8 tokens, so no chunk is compiled
+SUBSET = np.random.default_rng(0).permutation(1024)[:640].tolist()
+REQUEST = SAMPLED | {"max_new_tokens": 16, "temperature": 2, "record": True}
+
+
+@pytest.fixture(autouse=True)
+def quantised(monkeypatch):
+    """Widened to float32, all types would be one."""
+    monkeypatch.setattr("strata_jax.placement.roles._WIDEN_UP_TO", 0)
+
+
+def drafts(result):
+    return [(each.drafts, each.probabilities) for each in result.record]
+
+
+@pytest.mark.parametrize(
+    ("stored", "subset", "held"),
+    [("Q5_K", False, "Q5_K"), ("IQ4_XS", True, "IQ4_XS"), ("Q5_K", True, "Q4_0")],
+    ids=["whole-Q5_K", "subset-of-IQ4_XS", "subset-requantised"],
+)
+def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, subset, held):
+    (tmp_path / "subset.txt").write_text(" ".join(map(str, SUBSET)))
+    options = {"draft_vocab": tmp_path / "subset.txt" if subset else None, "draft_head_type": held * (held != stored)}
+    model = tiny_model("tiny-qwen35", layers=1, out=stored)
+    with load(model, batch_mtp=True, suffix_draft=0, **options) as engine:
+        head = engine._scheduler.pipeline.drafter.head
+        assert (head.head.output.layout.type, head.head.output.layout.rows) == (held, 640 if subset else 1024)
+        plain = engine.generate(PROMPTS[0], **REQUEST, drafter=lambda _: [])
+        alone = [engine.generate(prompt, **REQUEST) for prompt in PROMPTS]
+        assert bits(alone[0]) == bits(plain)
+
+        closed = engine.stream(PROMPTS[0], **REQUEST)
+        next(closed)
+        closed.close()
+        list(closed)
+        assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(head))
+
+        jobs = [engine._prepare(prompt, REQUEST) for prompt in PROMPTS]
+        engine._run(jobs)
+    assert sorted(job.slot for job in jobs) == list(range(8))
+    for job, wanted in zip(jobs, alone, strict=True):
+        assert (bits(job.result), drafts(job.result)) == (bits(wanted), drafts(wanted))
+        assert job.result.drafts_accepted
+    drafted = {token for job in jobs for tokens, _ in drafts(job.result) for token in tokens}
+    assert (drafted <= set(SUBSET)) == subset
+    assert not {token for job in jobs for token in job.result.tokens} <= set(SUBSET)
+
+
+@pytest.mark.parametrize("other", [{"width": 512}, {"vocab": 512}, {"heads": 2}], ids=str)
+def test_a_head_for_another_model_is_refused_at_load(tiny_model, other):
+    head = tiny_model("tiny-qwen35", layers=1, mtp="only", **other)
+    with pytest.raises(StrataError, match="another model"):
+        load(tiny_model("tiny-qwen35", layers=1), mtp=head, batch_mtp=True)

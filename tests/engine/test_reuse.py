@@ -1,0 +1,97 @@
+"""Conversations are taken up again at their last checkpoint."""
+
+import chex
+import numpy as np
+import pytest
+
+from tests.engine.support import CHUNK, PROMPT, SAMPLED, bits, load, random_ids
+
+TURN = SAMPLED | {"max_new_tokens": 12}
+SIDE_REQUESTS = [random_ids(26, seed) for seed in range(10, 18)]  # one for every slot
+
+
+@pytest.fixture
+def reusing(flash):
+    with load(flash, suffix_draft=0, reuse=True) as loaded:
+        yield loaded
+
+
+def assert_as_cold(result, cold):
+    """Prompt chunks and windows round differently; stale state of any kind would be off by far more."""
+    assert cold.reused_tokens == 0
+    assert (result.tokens, result.from_draft) == (cold.tokens, cold.from_draft)
+    chex.assert_trees_all_close(np.array(result.logprobs), np.array(cold.logprobs), atol=1e-4, rtol=0)
+
+
+def test_each_turn_reads_only_what_is_new(reusing, engine):
+    history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
+    for added in (0, 3, 45):
+        prompt = history + random_ids(added, added)
+        result = reusing.generate(prompt, **TURN)
+        assert result.reused_tokens == len(history) - 1
+        assert_as_cold(result, engine.generate(prompt, **TURN))
+        history = prompt + result.tokens
+
+
+def test_a_regenerated_reply_has_the_same_bits(reusing):
+    first, other, again = (reusing.generate(PROMPT, **TURN | {"seed": seed}) for seed in (1, 2, 1))
+    assert [each.reused_tokens for each in (first, other, again)] == [0, len(PROMPT) - 8, len(PROMPT) - 8]
+    assert bits(first) == bits(again) != bits(other)
+    assert first.from_draft == again.from_draft
+
+
+def test_a_history_without_its_reasoning_resumes_before_the_old_reply(reusing, engine):
+    question = {"role": "user", "content": "Why is the sky blue, and why is a sunset red? " * 2}
+    asked = reusing.encode([question]) + reusing.encode("<think>\n")
+    reusing.generate(asked, **TURN)
+    later = [question, {"role": "assistant", "content": "Scattering."}, {"role": "user", "content": "Go on."}]
+    result = reusing.chat(later, **TURN)
+    assert result.reused_tokens == len(asked) - 8
+    assert_as_cold(result, engine.chat(later, **TURN))
+
+
+@pytest.mark.parametrize(("edited", "reused"), [(66, 2 * CHUNK), (64, 0), (3, 0)])
+def test_state_is_restored_only_where_it_was_saved(reusing, engine, edited, reused):
+    """The draft head's last entry includes the token after the checkpoint, so that one must match too."""
+    reusing.generate(PROMPT, **TURN)
+    prompt = [token ^ (place == edited) for place, token in enumerate(PROMPT)]
+    result = reusing.generate(prompt, **TURN)
+    assert result.reused_tokens == reused
+    assert_as_cold(result, engine.generate(prompt, **TURN))
+
+
+def test_two_requests_at_once_continue_one_conversation(reusing, engine):
+    history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
+    prompts = [history + random_ids(10, seed) for seed in (1, 2)]
+    for result, cold in zip(*(each.generate_batch(prompts, **TURN) for each in (reusing, engine)), strict=True):
+        assert (result.reused_tokens, result.tokens) == (len(history) - 1, cold.tokens)
+        chex.assert_trees_all_close(np.array(result.logprobs), np.array(cold.logprobs), atol=1e-4, rtol=0)
+
+
+def test_short_requests_do_not_evict_the_main_chat_when_memory_is_short(flash, engine):
+    memory = 12 << 20
+    with load(flash, suffix_draft=0, reuse=True, reuse_memory=memory) as reusing:
+        history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
+        reusing.generate_batch(SIDE_REQUESTS, **TURN)
+        assert memory / 2 < reusing._scheduler.conversations.held_bytes <= memory
+        result = reusing.generate([*history, 1, 2], **TURN)
+        assert result.reused_tokens == len(history) - 1
+        assert_as_cold(result, engine.generate([*history, 1, 2], **TURN))
+        assert 0 in [each.reused_tokens for each in reusing.generate_batch(SIDE_REQUESTS, max_new_tokens=1, **SAMPLED)]
+
+
+@pytest.mark.parametrize("options", [{"reuse": False}, {"reuse": True, "reuse_memory": "1KiB"}])
+def test_without_reuse_or_memory_for_it_everything_is_read_again(flash, options):
+    with load(flash, suffix_draft=0, **options) as engine:
+        first, second = (engine.generate(PROMPT, **TURN) for _ in range(2))
+        assert (second.reused_tokens, bits(second)) == (0, bits(first))
+        assert engine._scheduler.conversations.held_bytes == 0
+
+
+def test_scoring_in_between_spoils_no_conversation(reusing):
+    first = reusing.generate(PROMPT, **TURN)
+    reusing.generate_batch(SIDE_REQUESTS[:7], max_new_tokens=2, **SAMPLED)
+    reusing.score(random_ids(100, seed=3))
+    for prompt in (PROMPT, *SIDE_REQUESTS[:7]):
+        assert reusing.generate(prompt, max_new_tokens=1, **SAMPLED).reused_tokens == len(prompt) - 8
+    assert bits(reusing.generate(PROMPT, **TURN)) == bits(first)

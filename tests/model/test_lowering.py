@@ -1,0 +1,57 @@
+"""The full-size models' programs lower for CUDA, on a machine without a GPU. Four layers have every kind."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.expert_cache import Directory, ExpertCache
+from pallas_kernels.rows import Rows
+from strata_jax.model import Decoder, DraftHead, Source, StateShape
+from strata_jax.model.weights import Pending, raw_rows
+
+SHAPE = StateShape(slots=2, capacity=4352, kv="bf16")
+
+
+def array(*shape, dtype=np.int32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def launches(function, *arguments):
+    shapes = jax.tree.map(lambda x: array(*x.shape, dtype=x.dtype) if isinstance(x, Pending) else x, arguments)
+    text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+    return len(re.findall(r"custom_call @mosaic_gpu", text))
+
+
+def rows_of(size, spans):
+    return Rows.of(size, *spans, chunk=size > 64)
+
+
+@pytest.mark.parametrize(("preset", "size", "cached"), [("flash-next", 8, True), ("35b", 4096, False)])
+def test_the_decoder(hollow_model, preset, size, cached):
+    model = hollow_model(preset, layers=4)
+    config, experts = model.config, model.config.moe.experts
+    table = raw_rows(model.tensors["per_layer_token_embd"], False) if config.ngram else None
+    decoder = Decoder(config, Source(model.tensors, "cuda", widen=False), cached=cached, table=table)
+    directory = Directory(array(4, experts), array(100), array(100), array(4, experts), array(1), array(4, 2))
+    pool = array(100, decoder.layers[0].ffn.experts.data.shape[1], dtype=np.uint32)
+
+    def run(decoder, recent, spans, states, cache):
+        residual, step = decoder.embedding(recent, rows_of(size, spans))
+        residual, states, cache, _ = decoder(residual, states, cache, step)
+        return decoder.head(residual, with_logits=size == 8), states, cache
+
+    states, recent = jax.eval_shape(lambda: decoder.empty_state(SHAPE)), array(size, 3 if config.ngram else 1)
+    assert launches(run, decoder, recent, array(4, 2), states, ExpertCache(pool, directory) if cached else None) > 8
+
+
+def test_the_draft_head(hollow_model):
+    model = hollow_model("flash-next", layers=4)
+    head = DraftHead(model.config, model.draft, Source(model.draft.tensors, "cuda", widen=False))
+    state, hidden = jax.eval_shape(lambda: head.layer.empty_state(SHAPE)), array(8, 4, 2560, dtype=np.float32)
+
+    def run(head, hidden, tokens, state, spans):
+        return head(hidden, tokens, state, rows_of(8, spans))
+
+    assert launches(run, head, hidden, array(8), state, array(4, 2)) > 8

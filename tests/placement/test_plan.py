@@ -1,0 +1,153 @@
+"""Plans for the full-size models, from their headers, on machines that need not exist."""
+
+import itertools
+
+import jax
+import pytest
+
+from strata_jax import StrataError
+from strata_jax.checkpoint import open_checkpoint
+from strata_jax.options import LoadOptions
+from strata_jax.placement.plan import make_plan
+from tests.placement.rigs import GIB, cpu, gpu
+
+EXPERTS = 48 * 512
+EXPERT_BYTES = 3 * 640 * 2560 * 18 // 64  # in the file, as Q2_0
+CARD = [gpu(0, 12), cpu()]
+
+
+@pytest.fixture(scope="module")
+def flash_next(hollow_model):
+    """With an n-gram table of the published size."""
+    return hollow_model("flash-next", ple_size=20_000_003)
+
+
+def plan_for(model, rig, **options):
+    return make_plan(model, LoadOptions.of(**options), rig)
+
+
+def size(plan, what, place=None):
+    return sum(use.bytes for use in plan.uses if what in f"{use.role} {use.what}" and place in (None, use.place))
+
+
+def test_a_large_card_holds_everything_and_planning_allocates_nothing(flash_next):
+    before = {id(each) for each in jax.live_arrays()}
+    plan = plan_for(flash_next, [gpu(0, 139), cpu()])
+    assert {id(each) for each in jax.live_arrays()} <= before
+    assert (plan.stages[0].cache_slots, plan.expert_slots, plan.ngram_table) == (None, EXPERTS, "device")
+    assert plan.total("host") == 0
+    in_file = sum(each.nbytes for name, each in flash_next.tensors.items() if name != "per_layer_token_embd")
+    assert in_file <= size(plan, "main experts") + size(plan, "dense weights") <= 1.15 * in_file
+
+
+@pytest.mark.parametrize(("rig", "options"), [(CARD, {}), ([gpu(0), cpu()], {"vram_limit": "12GiB"})])
+def test_a_12_gib_card_is_filled_to_within_a_slot(flash_next, rig, options):
+    plan = plan_for(flash_next, rig, max_context=32768, **options)
+    slot = size(plan, "expert cache") / plan.expert_slots
+    assert EXPERT_BYTES <= slot <= 1.15 * EXPERT_BYTES
+    assert 0 <= 12 * GIB - plan.total("gpu:0") < slot
+    assert plan.total("host") == EXPERTS * slot
+    assert 1000 < plan.expert_slots < 12 * GIB / EXPERT_BYTES
+
+
+@pytest.mark.parametrize(
+    ("card", "ram", "place"), [(139, 60, "device"), (48, 60, "host"), (12, 120, "host"), (12, 60, "disk")]
+)
+def test_the_ngram_table_never_takes_room_from_experts(flash_next, card, ram, place):
+    rig = [gpu(0, card), cpu(free=ram)]
+    plan = plan_for(flash_next, rig)
+    assert plan.ngram_table == place
+    assert plan.expert_slots == plan_for(flash_next, rig, ngram_table="disk").expert_slots
+
+
+@pytest.mark.parametrize(
+    "more", [{"max_context": 32768}, {"batch": 4}, {"prefill": 8192}, {"kv": "f32"}, {"spec": 4}, {"reuse": True}], ids=str
+)
+def test_auto_counts_context_slots_chunk_and_drafter(flash_next, more):
+    lean = {"spec": 1, "reuse": False}
+    assert plan_for(flash_next, CARD, **lean | more).expert_slots < plan_for(flash_next, CARD, **lean).expert_slots
+
+
+def test_state_grows_by_the_bytes_of_keys_values_and_index(flash_next):
+    short, long = (size(plan_for(flash_next, CARD, max_context=n), "main state") for n in (4096, 8192))
+    assert long - short == 12 * 4096 * (2 * 2 * 256 + 128 // 4) * 2
+
+
+def test_moving_the_drafter_gives_its_memory_to_the_cache(flash_next):
+    rig = [gpu(0, 12), gpu(1, 8), cpu()]
+    together, apart = plan_for(flash_next, rig), plan_for(flash_next, rig, draft_device=1)
+    slot = size(apart, "expert cache") / apart.expert_slots
+    assert apart.expert_slots - together.expert_slots == pytest.approx(size(together, "drafter") / slot, abs=1)
+    assert size(apart, "drafter", "gpu:0") == 0
+    shared = flash_next.tensors["output"].nbytes + flash_next.tensors["token_embd"].nbytes
+    assert size(apart, "drafter weights", "gpu:1") >= size(together, "drafter weights") + shared
+
+
+def test_an_automatic_split_follows_the_cards_sizes(flash_next):
+    plan = plan_for(flash_next, [gpu(0, 24), gpu(1, 12), cpu()], layer_split="auto")
+    first, last = plan.stages
+    assert [*first.layers, *last.layers] == list(range(48))
+    assert len(first.layers) > 2 * len(last.layers)
+    assert all(0 <= budget - plan.total(place) < 2 * EXPERT_BYTES for place, budget in plan.budgets)
+    assert size(plan, "drafter", "gpu:1") == size(plan, "drafter") > 0
+
+
+def test_two_stages_on_one_card_share_its_memory(flash_next):
+    plan = plan_for(flash_next, CARD, layer_split=24, split_device=0)
+    assert plan.total("gpu:0") <= 12 * GIB
+    assert plan.stages[0].cache_slots == plan.stages[1].cache_slots > 500
+
+
+def test_each_device_may_have_its_own_limit(flash_next):
+    plan = plan_for(flash_next, [gpu(0), gpu(1), cpu()], draft_device=1, vram_limit="12GiB,6GB")
+    assert dict(plan.budgets) == {"gpu:0": 12 * GIB, "gpu:1": 6 * 10**9}
+
+
+def test_memory_has_no_say_in_the_arithmetic(flash_next):
+    plans = [plan_for(flash_next, [gpu(0, free), cpu()]) for free in (11, 24, 139)]
+    assert len({(each.chunk, each.window_rows, each.shape, each.arithmetic) for each in plans}) == 1
+    assert all(a.expert_slots < b.expert_slots for a, b in itertools.pairwise(plans))
+
+
+@pytest.mark.parametrize(("options", "least"), [({}, 80), ({"batch": 8, "batch_mtp": True}, 320)])
+def test_the_smallest_cache_holds_one_window(flash_next, options, least):
+    assert plan_for(flash_next, CARD, expert_cache=least, **options).expert_slots == least
+    with pytest.raises(StrataError, match=f"--expert-cache {least - 1} is too small.* minimum of {least} slots"):
+        plan_for(flash_next, CARD, expert_cache=least - 1, **options)
+
+
+@pytest.mark.parametrize(
+    ("rig", "options", "message"),
+    [
+        (CARD, {"expert_cache": 8000}, r"gpu:0 would need \d+\.\d+ GiB and has 12.00 GiB. Try --expert-cache auto"),
+        (CARD, {"ngram_table": "device"}, "gpu:0 would need.* Try --ngram-table disk"),
+        (CARD, {"ngram_table": "host", "vram_limit": "2GiB"}, "has 2.00 GiB.*--max-context.*a higher --vram-limit"),
+        (
+            [gpu(0, 12), cpu(free=44)],
+            {"ngram_table": "host"},
+            "host would need.* has 48.00 GiB. Try --ngram-table disk",
+        ),
+        ([gpu(0, 12), cpu(free=12)], {}, "host would need.* has 16.00 GiB. Try a smaller quantisation"),
+        ([gpu(0), gpu(1, 1), cpu()], {"draft_device": 1}, "gpu:1 would need.*--draft-device"),
+        ([cpu(free=32)], {}, "cpu:0 would need.* has 32.00 GiB"),  # a cache would only add to the RAM needed
+        ([cpu(free=36)], {"vram_limit": "20GiB"}, "host would need.* has 40.00 GiB"),
+        ([gpu(0), gpu(1), cpu()], {"layer_split": 48}, "--layer-split 48: .* from 1 to 47"),
+        ([gpu(0), cpu()], {"layer_split": "9,9", "split_device": "0,0"}, "--layer-split 9,9: 3 stages need rising"),
+        (CARD, {"vram_limit": "1GB,2GB,3GB"}, "3 values; give one, or one for each device in the order gpu:0, cpu:0"),
+    ],
+)
+def test_a_plan_that_cannot_work_is_refused_with_numbers_and_a_remedy(flash_next, rig, options, message):
+    with pytest.raises(StrataError, match=message):
+        plan_for(flash_next, rig, **options)
+
+
+def test_a_dense_model_has_no_expert_cache(tiny_model):
+    with pytest.raises(StrataError, match="this model has no experts"):
+        plan_for(open_checkpoint(tiny_model("tiny-qwen35")), CARD, expert_cache=64)
+
+
+def test_a_plan_shows_as_a_table(flash_next):
+    plan = plan_for(flash_next, CARD)
+    for shown in (str(plan), plan._repr_html_()):
+        assert all(text in shown for text in ("gpu:0", "drafter", f"{plan.expert_slots} slots", "of 12.00 GiB", "host"))
+    assert len(set(map(len, str(plan).splitlines()))) == 1

@@ -1,0 +1,29 @@
+"""Each notebook runs from docs/, as a user opens it. Their cells assert what their text claims."""
+
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+DOCS = Path(__file__).parents[1] / "docs"
+NOTEBOOKS = ["placement.ipynb", "kernels-and-traces.ipynb", "first-generation.ipynb"]
+
+
+def pictures(notebook):
+    return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_notebook_runs_and_draws_its_plots(name):
+    notebook = nbformat.read(DOCS / name, as_version=4)
+    stored = pictures(notebook)
+    nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": DOCS}}).execute()
+    assert pictures(notebook) == stored > 0
+
+
+def test_every_notebook_is_run_and_none_stores_a_path_or_a_warning():
+    assert {path.name for path in DOCS.glob("*.ipynb")} == set(NOTEBOOKS)
+    for name in NOTEBOOKS:
+        assert not re.search(r'[\s"\'(]/(home|Users|root|tmp|work|usr)/|"stderr"', (DOCS / name).read_text("utf-8"))

@@ -96,7 +96,10 @@ def drafting(runner: Runner) -> Figures:
 
 def rounds(runner: Runner) -> Figures:
     traced = steady_rounds(trace_of(lambda: runner.generate(runner.prompt(SHORT), 16).tokens))
-    idle = {"idle share": idle_share(sum(traced, [])), "idle share between programs": idle_between_rounds(traced)}
+    idle = {
+        "idle share": idle_share([event for each in traced for event in each]),
+        "idle share between programs": idle_between_rounds(traced),
+    }
     return drafting(runner) | decoding(runner, LONG) | idle | {"launches": len(traced[0])}
 
 

@@ -89,7 +89,8 @@ def main(_: Sequence[str]) -> None:
             result = measure(type_name, rows, columns, ["cuda", "reference"] if options.reference else ["cuda"])
             result |= {"share": result["bytes"] / result["cuda_us"] * 1e6 / bandwidth, "xla_bf16_us": dense}
             results.append(result)
-            times = f"{result['cuda_us']:10.1f} {result['share']:6.0%} {dense:12.1f} {result.get('reference_us', math.nan):13.0f}"
+            reference = result.get("reference_us", math.nan)
+            times = f"{result['cuda_us']:10.1f} {result['share']:6.0%} {dense:12.1f} {reference:13.0f}"
             print(f"{type_name:8} {shape:>12} {times}", flush=True)
     if options.out:
         report = {"card": device.device_kind, "jax": jax.__version__, "copy_bytes_per_s": bandwidth, "results": results}

@@ -7,6 +7,7 @@ The table covers the steady rounds: those after the last prompt chunk, less the 
 """
 
 import collections
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -68,11 +69,7 @@ def idle_share(events: Sequence[Event]) -> float:
 def idle_between_rounds(rounds: Sequence[Sequence[Event]]) -> float:
     """The share of the time that passes between one program's last kernel and the next program's first."""
     events = [event for each in rounds for event in each]
-    gaps = (
-        b.start_us - a.start_us - a.duration_us
-        for a, b in zip(events, events[1:], strict=False)
-        if a.program != b.program
-    )
+    gaps = (b.start_us - a.start_us - a.duration_us for a, b in itertools.pairwise(events) if a.program != b.program)
     return sum(max(0.0, gap) for gap in gaps) / (events[-1].start_us - events[0].start_us)
 
 

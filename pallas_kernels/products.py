@@ -23,7 +23,7 @@ from pallas_kernels.rows import TILE
 from pallas_kernels.weights import TILE_ROWS, Layout
 from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words
 
-VARIANT = ''
+VARIANT = ""
 Sums = list[list[list[Array]]]  # [strip of weights][tile of rows][the lane's four floats]
 
 
@@ -123,7 +123,9 @@ def accumulate(
             held = []
             for strip in strips:
                 count = span // strip.layout.span
-                held.append([Tile(strip, base * count, ahead * count + i, lane, exists, patterns) for i in range(count)])
+                held.append(
+                    [Tile(strip, base * count, ahead * count + i, lane, exists, patterns) for i in range(count)]
+                )
             runs = range(span // 32)
             pieces += [_Piece(held, runs[i:][:runs_at_once], ahead * span, exists) for i in runs[::runs_at_once]]
         if "loose" not in VARIANT:
@@ -132,7 +134,9 @@ def accumulate(
 
         def fetch_for(piece: _Piece) -> list[list[list[Array]]]:
             column = base * span + (lane & 3) * 8
-            return [[fetch(column, piece.offset + 32 * run, piece.exists) for fetch in activations] for run in piece.runs]
+            return [
+                [fetch(column, piece.offset + 32 * run, piece.exists) for fetch in activations] for run in piece.runs
+            ]
 
         fetched = fetch_for(pieces[0])
         for piece, following in itertools.pairwise([*pieces, None]):
@@ -168,7 +172,7 @@ def _multiply(job: Product, out: simt.Buffer, partial: simt.Buffer, across: Any,
                 strips.append(Strip(layout, job.data[0], expert, job.starts[i] + kept * layout.shape[1], table))
 
     def fetch(source: Array, column: Any, offset: int, mask: Any) -> list[Array]:
-        return simt.load(job.x, 0 if 'samex' in VARIANT else source, column, words=4, offset=offset, mask=mask)
+        return simt.load(job.x, 0 if "samex" in VARIANT else source, column, words=4, offset=offset, mask=mask)
 
     sources = [simt.divide(jnp.maximum(rows(tile, g), 0), job.fan_out)[0] for tile in range(job.row_tiles)]
     targets = [[rows(tile, 2 * t + i) for i in range(2)] for tile in range(job.row_tiles)]
@@ -256,5 +260,6 @@ def launch_products(jobs: Sequence[Product], name: str, implementation: simt.Imp
         threads=warps * simt.WARP,
         inputs={"jobs": jobs},
         outputs={"outs": [job.output for job in jobs]},
-        shared={"partial": jax.ShapeDtypeStruct((quads, warps, simt.WARP, 4), jnp.float32)} | ({"table": jobs[0].tables[0]} if "smem" in VARIANT else {}),
+        shared={"partial": jax.ShapeDtypeStruct((quads, warps, simt.WARP, 4), jnp.float32)}
+        | ({"table": jobs[0].tables[0]} if "smem" in VARIANT else {}),
     ).outs

@@ -37,7 +37,7 @@ def _over_leaves(function: Callable[..., Any], structure: Any, donate: tuple[int
 def bind(
     function: Callable[..., Any], module: Any, *, donate: tuple[int, ...] = (), static: tuple[str, ...] = ()
 ) -> functools.partial[Any]:
-    """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share the program."""
+    """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share it."""
     leaves, structure = jax.tree.flatten(module)
     return functools.partial(_over_leaves(function, structure, donate, static), leaves)
 

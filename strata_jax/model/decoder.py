@@ -75,7 +75,7 @@ class Embedding(nnx.Module):
         self.table = nnx.data(table)
 
     def __call__(self, recent: Array, rows: Rows, ngram_rows: Array | None = None) -> tuple[Residual, Step]:
-        """`recent` is int32[rows, n-gram size or 1]: each row's token and then those before it, -1 where there is none."""
+        """`recent` is int32[rows, n-gram size or 1]: each row's token and then those before it, padded with -1."""
         config = self.config
         x = self.tokens.take(jnp.maximum(recent[:, 0], 0)) * config.embedding_scale
         if config.ngram and self.table is not None:
@@ -138,7 +138,7 @@ class Decoder(nnx.Module):
     def __call__(
         self, residual: Residual, states: list[LayerState], cache: ExpertCache | None, step: Step
     ) -> tuple[Residual, list[LayerState], ExpertCache | None, list[Array | None]]:
-        """Run the layers, between `self.embedding(...)` and `self.head(...)`. Also returns each one's picked experts."""
+        """Run the layers, between `self.embedding(...)` and `self.head(...)`. Also returns each one's experts."""
         updated, picked = [], []
         for layer, state in zip(self.layers, states, strict=True):
             residual, state, cache, picks = _apply_layer(layer, residual, state, cache, step)

@@ -18,7 +18,7 @@ class DraftHead(nnx.Module):
     """Immutable, and shared by all slots: the head's rows, their type and the token map travel together."""
 
     def __init__(self, config: ModelConfig, draft: DraftCheckpoint, source: Source, joint_norm: bool = False) -> None:
-        """`source` has the draft's tensors. `joint_norm` takes one RMS over all streams of the state, not one of each."""
+        """`source` has the draft's tensors. `joint_norm` takes one RMS over all the state's streams, not one each."""
         self.config, self.joint_norm, self.implementation = config, joint_norm, source.implementation
         self.embedding = nnx.data(source.matrix(draft.embedding))
         self.token_norm = nnx.data(source.vector("nextn.enorm"))

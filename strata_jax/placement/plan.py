@@ -57,6 +57,8 @@ class Plan:
     def __str__(self) -> str:
         return text_table(self.uses, dict(self.budgets))
 
+    __repr__ = __str__
+
     def _repr_html_(self) -> str:
         return html_table(self.uses, dict(self.budgets))
 

@@ -51,7 +51,9 @@ def _unmarked_encoding(data: bytes) -> str:
             continue
         if encoding.startswith("utf-32"):  # too few byte patterns are valid for this to be chance
             return encoding
-        if (re.search(r"[ \r\n]", text) and not stray_zeros) or 2 * len(text.encode("ascii", errors="ignore")) > len(text):
+        if (re.search(r"[ \r\n]", text) and not stray_zeros) or 2 * len(text.encode("ascii", errors="ignore")) > len(
+            text
+        ):
             plausible.append(encoding)
     return plausible[0] if len(plausible) == 1 else "utf-8"  # no guessing: read as UTF-8, the file is refused
 

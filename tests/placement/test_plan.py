@@ -61,7 +61,9 @@ def test_the_ngram_table_never_takes_room_from_experts(flash_next, card, ram, pl
 
 
 @pytest.mark.parametrize(
-    "more", [{"max_context": 32768}, {"batch": 4}, {"prefill": 8192}, {"kv": "f32"}, {"spec": 4}, {"reuse": True}], ids=str
+    "more",
+    [{"max_context": 32768}, {"batch": 4}, {"prefill": 8192}, {"kv": "f32"}, {"spec": 4}, {"reuse": True}],
+    ids=str,
 )
 def test_auto_counts_context_slots_chunk_and_drafter(flash_next, more):
     lean = {"spec": 1, "reuse": False}

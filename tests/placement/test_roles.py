@@ -82,7 +82,7 @@ def test_the_arithmetic_of_a_large_model(hollow_model, preset, device, kernels, 
 def test_a_shape_that_the_kernels_do_not_take_is_named():
     model = open_checkpoint(GOLDEN / "hf-qwen35", quantize="q8_0")
     assert choose_arithmetic(model.config, model.tensors, gpu(0), "auto").reason.endswith("not a multiple of 64")
-    with pytest.raises(StrataError, match="--kernels interpret: .* not a multiple of 64"):
+    with pytest.raises(StrataError, match=r"--kernels interpret: .* not a multiple of 64"):
         choose_arithmetic(model.config, model.tensors, cpu(), "interpret")
 
 

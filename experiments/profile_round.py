@@ -20,7 +20,7 @@ from strata_jax.files import atomic_path
 STAGES = {  # by the program that launched a kernel
     "jit_open_window": "open",
     "jit_verify": "verify",
-    "jit__commit": "commit",
+    "jit_commit": "commit",
     "jit_draft_chain": "draft chain",
     "jit_draft_once": "draft chain",
     "jit_draft_fill": "draft fill",

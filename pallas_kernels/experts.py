@@ -38,11 +38,12 @@ def _reference(x: Array, experts: Experts, groups: Groups, used: int) -> Array:
 def grouped_product(x: Array, experts: Experts, matrices: tuple[int, ...], groups: Groups, used: int) -> Product:
     layouts = tuple(experts.layouts[matrix] for matrix in matrices)
     window = groups.pairs.shape[2] == TILE
+    tuning = choose_tuning(layouts, used * layouts[0].grid[0]) if window else Tuning(1, 4 // len(layouts), 1)
     return Product(
         x,
         (experts.data,),
         layouts,
-        choose_tuning(layouts, used) if window else Tuning(split=1, strips=4 // len(layouts), in_flight=1),
+        tuning,
         starts=tuple(map(experts.start, matrices)),
         expert=groups.expert,
         pairs=groups.pairs,

@@ -28,12 +28,12 @@ def to_half(x: Array) -> Array:
     return x if x.dtype == jnp.float16 else jnp.clip(x, -65504, 65504).astype(jnp.float16)
 
 
-def choose_tuning(layouts: Sequence[Layout], copies: int = 1, crowded: bool = True) -> Tuning:
-    """For a product whose work is there `copies` times over, as with several experts.
+def choose_tuning(layouts: Sequence[Layout], strips: int, crowded: bool = True) -> Tuning:
+    """For a product that shares the card among `strips` strips of weights, its own included.
 
     Unless its launch is `crowded`, a block has a multiprocessor's registers to itself and loads all it needs at once.
     """
-    strips, span = layouts[0].grid[0] * copies, max(layout.span for layout in layouts)
+    span = max(layout.span for layout in layouts)
     tiles = math.ceil(layouts[0].columns / span)
     split = 1
     while split < 8 and 2 * split <= tiles and strips * split < _WARPS_WANTED:
@@ -44,10 +44,12 @@ def choose_tuning(layouts: Sequence[Layout], copies: int = 1, crowded: bool = Tr
     return Tuning(split, together, max(1, min(most_words // words, most_columns // len(layouts) // span) // together))
 
 
-def dense_product(x: Array, weights: Weights, crowded: bool = True, parts: int = 1) -> Product:
+def dense_product(x: Array, weights: Weights, crowded: bool = True, parts: int = 1, in_launch: int = 0) -> Product:
+    """Large matrices are spread as if they were one of `in_launch` strips, so that all their blocks run at once."""
     matrices = weights if isinstance(weights, tuple) else (weights,)
     layouts = tuple(matrix.layout for matrix in matrices)
-    tuning = choose_tuning(layouts, crowded=crowded)
+    strips = layouts[0].grid[0]
+    tuning = choose_tuning(layouts, max(strips, in_launch) if strips > _MULTIPROCESSORS else strips, crowded)
     return Product(to_half(x), tuple(matrix.data for matrix in matrices), layouts, tuning, parts=parts)
 
 
@@ -117,8 +119,10 @@ def matmul(x: Array, *weights: Weights, implementation: Implementation, trim: bo
     for layout in layouts:
         check_operands(x, layout, implementation)
     if implementation != "reference" and len(x) <= MOST_WINDOW_ROWS:
-        crowded = sum(layout.grid[0] for layout in layouts) * len(x) // TILE > _MULTIPROCESSORS
-        outputs = launch_products([dense_product(x, each, crowded) for each in weights], "matmul", implementation)
+        strips = sum(layout.grid[0] for layout in layouts)
+        crowded = strips * len(x) // TILE > _MULTIPROCESSORS
+        jobs = [dense_product(x, each, crowded, in_launch=strips) for each in weights]
+        outputs = launch_products(jobs, "matmul", implementation)
         return [out[0, :, : layout.rows if trim else None] for out, layout in zip(outputs, layouts, strict=True)]
 
     def product(each: Weights) -> Array:

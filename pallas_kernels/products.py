@@ -23,7 +23,6 @@ from pallas_kernels.rows import TILE
 from pallas_kernels.weights import TILE_ROWS, Layout
 from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words
 
-VARIANT = ""
 Sums = list[list[list[Array]]]  # [strip of weights][tile of rows][the lane's four floats]
 
 
@@ -114,7 +113,7 @@ def accumulate(
     batches = math.ceil(steps / in_flight)
     in_flight = math.ceil(steps / batches)
     patterns = bit_patterns(strip.layout for strip in strips)
-    runs_at_once = 2 if len(activations) == 1 and "g1" not in VARIANT else 1
+    runs_at_once = 2 if len(activations) == 1 else 1
 
     def batch(number: Any, sums: Sums) -> Sums:
         base, pieces = first + number * in_flight * stride, []
@@ -128,8 +127,7 @@ def accumulate(
                 )
             runs = range(span // 32)
             pieces += [_Piece(held, runs[i:][:runs_at_once], ahead * span, exists) for i in runs[::runs_at_once]]
-        if "loose" not in VARIANT:
-            simt.issue_loads()
+        simt.issue_loads()
         prepare()
 
         def fetch_for(piece: _Piece) -> list[list[list[Array]]]:
@@ -142,8 +140,7 @@ def accumulate(
         for piece, following in itertools.pairwise([*pieces, None]):
             assert piece is not None
             multiply, fetched = functools.partial(_add_piece, piece, fetched), fetch_for(following) if following else []
-            if "loose" not in VARIANT and "one" not in VARIANT:
-                simt.issue_loads()
+            simt.issue_loads()
             sums = multiply(sums) if piece.exists is True else lax.cond(piece.exists, multiply, lambda x: x, sums)
         return sums
 
@@ -172,7 +169,7 @@ def _multiply(job: Product, out: simt.Buffer, partial: simt.Buffer, across: Any,
                 strips.append(Strip(layout, job.data[0], expert, job.starts[i] + kept * layout.shape[1], table))
 
     def fetch(source: Array, column: Any, offset: int, mask: Any) -> list[Array]:
-        return simt.load(job.x, 0 if "samex" in VARIANT else source, column, words=4, offset=offset, mask=mask)
+        return simt.load(job.x, source, column, words=4, offset=offset, mask=mask)
 
     sources = [simt.divide(jnp.maximum(rows(tile, g), 0), job.fan_out)[0] for tile in range(job.row_tiles)]
     targets = [[rows(tile, 2 * t + i) for i in range(2)] for tile in range(job.row_tiles)]
@@ -200,7 +197,20 @@ def _multiply(job: Product, out: simt.Buffer, partial: simt.Buffer, across: Any,
                     simt.store_floats(out, part, row, number * TILE_ROWS + 2 * g, values=values[j::2], mask=mask)
 
 
-def _run(job: Product, out: simt.Buffer, partial: simt.Buffer, block: Array) -> None:
+def _share_tables(job: Product, copies: Sequence[simt.Buffer | None], threads: int) -> Product:
+    """Copy the codebooks into shared memory, where scattered look-ups are quicker than in the L1 cache."""
+    for table, copy in zip(job.tables, copies, strict=True):
+        for first in range(0, math.prod(copy.shape), 16 * threads) if copy else ():
+            place = first + 16 * simt.thread_index()
+            simt.copy_async(copy, (0, place), table, (0, place), place < math.prod(table.shape))
+    simt.wait_for_copies()
+    simt.barrier()
+    return dataclasses.replace(job, tables=tuple(copies))
+
+
+def _run(job: Product, out: simt.Buffer, partial: simt.Buffer, tables: Any, block: Array) -> None:
+    if tables and any(tables):
+        job = _share_tables(job, tables, partial.shape[1] * simt.WARP)
     _, across_count, row_count = job.block_counts(partial.shape[1])
     if job.pairs is None:
         across, tile = simt.divide(block, row_count)  # blocks that share weights run together
@@ -240,16 +250,10 @@ def launch_products(jobs: Sequence[Product], name: str, implementation: simt.Imp
 
     def body(memory: SimpleNamespace) -> None:
         block = simt.block_index()
-        if "smem" in VARIANT:
-            table = memory.jobs[0].tables[0]
-            for first in range(0, math.prod(table.shape), 16 * warps * 32):
-                at = first + 16 * simt.thread_index()
-                simt.copy_async(memory.table, (0, at), table, (0, at), at < math.prod(table.shape))
-            simt.wait_for_copies()
-            simt.barrier()
-            memory.jobs[0] = dataclasses.replace(memory.jobs[0], tables=(memory.table,) * len(jobs[0].layouts))
         for i, first, end in zip(order, edges, edges[1:], strict=False):
-            run = functools.partial(_run, memory.jobs[i], memory.outs[i], memory.partial, block - first)
+            run = functools.partial(
+                _run, memory.jobs[i], memory.outs[i], memory.partial, memory.tables[i], block - first
+            )
             simt.when(len(jobs) == 1 or (block >= first) & (block < end))(run)
 
     return simt.launch(
@@ -260,6 +264,8 @@ def launch_products(jobs: Sequence[Product], name: str, implementation: simt.Imp
         threads=warps * simt.WARP,
         inputs={"jobs": jobs},
         outputs={"outs": [job.output for job in jobs]},
-        shared={"partial": jax.ShapeDtypeStruct((quads, warps, simt.WARP, 4), jnp.float32)}
-        | ({"table": jobs[0].tables[0]} if "smem" in VARIANT else {}),
+        shared={
+            "partial": jax.ShapeDtypeStruct((quads, warps, simt.WARP, 4), jnp.float32),
+            "tables": [job.tables if job.tuning.strips > 1 else None for job in jobs],  # where a block reads enough
+        },
     ).outs

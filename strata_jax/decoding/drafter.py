@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.rows import TILE, Rows
-from strata_jax.decoding.programs import Parcel, bind, zeros_on
+from strata_jax.decoding.programs import Parcel, Recycling, bind, zeros_on
 from strata_jax.decoding.sampling import Needs, Settings, pick
 from strata_jax.model import DraftHead, LayerState, StateShape
 
@@ -37,14 +37,14 @@ def _draft_fill(head: DraftHead, state: LayerState, entries: Entries, *, chunk: 
 
 
 def _draft_step(
-    head: DraftHead, state: LayerState, entries: Entries, settings: Settings, *, noise: bool
+    head: DraftHead, state: LayerState, entries: Entries, settings: Settings
 ) -> tuple[LayerState, Entries, tuple[Array, Array]]:
     """Append the entries, and draft from each slot's last. That draft and its state are the next step's one entry."""
     rows = entries.rows()
     hidden, logits, state = head(entries.hidden, entries.tokens, state, rows)
     last, end = jnp.maximum(entries.first + entries.count - 1, 0), entries.start + entries.count
     logits = logits[last]
-    column = pick(logits, end + 1, settings, Needs(noise=noise), head.token_map)
+    column = pick(logits, end + 1, settings, Needs(noise=True), head.token_map)  # one program for every temperature
     probability = jnp.exp(jnp.take_along_axis(logits, column[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1))
     token = column if head.token_map is None else head.token_map[column]
     following = Entries(hidden[last[rows.slot]], token[rows.slot], entries.first, jnp.minimum(entries.count, 1), end)
@@ -52,10 +52,10 @@ def _draft_step(
 
 
 def _draft_chain(
-    head: DraftHead, state: LayerState, entries: Entries, settings: Settings, *, noise: bool, steps: int
-) -> tuple[LayerState, tuple[Array, Array]]:
+    head: DraftHead, entries: Entries, state: LayerState, settings: Settings, *, steps: int
+) -> tuple[tuple[Array, Array], LayerState]:
     def step(carry: tuple[LayerState, Entries], _: None) -> tuple[tuple[LayerState, Entries], tuple[Array, Array]]:
-        state, entries, draft = _draft_step(head, *carry, settings, noise=noise)
+        state, entries, draft = _draft_step(head, *carry, settings)
         return (state, entries), draft
 
     with jax.named_scope("draft_chain"):
@@ -63,11 +63,11 @@ def _draft_chain(
         (state, _), (tokens, probabilities) = lax.scan(
             step, (state, entries), length=steps, unroll=head.implementation == "cuda"
         )
-    return state, (tokens.T, probabilities.T)
+    return (tokens.T, probabilities.T), state
 
 
-def _draft_once(head: DraftHead, state: LayerState, entries: Entries, settings: Settings, *, noise: bool) -> Any:
-    state, following, draft = _draft_step(head, state, entries, settings, noise=noise)
+def _draft_once(head: DraftHead, state: LayerState, entries: Entries, settings: Settings) -> Any:
+    state, following, draft = _draft_step(head, state, entries, settings)
     return state, following, Parcel.of((*draft, entries.count))
 
 
@@ -76,14 +76,14 @@ class Drafter:
 
     def __init__(self, head: DraftHead, device: Any, shape: StateShape) -> None:
         self.head, self.device, self.shape = head, device, shape
-        self._chain = bind(_draft_chain, head, donate=(1,), static=("noise", "steps"))
-        self._once = bind(_draft_once, head, donate=(1,), static=("noise",))
+        self._once = bind(_draft_once, head, donate=(1,))
         self._fill = bind(_draft_fill, head, donate=(1,), static=("chunk",))
         self._logits = bind(_draft_logits, head, donate=(1,), static=("chunk",))
         self.fill_steps = 0
         self.reset()
 
     def reset(self) -> None:
+        self._chain = Recycling(_draft_chain, self.device, self.head, donate=(2,), static=("steps",))
         self.states = [zeros_on(self.device, lambda: self.head.layer.empty_state(self.shape))]
 
     def fill(self, entries: Entries, *, chunk: bool) -> None:
@@ -102,13 +102,13 @@ class Drafter:
         self.states[0], logits = self._logits(self.states[0], entries, chunk=chunk)
         return logits
 
-    def chain(self, entries: Entries, settings: Settings, noise: bool, steps: int) -> tuple[Array, Array]:
+    def chain(self, entries: Entries, settings: Settings, steps: int) -> tuple[Array, Array]:
         """Drafts and their probabilities, [slots, steps], with no wait."""
-        self.states[0], drafts = self._chain(self.states[0], entries, settings, noise=noise, steps=steps)
+        drafts, self.states[0] = self._chain(entries, self.states[0], settings, steps=steps)
         return drafts
 
     def chain_by_step(
-        self, entries: Entries, settings: Settings, noise: bool, steps: int, min_p: float
+        self, entries: Entries, settings: Settings, steps: int, min_p: float
     ) -> tuple[tuple[np.ndarray, np.ndarray], int]:
         """The baseline: wait for each draft, and stop once no slot is sure. Also returns the number of waits."""
         tokens, probabilities = (
@@ -116,7 +116,7 @@ class Drafter:
             np.full((self.shape.slots, steps), -1, np.float32),
         )
         for step in range(steps):
-            self.states[0], entries, parcel = self._once(self.states[0], entries, settings, noise=noise)
+            self.states[0], entries, parcel = self._once(self.states[0], entries, settings)
             tokens[:, step], probabilities[:, step], count = parcel.open()
             if not (probabilities[count > 0, : step + 1] >= min_p).all(1).any():
                 break

@@ -19,7 +19,7 @@ from pallas_kernels.rows import TILE, Rows
 from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.decoding import window
 from strata_jax.decoding.drafter import Drafter, Entries
-from strata_jax.decoding.programs import Parcel, program, zeros_on
+from strata_jax.decoding.programs import Parcel, Recycling, program, zeros_on
 from strata_jax.decoding.sampling import Needs, Settings
 from strata_jax.decoding.stage import Stage, Verdict
 from strata_jax.decoding.window import MOST_DRAFTS, Outcome, Progress, Proposal
@@ -55,10 +55,14 @@ class Round(NamedTuple):
     draft_seconds: float
 
 
-def _commit(progress: Progress, settings: Settings, rows: Rows, verdict: Verdict, allowed: Any, **options: Any) -> Any:
+def _open_window(lanes: Array, progress: Progress, **options: int) -> Any:
+    return (window.open_window(progress, lanes, **options),)
+
+
+def _commit(rows: Rows, progress: Progress, settings: Settings, verdict: Verdict, allowed: Any, **options: Any) -> Any:
     with jax.named_scope("commit"):
         progress, outcome, picks = window.accept(progress, settings, rows, *verdict[1:], allowed, **options)
-        return progress, outcome, (picks, rows.first, outcome.kept, rows.start)
+        return (outcome, (picks, rows.first, outcome.kept, rows.start)), progress
 
 
 def _conclude(
@@ -75,8 +79,6 @@ def _begin(progress: Progress, slot: Array, values: Progress) -> Progress:
     return jax.tree.map(lambda whole, one: whole.at[slot].set(one), progress, values)
 
 
-_open_window = program(window.open_window, static=("size", "lookback"))
-_commit_program = program(_commit, donate=(0,), static=("needs", "end_tokens"))
 _conclude_program = program(_conclude, donate=(0,), static=("drafting",))
 _begin_program = program(_begin, donate=(0,))
 _with_drafts = program(window.with_drafts, donate=(0,))
@@ -109,9 +111,11 @@ class Pipeline:
         self._lookback = config.ngram.size if config.ngram else 1
         self._settings = [Settings()] * self.shape.slots
         self._last_lanes: tuple[Any, Any] = (None, None)
-        self._reset_progress()
+        self._reset()
 
-    def _reset_progress(self) -> None:
+    def _reset(self) -> None:
+        self._open_window = Recycling(_open_window, self.device, static=("size", "lookback"))
+        self._commit = Recycling(_commit, self.device, donate=(1,), static=("needs", "end_tokens"))
         slots, capacity, _ = self.shape
         shapes = [(slots, capacity), *[slots] * (len(Progress._fields) - 1)]
         self.progress = zeros_on(self.device, lambda: Progress(*(jnp.zeros(shape, jnp.int32) for shape in shapes)))
@@ -124,7 +128,7 @@ class Pipeline:
                 jax.block_until_ready(held)
                 return False
         del held
-        self._reset_progress()
+        self._reset()
         for holder in self.holders:
             holder.reset()
         return True
@@ -199,10 +203,13 @@ class Pipeline:
             jax.block_until_ready(self.drafter.states)
 
     def _verify(self, carried: Any, device: Any, with_picks: bool) -> tuple[Verdict, list[Array]]:
-        picked = []
+        picked: list[Array] = []
         for stage in self.stages:
             with TraceAnnotation("verify"):
-                carried, picks = stage.verify(_hand_off(carried, device, stage.device), with_picks)
+                if device != stage.device:
+                    with TraceAnnotation("hand_off"):
+                        carried = stage.land(carried)
+                carried, picks = stage.verify(carried, with_picks)
             picked, device = picked + _hand_off(picks, stage.device, self.device), stage.device
         return carried, picked
 
@@ -212,16 +219,13 @@ class Pipeline:
             self._last_lanes = dict(lanes), jax.device_put(table, self.device)
         return self._last_lanes[1]
 
-    def _draft(self, entries: Entries, noise: bool) -> tuple[Any, int]:
+    def _draft(self, entries: Entries) -> tuple[Any, int]:
         assert self.drafter is not None
-        settings, (steps, min_p) = (
-            self._placed_settings[self.drafter.device],
-            (self.drafting.steps, self.drafting.min_p),
-        )
+        settings, steps = self._placed_settings[self.drafter.device], self.drafting.steps
         with TraceAnnotation("draft_chain"):
             if not self.drafting.chain_batch:
-                return self.drafter.chain_by_step(entries, settings, noise, steps, min_p)
-            drafts = self.drafter.chain(entries, settings, noise, steps)
+                return self.drafter.chain_by_step(entries, settings, steps, self.drafting.min_p)
+            drafts = self.drafter.chain(entries, settings, steps)
         return _hand_off(drafts, self.drafter.device, self.device), 0
 
     def round(
@@ -238,11 +242,12 @@ class Pipeline:
         """Queue one round of `size` rows. Unless it is to `draft`, the head only keeps up. `timed` waits around it."""
         assert size % TILE == 0
         settings = self._placed_settings[self.device]
-        tokens, rows = _open_window(self.progress, self._placed(lanes), size=size, lookback=self._lookback)
-        verdict, picked = self._verify((tokens, rows, self._gather(recent)), self.device, needs.experts)
+        [(tokens, rows)] = self._open_window(self._placed(lanes), self.progress, size=size, lookback=self._lookback)
+        gathered = self.stages[0].land(self._gather(recent)) if self.disk_table else None
+        verdict, picked = self._verify((tokens, rows, gathered), self.device, needs.experts)
         with TraceAnnotation("commit"):
-            self.progress, outcome, accepted = _commit_program(
-                self.progress, settings, rows, verdict, allowed, needs=needs, end_tokens=self.end_tokens
+            (outcome, accepted), self.progress = self._commit(
+                rows, self.progress, settings, verdict, allowed, needs=needs, end_tokens=self.end_tokens
             )
         drafts, waits, seconds = None, 0, 0.0
         if self.drafter:
@@ -250,7 +255,7 @@ class Pipeline:
             began = time.perf_counter()
             entries = _hand_off(Entries(verdict.hidden, *accepted), self.device, self.drafter.device)
             if draft:
-                drafts, waits = self._draft(entries, needs.noise)
+                drafts, waits = self._draft(entries)
             else:
                 self.drafter.fill(entries, chunk=False)
             if timed:

@@ -21,17 +21,18 @@ COMPILER_OPTIONS = {
 }
 
 
+@functools.cache
 def program(function: Callable[..., Any], *, donate: tuple[int, ...] = (), static: tuple[str, ...] = ()) -> Any:
     return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=COMPILER_OPTIONS)
 
 
 @functools.cache
-def _over_leaves(function: Callable[..., Any], structure: Any, donate: tuple[int, ...], static: tuple[str, ...]) -> Any:
+def _over_leaves(function: Callable[..., Any], structure: Any) -> Callable[..., Any]:
     def run(leaves: list[Array], *arguments: Any, **options: Any) -> Any:
         return function(structure.unflatten(leaves), *arguments, **options)
 
     run.__name__ = function.__name__.lstrip("_")
-    return program(run, donate=donate, static=static)
+    return run
 
 
 def bind(
@@ -39,7 +40,57 @@ def bind(
 ) -> functools.partial[Any]:
     """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share it."""
     leaves, structure = jax.tree.flatten(module)
-    return functools.partial(_over_leaves(function, structure, donate, static), leaves)
+    return functools.partial(program(_over_leaves(function, structure), donate=donate, static=static), leaves)
+
+
+@functools.cache
+def _over_spent(function: Callable[..., Any], donate: tuple[int, ...], static: tuple[str, ...]) -> tuple[Any, Any]:
+    traced = jax.jit(function, static_argnames=static)
+
+    def run(spent: Any, *arguments: Any, **options: Any) -> Any:
+        return traced(*arguments, **options)
+
+    run.__name__ = function.__name__.lstrip("_")
+    donated = (0, *(number + 1 for number in donate))
+    return traced, jax.jit(
+        run, donate_argnums=donated, static_argnames=static, keep_unused=True, compiler_options=COMPILER_OPTIONS
+    )
+
+
+class Recycling:
+    """A program that writes each result over the one before, which is then gone.
+
+    XLA replays a CUDA graph as it is only while every buffer keeps its address. Otherwise it records the kernels again,
+    which takes the host several times as long as the card takes to run them.
+
+    `function([module,] inputs, *others)` returns its result and then the successors of the arguments in `donate`. The
+    result's shape must follow from the shape of `inputs` and the static options.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        device: Any,
+        module: Any = None,
+        *,
+        donate: tuple[int, ...] = (),
+        static: tuple[str, ...] = (),
+    ) -> None:
+        leaves, structure = jax.tree.flatten(module)
+        self._device, self._bound = device, [] if module is None else [leaves]
+        self._traced, self._run = _over_spent(
+            function if module is None else _over_leaves(function, structure), donate, static
+        )
+        self._spent: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, inputs: Any, *others: Any, **options: Any) -> Any:
+        key = *(leaf.shape for leaf in jax.tree.leaves(inputs)), *options.values()
+        arguments, spent = (*self._bound, inputs, *others), self._spent.pop(key, None)
+        if spent is None:
+            spent = zeros_on(self._device, lambda: self._traced(*arguments, **options)[0])
+        outputs = self._run(spent, *arguments, **options)
+        self._spent[key] = outputs[0]
+        return outputs
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from jax import Array
 
 from pallas_kernels.expert_cache import ExpertCache
 from pallas_kernels.rows import by_tile
-from strata_jax.decoding.programs import bind, zeros_on
+from strata_jax.decoding.programs import Recycling, bind, zeros_on
 from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, StateShape, Step
 from strata_jax.model.residual import Entry
 
@@ -50,7 +50,11 @@ def _verify(
             if decoder.head is None
             else _judge(decoder.head, residual)
         )
-        return output, states, cache, [jnp.asarray(each) for each in picks if each is not None and with_picks]
+        return (output, [each for each in picks if each is not None and with_picks]), states, cache
+
+
+def _copy[T](inputs: T) -> tuple[T]:
+    return (jax.tree.map(jnp.copy, inputs),)
 
 
 class Stage:
@@ -62,7 +66,6 @@ class Stage:
     ) -> None:
         self.decoder, self.device, self.shape, self._new_cache = decoder, device, shape, new_cache
         self._whole = decoder.layers[0].implementation != "reference"
-        self._verify = bind(_verify, decoder, donate=(2, 3), static=("with_picks",))
         self._embed = bind(_embed, decoder.embedding)
         self._layers = [bind(_layer, layer, donate=(2, 3)) for layer in decoder.layers]
         self._settle = bind(Entry.settle, decoder.layers[-1].ffn_entry)
@@ -70,6 +73,8 @@ class Stage:
         self.reset()
 
     def reset(self) -> None:
+        self._verify = Recycling(_verify, self.device, self.decoder, donate=(2, 3), static=("with_picks",))
+        self._land = Recycling(_copy, self.device)
         self.states: list[LayerState] = []
         self.cache: ExpertCache | None = None  # dropped first, so that there is room for the new one
         self.cache = self._new_cache() if self._new_cache else None
@@ -84,12 +89,15 @@ class Stage:
             picked += [] if picks is None else [picks]
         return (residual if residual.update is None else self._settle(residual), step), picked
 
+    def land[T](self, inputs: T) -> T:
+        """Move a window's inputs here from the host or another device. For a graph, to the same place each time."""
+        inputs = jax.device_put(inputs, self.device)
+        return self._land(inputs)[0] if self._whole else inputs
+
     def verify(self, inputs: Any, with_picks: bool) -> tuple[Any, list[Array]]:
-        """As `read`, for a window. The last stage goes on to a `Verdict`."""
+        """As `read`, for a window. The last stage goes on to a `Verdict`, which lasts until the next window."""
         if self._whole:
-            output, self.states, self.cache, picked = self._verify(
-                inputs, self.states, self.cache, with_picks=with_picks
-            )
-            return output, picked
+            result, self.states, self.cache = self._verify(inputs, self.states, self.cache, with_picks=with_picks)
+            return result
         output, picked = self.read(inputs)
         return output if self.decoder.head is None else self.judge(output[0]), picked if with_picks else []

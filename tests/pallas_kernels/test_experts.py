@@ -35,7 +35,7 @@ def test_routing_picks_the_best_and_groups_every_pick_once(experts, used, size, 
 
 @pytest.mark.parametrize("implementation", BOTH)
 @pytest.mark.parametrize(("size", "spans", "chunk"), [WINDOW, CHUNK])
-@pytest.mark.parametrize("types", [("Q2_0", "Q2_0", "Q2_0"), ("Q4_K", "Q5_0", "IQ4_NL")])
+@pytest.mark.parametrize("types", [("Q2_0", "Q2_0", "Q2_0"), ("Q4_K", "Q5_0", "IQ4_NL"), ("IQ1_M", "IQ3_S", "Q2_0")])
 def test_each_row_gets_its_experts(types, size, spans, chunk, implementation):
     rng, count, used, width, inner = np.random.default_rng(1), 7, 2, 256, 192
     shapes = [(inner, width), (inner, width), (width, inner)]

@@ -24,7 +24,7 @@ STAGES = {  # by the program that launched a kernel
     "jit_draft_chain": "draft chain",
     "jit_draft_once": "draft chain",
     "jit_draft_fill": "draft fill",
-    "jit__conclude": "propose",
+    "jit_conclude": "propose",
     "jit_layer": "read prompt",
 }
 

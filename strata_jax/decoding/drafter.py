@@ -31,7 +31,7 @@ def _draft_logits(head: DraftHead, state: LayerState, entries: Entries, *, chunk
     return state, logits
 
 
-def _draft_fill(head: DraftHead, state: LayerState, entries: Entries, *, chunk: bool) -> LayerState:
+def draft_fill(head: DraftHead, state: LayerState, entries: Entries, *, chunk: bool) -> LayerState:
     with jax.named_scope("draft_fill"):
         return _draft_logits(head, state, entries, chunk=chunk)[0]
 
@@ -51,7 +51,7 @@ def _draft_step(
     return state, following, (token, probability)
 
 
-def _draft_chain(
+def draft_chain(
     head: DraftHead, entries: Entries, state: LayerState, settings: Settings, *, steps: int
 ) -> tuple[tuple[Array, Array], LayerState]:
     def step(carry: tuple[LayerState, Entries], _: None) -> tuple[tuple[LayerState, Entries], tuple[Array, Array]]:
@@ -59,7 +59,7 @@ def _draft_chain(
         return (state, entries), draft
 
     with jax.named_scope("draft_chain"):
-        # Unrolled on a GPU, where XLA would drive a loop from the host instead of capturing it in one graph.
+        # Unrolled on a GPU, where a straight run of kernels has no loop condition to wait for.
         (state, _), (tokens, probabilities) = lax.scan(
             step, (state, entries), length=steps, unroll=head.implementation == "cuda"
         )
@@ -77,13 +77,13 @@ class Drafter:
     def __init__(self, head: DraftHead, device: Any, shape: StateShape) -> None:
         self.head, self.device, self.shape = head, device, shape
         self._once = bind(_draft_once, head, donate=(1,))
-        self._fill = bind(_draft_fill, head, donate=(1,), static=("chunk",))
+        self._fill = bind(draft_fill, head, donate=(1,), static=("chunk",))
         self._logits = bind(_draft_logits, head, donate=(1,), static=("chunk",))
         self.fill_steps = 0
         self.reset()
 
     def reset(self) -> None:
-        self._chain = Recycling(_draft_chain, self.device, self.head, donate=(2,), static=("steps",))
+        self._chain = Recycling(draft_chain, self.device, self.head, donate=(2,), static=("steps",))
         self.states = [zeros_on(self.device, lambda: self.head.layer.empty_state(self.shape))]
 
     def fill(self, entries: Entries, *, chunk: bool) -> None:
@@ -117,7 +117,7 @@ class Drafter:
         )
         for step in range(steps):
             self.states[0], entries, parcel = self._once(self.states[0], entries, settings)
-            tokens[:, step], probabilities[:, step], count = parcel.open()
+            [(tokens[:, step], probabilities[:, step], count)] = parcel.open()
             if not (probabilities[count > 0, : step + 1] >= min_p).all(1).any():
                 break
         return (tokens, probabilities), step + 1

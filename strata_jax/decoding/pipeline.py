@@ -1,12 +1,8 @@
-"""The stages and the drafter as one machine: it reads prompt chunks and runs rounds, and waits for nothing.
-
-open window -> verify, stage by stage -> accept -> catch up and draft -> propose -> one report for the host
-"""
+"""The stages and the drafter as one machine: it queues prompt chunks and rounds, and waits for nothing."""
 
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -17,31 +13,15 @@ from jax.profiler import TraceAnnotation
 
 from pallas_kernels.rows import TILE, Rows
 from strata_jax.checkpoint import ModelConfig, Tensor
-from strata_jax.decoding import window
+from strata_jax.decoding import rounds, window
 from strata_jax.decoding.drafter import Drafter, Entries
-from strata_jax.decoding.programs import Parcel, Recycling, program, zeros_on
+from strata_jax.decoding.programs import Parcel, Recycling, bind, program, zeros_on
+from strata_jax.decoding.rounds import LONGEST_BURST, Drafting
 from strata_jax.decoding.sampling import Needs, Settings
 from strata_jax.decoding.stage import Stage, Verdict
-from strata_jax.decoding.window import MOST_DRAFTS, Outcome, Progress, Proposal
+from strata_jax.decoding.window import MOST_DRAFTS, Progress, Proposal
 from strata_jax.model import Residual
 from strata_jax.model.ngram import table_rows
-
-
-@dataclass(frozen=True)
-class Drafting:
-    steps: int  # of the draft head, each round
-    min_p: float
-    suffix: int
-    chain_batch: bool  # one scan, or a wait per step
-    fill_batch: bool  # a chunk's K/V in one pass, or window by window
-    fill_overlaps: bool
-
-
-class Report(NamedTuple):
-    outcome: Outcome
-    proposal: Proposal  # for the next round
-    traffic: list[Any]  # per stage with a cache, int32[layers, 2]: hits and misses so far
-    experts: list[Any]  # per layer, int32[rows, used], if asked for
 
 
 class Lane(NamedTuple):
@@ -49,37 +29,17 @@ class Lane(NamedTuple):
     width: int
 
 
-class Round(NamedTuple):
-    report: Parcel
-    waits: int  # before the report's
+class Queued(NamedTuple):
+    reports: Parcel
+    waits: int  # before the one for the reports
     draft_seconds: float
-
-
-def _open_window(lanes: Array, progress: Progress, **options: int) -> Any:
-    return (window.open_window(progress, lanes, **options),)
-
-
-def _commit(rows: Rows, progress: Progress, settings: Settings, verdict: Verdict, allowed: Any, **options: Any) -> Any:
-    with jax.named_scope("commit"):
-        progress, outcome, picks = window.accept(progress, settings, rows, *verdict[1:], allowed, **options)
-        return (outcome, (picks, rows.first, outcome.kept, rows.start)), progress
-
-
-def _conclude(
-    progress: Progress, settings: Settings, outcome: Outcome, drafts: Any, extras: Any, *, drafting: Drafting
-) -> Any:
-    with jax.named_scope("propose"):
-        proposal = window.propose(progress, drafts, drafting.min_p, drafting.suffix)
-        if drafts is not None or drafting.suffix:
-            progress = window.with_drafts(progress, proposal, (outcome.kept > 0) & ~settings.own_drafts)
-        return progress, Parcel.of(Report(outcome, proposal, *extras))
 
 
 def _begin(progress: Progress, slot: Array, values: Progress) -> Progress:
     return jax.tree.map(lambda whole, one: whole.at[slot].set(one), progress, values)
 
 
-_conclude_program = program(_conclude, donate=(0,), static=("drafting",))
+_conclude_program = program(rounds.conclude, donate=(0,), static=("drafting",))
 _begin_program = program(_begin, donate=(0,))
 _with_drafts = program(window.with_drafts, donate=(0,))
 _rows_of = program(Rows.of, static=("size", "chunk"))
@@ -111,11 +71,17 @@ class Pipeline:
         self._lookback = config.ngram.size if config.ngram else 1
         self._settings = [Settings()] * self.shape.slots
         self._last_lanes: tuple[Any, Any] = (None, None)
+        on_one_device = all(holder.device == self.device for holder in self.holders)
+        self.can_burst = (
+            len(stages) == 1 and stages[0].whole and on_one_device and disk_table is None and drafting.chain_batch
+        )
+        self._burst = bind(rounds.burst, (stages[0].decoder, drafter and drafter.head), donate=(1,), static=("recipe",))
+        self._counts = jax.device_put(list(np.arange(LONGEST_BURST + 1, dtype=np.int32)), self.device)
         self._reset()
 
     def _reset(self) -> None:
-        self._open_window = Recycling(_open_window, self.device, static=("size", "lookback"))
-        self._commit = Recycling(_commit, self.device, donate=(1,), static=("needs", "end_tokens"))
+        self._open_window = Recycling(rounds.open_window, self.device, static=("size", "lookback"))
+        self._commit = Recycling(rounds.commit, self.device, donate=(1,), static=("needs", "end_tokens"))
         slots, capacity, _ = self.shape
         shapes = [(slots, capacity), *[slots] * (len(Progress._fields) - 1)]
         self.progress = zeros_on(self.device, lambda: Progress(*(jnp.zeros(shape, jnp.int32) for shape in shapes)))
@@ -238,7 +204,7 @@ class Pipeline:
         timed: bool = False,
         recent: np.ndarray | None = None,
         allowed: np.ndarray | None = None,
-    ) -> Round:
+    ) -> Queued:
         """Queue one round of `size` rows. Unless it is to `draft`, the head only keeps up. `timed` waits around it."""
         assert size % TILE == 0
         settings = self._placed_settings[self.device]
@@ -268,4 +234,20 @@ class Pipeline:
             self.progress, settings, outcome, drafts, (traffic, picked), drafting=self.drafting
         )
         report.words.copy_to_host_async()
-        return Round(report, waits, seconds)
+        return Queued(report, waits, seconds)
+
+    def burst(self, lanes: Mapping[int, Lane], size: int, needs: Needs, *, draft: bool, count: int) -> Queued:
+        """Queue up to `count` rounds as one program, if `can_burst`."""
+        [stage], drafter = self.stages, self.drafter
+        needs = needs._replace(noise=True)  # it costs little, and each recipe is a long compilation
+        recipe = rounds.Recipe(size, self._lookback, needs, self.end_tokens, self.drafting, draft or not drafter)
+        state = rounds.State(self.progress, stage.states, stage.cache, drafter.states[0] if drafter else None)
+        with TraceAnnotation("burst"):
+            state, reports = self._burst(
+                state, self._placed(lanes), self._placed_settings[self.device], self._counts[count], recipe=recipe
+            )
+        self.progress, stage.states, stage.cache, own = state
+        if drafter:
+            drafter.states[0] = own
+        reports.words.copy_to_host_async()
+        return Queued(reports, 0, 0.0)

@@ -16,6 +16,8 @@ COMPILER_OPTIONS = {
     "xla_allow_excess_precision": False,
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
+    # Loops go into CUDA graphs too; otherwise the host would drive them.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
     # A trace shows what really runs.
     "xla_enable_command_buffers_during_profiling": True,
 }
@@ -108,9 +110,9 @@ def zeros_on[T](device: Any, build: Callable[[], T]) -> T:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Parcel:
-    """A pytree of 32-bit arrays as one array, since each read from a device has a fixed price."""
+    """Pytrees of 32-bit arrays as one array, since each read from a device has a fixed price."""
 
-    words: Array
+    words: Array  # int32[words], or [trees, words]
     structure: Any = field(metadata={"static": True})
     kinds: tuple[tuple[tuple[int, ...], np.dtype], ...] = field(metadata={"static": True})
 
@@ -120,9 +122,14 @@ class Parcel:
         words = jnp.concatenate([lax.bitcast_convert_type(leaf, jnp.int32).reshape(-1) for leaf in leaves])
         return cls(words, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
-    def open(self) -> Any:
-        """Wait for the device, and return the tree in NumPy."""
-        parts = np.split(jax.device_get(self.words), np.cumsum([math.prod(shape) for shape, _ in self.kinds])[:-1])
-        return self.structure.unflatten(
-            part.view(dtype).reshape(shape) for part, (shape, dtype) in zip(parts, self.kinds, strict=True)
-        )
+    def open(self) -> list[Any]:
+        """Wait for the device, and return the trees in NumPy. A row of zeros stands for none."""
+        edges = np.cumsum([math.prod(shape) for shape, _ in self.kinds])[:-1]
+        return [
+            self.structure.unflatten(
+                part.view(dtype).reshape(shape)
+                for part, (shape, dtype) in zip(np.split(row, edges), self.kinds, strict=True)
+            )
+            for row in np.atleast_2d(jax.device_get(self.words))
+            if row.any()
+        ]

@@ -39,7 +39,7 @@ def _judge(head: Head, residual: Residual, *, with_logits: bool = True) -> Verdi
         )
 
 
-def _verify(
+def verify(
     decoder: Decoder, inputs: Any, states: list[LayerState], cache: ExpertCache | None, *, with_picks: bool
 ) -> Any:
     with jax.named_scope("verify"):
@@ -65,7 +65,7 @@ class Stage:
         self, decoder: Decoder, device: Any, shape: StateShape, new_cache: Callable[[], ExpertCache] | None
     ) -> None:
         self.decoder, self.device, self.shape, self._new_cache = decoder, device, shape, new_cache
-        self._whole = decoder.layers[0].implementation != "reference"
+        self.whole = decoder.layers[0].implementation != "reference"
         self._embed = bind(_embed, decoder.embedding)
         self._layers = [bind(_layer, layer, donate=(2, 3)) for layer in decoder.layers]
         self._settle = bind(Entry.settle, decoder.layers[-1].ffn_entry)
@@ -73,7 +73,7 @@ class Stage:
         self.reset()
 
     def reset(self) -> None:
-        self._verify = Recycling(_verify, self.device, self.decoder, donate=(2, 3), static=("with_picks",))
+        self._verify = Recycling(verify, self.device, self.decoder, donate=(2, 3), static=("with_picks",))
         self._land = Recycling(_copy, self.device)
         self.states: list[LayerState] = []
         self.cache: ExpertCache | None = None  # dropped first, so that there is room for the new one
@@ -92,11 +92,11 @@ class Stage:
     def land[T](self, inputs: T) -> T:
         """Move a window's inputs here from the host or another device. For a graph, to the same place each time."""
         inputs = jax.device_put(inputs, self.device)
-        return self._land(inputs)[0] if self._whole else inputs
+        return self._land(inputs)[0] if self.whole else inputs
 
     def verify(self, inputs: Any, with_picks: bool) -> tuple[Any, list[Array]]:
         """As `read`, for a window. The last stage goes on to a `Verdict`, which lasts until the next window."""
-        if self._whole:
+        if self.whole:
             result, self.states, self.cache = self._verify(inputs, self.states, self.cache, with_picks=with_picks)
             return result
         output, picked = self.read(inputs)

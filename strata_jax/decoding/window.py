@@ -44,11 +44,15 @@ class Proposal(NamedTuple):
     count: Any  # int32[slots]
 
 
-def open_window(progress: Progress, lanes: Array, *, size: int, lookback: int) -> tuple[Array, Rows]:
-    """`lanes` is int32[2, slots]: each slot's first row and most rows. Returns what `Embedding` takes."""
-    first, width = lanes
+def row_counts(progress: Progress, lanes: Array) -> Array:
+    """Of each slot's next window. `lanes` is int32[2, slots]: each slot's first row and most rows."""
     unread = jnp.minimum(progress.length + progress.drafts, progress.limit - 1) - progress.position
-    rows = Rows.of(size, first, jnp.clip(unread, 0, width), progress.position, progress.settled)
+    return jnp.clip(unread, 0, lanes[1])
+
+
+def open_window(progress: Progress, lanes: Array, *, size: int, lookback: int) -> tuple[Array, Rows]:
+    """Returns what `Embedding` takes."""
+    rows = Rows.of(size, lanes[0], row_counts(progress, lanes), progress.position, progress.settled)
     places = rows.position[:, None] - jnp.arange(lookback)
     return jnp.where(places >= 0, progress.tokens[rows.slot[:, None], places], -1), rows
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from strata_jax.decoding.pipeline import Lane, Report
+from strata_jax.decoding.pipeline import Lane
+from strata_jax.decoding.rounds import Report
 from strata_jax.decoding.sampling import Needs, Settings
 from strata_jax.engine.results import Result, RoundRecord, Token
 from strata_jax.errors import StrataError

@@ -13,7 +13,8 @@ from tqdm.auto import tqdm
 
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.decoding.drafter import Drafter
-from strata_jax.decoding.pipeline import Drafting, Pipeline
+from strata_jax.decoding.pipeline import Pipeline
+from strata_jax.decoding.rounds import Drafting
 from strata_jax.decoding.stage import Stage
 from strata_jax.errors import StrataError
 from strata_jax.model import Loader

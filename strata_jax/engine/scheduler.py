@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from pallas_kernels.rows import TILE
-from strata_jax.decoding.pipeline import Lane, Pipeline, Round
+from strata_jax.decoding.pipeline import Lane, Pipeline, Queued
+from strata_jax.decoding.rounds import LONGEST_BURST, Report
 from strata_jax.decoding.sampling import Needs
 from strata_jax.engine.conversations import Conversations
 from strata_jax.engine.job import Generation, Job
@@ -24,6 +25,7 @@ from strata_jax.placement.plan import Plan
 logger = logging.getLogger(__name__)
 
 _ROUNDS_PER_CHUNK = 8  # that the other slots get between two chunks of a long prompt
+_BURST_SECONDS = 0.03  # of rounds between two looks by the host, where a round takes less
 _SUFFIX_ROWS = 2  # by which suffix drafts widen a lone request's window
 
 
@@ -36,7 +38,8 @@ def out_of_memory(error: BaseException) -> StrataError | None:
 
 class _InFlight(NamedTuple):
     members: list[tuple[Generation, Lane]]
-    round: Round
+    queued: Queued
+    rounds: int  # at most
 
 
 class Scheduler:
@@ -53,7 +56,7 @@ class Scheduler:
         )
         self.traffic = np.zeros(3, np.int64)  # of the expert caches so far: hits, misses and bytes
         self._in_flight: collections.deque[_InFlight] = collections.deque()
-        self._pause = 0
+        self._pause, self._burst_length, self._collected = 0, 1, 0.0
         self._turn = threading.Condition()
         self._stepping: int | None = None  # the thread
         cached = [layer for stage in pipeline.stages if stage.cache for layer in stage.decoder.layers]
@@ -99,7 +102,8 @@ class Scheduler:
                 self._read(nearest)
         # A round gives at least one token, so a job that is about to reach its limit needs no other.
         due = [job for job in decoding if not job.done and len(job.tokens) + job.rounds_in_flight < job.limit]
-        launches = self._launch_all([job for job in due if not (job.needs_host and job.rounds_in_flight)])
+        ready = [job for job in due if not (job.needs_host and job.rounds_in_flight)]
+        launches = self._launch_all(ready, 1 if reading else self._burst_length)
         ahead = launches if self.looks_ahead and not any(job.needs_host for job in due) else 0
         while len(self._in_flight) > ahead:
             self._collect(self._in_flight.popleft())
@@ -126,7 +130,7 @@ class Scheduler:
             elif isinstance(job, Generation):
                 job.reading = None
                 self.pipeline.begin(job.slot, job.tokens, job.position, job.settled, job.limit, job.settings)
-                self._launch([(job, Lane(0, TILE))], draft=self._drafts_on(len(self.active)))
+                self._launch([(job, Lane(0, TILE))], self._drafts_on(len(self.active)), 1)
             else:
                 self._finish(job)
 
@@ -141,7 +145,7 @@ class Scheduler:
             return 1
         return min(TILE, spec + _SUFFIX_ROWS) if self._options.suffix_draft and together == 1 else spec
 
-    def _launch_all(self, jobs: Sequence[Generation]) -> int:
+    def _launch_all(self, jobs: Sequence[Generation], rounds: int) -> int:
         """Pack the jobs' windows into as few launches as hold them."""
         launches: list[list[tuple[Generation, Lane]]] = []
         for job in jobs:
@@ -156,7 +160,7 @@ class Scheduler:
                 used = 0
             launches[-1].append((job, Lane(used, width)))
         for members in launches:
-            self._launch(members, draft=self._drafts_on(len(jobs)))
+            self._launch(members, self._drafts_on(len(jobs)), rounds)
         return len(launches)
 
     def _allowed(self, jobs: Sequence[Generation]) -> np.ndarray | None:
@@ -169,32 +173,35 @@ class Scheduler:
                     allowed[job.slot] = job.grammar.allowed()
         return allowed
 
-    def _launch(self, members: list[tuple[Generation, Lane]], draft: bool) -> None:
+    def _recent(self, members: list[tuple[Generation, Lane]], size: int) -> np.ndarray:
+        """The window's tokens as the host knows them, for an n-gram table on disk."""
+        recent = self.pipeline.recent([], 0, size)
+        for job, (first, width) in members:
+            since = max(0, job.position - recent.shape[1])
+            known = job.tokens[since:] + job.drafts
+            recent[first : first + width] = self.pipeline.recent(known, job.position - since, width)
+        return recent
+
+    def _launch(self, members: list[tuple[Generation, Lane]], draft: bool, rounds: int) -> None:
+        """Queue one round, or a burst of up to `rounds` where the host has no part in them."""
         pipeline, jobs = self.pipeline, [job for job, _ in members]
         size = TILE if sum(members[-1][1]) <= TILE else self._plan.window_rows
+        lanes = {job.slot: lane for job, lane in members}
+        needs = Needs(*map(any, zip(*(job.needs for job in jobs), strict=True)))
+        timed = any(job.options.time_drafts for job in jobs)
         with self._failing(jobs):
-            if own := {job.slot: job.drafts for job in jobs if job.options.drafter}:
-                pipeline.set_drafts(own)
-            recent = None
-            if pipeline.disk_table:
-                recent = pipeline.recent([], 0, size)
-                for job, (first, width) in members:
-                    since = max(0, job.position - recent.shape[1])
-                    recent[first : first + width] = pipeline.recent(
-                        job.tokens[since:] + job.drafts, job.position - since, width
-                    )
-            queued = pipeline.round(
-                {job.slot: lane for job, lane in members},
-                size,
-                Needs(*map(any, zip(*(job.needs for job in jobs), strict=True))),
-                draft=draft and not all(job.needs_host for job in jobs),
-                timed=any(job.options.time_drafts for job in jobs),
-                recent=recent,
-                allowed=self._allowed(jobs),
-            )
+            if pipeline.can_burst and not timed and not any(job.needs_host for job in jobs):
+                rounds = 1 if needs.experts else rounds  # a record has each round's own time
+                queued = pipeline.burst(lanes, size, needs, draft=draft, count=rounds)
+            else:
+                if own := {job.slot: job.drafts for job in jobs if job.options.drafter}:
+                    pipeline.set_drafts(own)
+                rounds, draft = 1, draft and not all(job.needs_host for job in jobs)
+                recent, allowed = self._recent(members, size) if pipeline.disk_table else None, self._allowed(jobs)
+                queued = pipeline.round(lanes, size, needs, draft=draft, timed=timed, recent=recent, allowed=allowed)
             for job in jobs:
-                job.rounds_in_flight += 1
-            self._in_flight.append(_InFlight(members, queued))
+                job.rounds_in_flight += rounds
+            self._in_flight.append(_InFlight(members, queued, rounds))
 
     def _count_traffic(self, counters: list[np.ndarray]) -> list[int]:
         if not counters:
@@ -206,28 +213,40 @@ class Scheduler:
         return change
 
     def _collect(self, flight: _InFlight) -> None:
-        """The round's one wait."""
-        with self._failing([job for job, _ in flight.members]):
-            report = flight.round.report.open()
-            hits, misses, moved = self._count_traffic(report.traffic)
-            for job, lane in flight.members:
-                job.rounds_in_flight -= 1
-                if job.done:
-                    continue
-                result = job.result
-                result.rounds += 1
-                result.host_waits += 1 + flight.round.waits
-                result.draft_seconds += flight.round.draft_seconds
-                result.expert_hits += hits
-                result.expert_misses += misses
-                result.expert_bytes_moved += moved
-                with self._failing([job], on_device=False):
-                    job.absorb(report, lane)
-                if result.finish_reason and not job.done:
-                    # Only the host sees a stop string, so a round queued meanwhile has moved the state past it.
-                    if not (job.rounds_in_flight and job.text_stopped):
-                        self.conversations.checkpoint(job.slot, job.tokens, job.position, job.settled)
-                    self._finish(job)
+        """The one wait of a round or a burst."""
+        jobs = [job for job, _ in flight.members]
+        with self._failing(jobs):
+            reports = flight.queued.reports.open()
+            before, self._collected = self._collected, time.perf_counter()
+            if reports:
+                fitting = len(reports) * _BURST_SECONDS / (self._collected - before)
+                self._burst_length = max(1, min(LONGEST_BURST, round(fitting)))
+            for job in jobs:
+                job.rounds_in_flight -= flight.rounds - len(reports)
+                if not job.done:
+                    job.result.host_waits += 1 + flight.queued.waits
+                    job.result.draft_seconds += flight.queued.draft_seconds
+            for report in reports:
+                self._absorb(report, flight.members)
+
+    def _absorb(self, report: Report, members: list[tuple[Generation, Lane]]) -> None:
+        hits, misses, moved = self._count_traffic(report.traffic)
+        for job, lane in members:
+            job.rounds_in_flight -= 1
+            if job.done:
+                continue
+            result = job.result
+            result.rounds += 1
+            result.expert_hits += hits
+            result.expert_misses += misses
+            result.expert_bytes_moved += moved
+            with self._failing([job], on_device=False):
+                job.absorb(report, lane)
+            if result.finish_reason and not job.done:
+                # Only the host sees a stop string, so a round queued meanwhile has moved the state past it.
+                if not (job.rounds_in_flight and job.text_stopped):
+                    self.conversations.checkpoint(job.slot, job.tokens, job.position, job.settled)
+                self._finish(job)
 
     def _finish(self, job: Job, error: BaseException | None = None) -> None:
         if job.done:

@@ -12,7 +12,6 @@ from jax.extend.core import jaxprs_in_params
 from strata_jax import Engine
 from strata_jax.engine.reading import bucket
 from tests.engine.support import GOLDEN, SAMPLED, load, random_ids
-from tests.pallas_kernels.support import KERNEL
 
 
 @contextlib.contextmanager
@@ -80,23 +79,6 @@ def test_the_draft_chain_is_one_scan_over_the_whole_head(engine):
 
     assert count(scan.params["jaxpr"], "dot_general") == count(traced, "dot_general") > 0
     assert count(traced, "callback") == 0
-
-
-def test_no_buffer_of_a_window_moves_between_rounds(tiny_model):
-    """A buffer that moved would make XLA record the CUDA graph again."""
-    model = tiny_model("tiny-qwen35moe", layers=1, experts=4, used=2, vocab=320)
-    with Engine.load(model, kernels="auto" if KERNEL == "cuda" else KERNEL, max_context=64, spec=1) as engine:
-        verify, places = engine._scheduler.pipeline.stages[0]._verify, []
-
-        def noted(*arguments, run=verify._run, **options):
-            before = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(arguments)]
-            outputs = jax.block_until_ready(run(*arguments, **options))
-            places.append((before, [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(outputs)]))
-            return outputs
-
-        with mock.patch.object(verify, "_run", noted):
-            engine.generate([1, 2, 3], max_new_tokens=4, ignore_eos=True)
-    assert places[1:] == [places[0]] * 3
 
 
 @contextlib.contextmanager

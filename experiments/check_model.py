@@ -105,7 +105,7 @@ def check_model(
         for name, own, other in zip(samples, tokens, peer.tokens, strict=True)
     ]
     logit_rows = [[label, *each.cells(), _logit_verdict(each)] for label, each in found.items()]
-    passed = all(row[-1] == "PASS" for row in (*token_rows, *logit_rows))
+    passed = all(row[-1] == "PASS" for rows in (token_rows, logit_rows) for row in rows)
     runner.publish(
         out,
         f"# Model check: {'PASS' if passed else 'FAIL'}",

@@ -197,7 +197,7 @@ def _multiply(job: Product, out: simt.Buffer, partial: simt.Buffer, across: Any,
                     simt.store_floats(out, part, row, number * TILE_ROWS + 2 * g, values=values[j::2], mask=mask)
 
 
-def _share_tables(job: Product, copies: Sequence[simt.Buffer | None], threads: int) -> Product:
+def _share_tables(job: Product, copies: Sequence[Any], threads: int) -> Product:
     """Copy the codebooks into shared memory, where scattered look-ups are quicker than in the L1 cache."""
     for table, copy in zip(job.tables, copies, strict=True):
         for first in range(0, math.prod(copy.shape), 16 * threads) if copy else ():

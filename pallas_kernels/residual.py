@@ -60,7 +60,7 @@ def _add_and_normalize(memory: SimpleNamespace, threads: int, eps: float, scale:
 
     values, gains, update = vector(memory.residual, row, stream), vector(memory.weight, stream), memory.update
     if update is not None:
-        terms = []
+        terms: list[tuple[Any, list[Array]]] = []
         for j in range(0 if update.routed is None else update.routed.shape[1]):
             terms.append((simt.load_one(update.weights, row, j), vector(update.routed, row, j)))
         if update.dense is not None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,8 @@ _LOWEST = -(2**31)
 class Groups(NamedTuple):
     """Pick j of row r is pair `r * used + j`. A group is some pairs with one expert. Both are padded with -1."""
 
-    expert: Array  # int32[lists, groups]
-    pairs: Array  # int32[lists, groups, rows of a group]
+    expert: Any  # int32[lists, groups]
+    pairs: Any  # int32[lists, groups, rows of a group]
 
 
 class Routing(NamedTuple):

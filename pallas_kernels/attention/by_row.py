@@ -93,7 +93,7 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
         return start + _RUN * shares, side ^ 1, absorb(running, scores, transposed, dtype)
 
     @simt.when(share * _RUN < count)
-    def _() -> None:
+    def _has_keys() -> None:
         first = (jnp.int32(share * _RUN), jnp.int32(0), Running.empty(64))
         *_, running = lax.while_loop(lambda carry: carry[0] < count, one_run, first)
         for i, (head, real) in enumerate(own_heads):
@@ -114,7 +114,7 @@ def _merge(memory: SimpleNamespace, budget: int | None) -> None:
     count, words = _key_count(simt.load_one(memory.length, row), budget), dim // simt.WARP
 
     @simt.when(count > 0)
-    def _() -> None:
+    def _is_live() -> None:
         used = jnp.minimum((count + _RUN - 1) >> 6, shares)
 
         def stats(share: Array) -> tuple[Array, Array]:

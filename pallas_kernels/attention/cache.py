@@ -87,10 +87,9 @@ def _store(stored: Stored, index: tuple[Any, ...], column: Array, values: list[A
     scale = simt.lane_reduce(functools.reduce(jnp.maximum, map(jnp.abs, values)), _SCALE_GROUP // 8, jnp.maximum) / 127
     # Adding 1.5 * 2^23 rounds to the nearest integer and leaves it in the low byte.
     codes = [simt.as_word(x / jnp.maximum(scale, 1e-30) + (1.5 * 2**23 + 128)) for x in values]
-    pairs = [simt.permute_bytes(*codes[i : i + 2], 0x40) for i in range(0, 8, 2)]
-    simt.store(
-        stored.data, *index, column, values=[simt.permute_bytes(*pairs[i : i + 2], 0x5410) for i in (0, 2)], mask=mask
-    )
+    pairs = [simt.permute_bytes(codes[i], codes[i + 1], 0x40) for i in range(0, 8, 2)]
+    words = [simt.permute_bytes(pairs[i], pairs[i + 1], 0x5410) for i in (0, 2)]
+    simt.store(stored.data, *index, column, values=words, mask=mask)
     simt.store(stored.scales, *index, column >> 6, values=[scale], mask=mask & (column & _SCALE_GROUP - 1 == 0))
 
 
@@ -99,13 +98,13 @@ def _append(memory: SimpleNamespace, eps: float) -> None:
     row, head, column, distinct = own_head(dim, heads + kv_heads)
 
     @simt.when(head < heads)
-    def _() -> None:
+    def _query() -> None:
         query = simt.load(memory.projected, row, head, column, words=8)
         query = shape_head(query, column, dim, memory.norms[0], memory.turns, row, eps)
         simt.store_floats(memory.queries, row, head, column, values=query, mask=distinct)
 
     @simt.when(head >= heads)
-    def _() -> None:
+    def _key_and_value() -> None:
         slot, length = simt.load_one(memory.slot, row), simt.load_one(memory.length, row)
         key, value = (simt.load(each, row, head - heads, column, words=8) for each in (memory.keys, memory.values))
         key = shape_head(key, column, dim, memory.norms[1], memory.turns, row, eps)

@@ -32,13 +32,13 @@ def _append(memory: SimpleNamespace, eps: float, chunk: bool) -> None:
     row, head, column, distinct = own_head(dim, heads + 1)
 
     @simt.when(head < heads)
-    def _() -> None:
+    def _query() -> None:
         query = simt.load(memory.projected, row, head, column, words=8)
         query = shape_head(query, column, dim, memory.norms[0], memory.turns[0], row, eps)
         simt.store_floats(memory.queries, row, head, column, values=query, mask=distinct)
 
     @simt.when(head == heads)
-    def _() -> None:
+    def _key() -> None:
         slot, length, offset = (simt.load_one(each, row) for each in memory.places)
         total: list[Any] = [0.0] * 8
         for back in reversed(range(INDEX_BLOCK)):

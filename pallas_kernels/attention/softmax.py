@@ -41,7 +41,7 @@ def absorb(running: Running, scores: list[list[Array]], values: Iterable[Iterabl
     ]
     sums = [[x * fades[i // 2] for i, x in enumerate(tile)] for tile in running.sums]
     for step, operands in enumerate(values):
-        weights = [simt.pack_halves(*own[4 * step + i :][:2], dtype) for i in (0, 2) for own in shares]
+        weights = [simt.pack_halves(own[i], own[i + 1], dtype) for i in (4 * step, 4 * step + 2) for own in shares]
         sums = [simt.mma(tile, weights, operand, dtype) for tile, operand in zip(sums, operands, strict=True)]
     return Running(peaks, totals, sums)
 

@@ -90,8 +90,10 @@ def recur(steps: Steps, state: DeltaState, rows: Rows) -> tuple[Array, DeltaStat
 
         active = end > start
         memory = jnp.where((settled > 0) | ~active, memories[slot], 0)
-        carry = lax.fori_loop(settled, jnp.where(active, end, 0), one_row, (memory, memory, read, updates))
-        return carry[2], memories.at[slot].set(carry[0] if rows.chunk else carry[1]), carry[3]
+        latest, kept, read, updates = lax.fori_loop(
+            settled, jnp.where(active, end, 0), one_row, (memory, memory, read, updates)
+        )
+        return read, memories.at[slot].set(latest if rows.chunk else kept), updates
 
     empty = jnp.zeros((len(steps.key), heads, value_dim), jnp.float32)
     read, memory, updates = lax.fori_loop(0, slots, one_slot, (empty, state.memory, state.updates))

@@ -231,7 +231,7 @@ def mask_into(word: Scalar, mask: Scalar, others: Scalar) -> Array:
 def permute_bytes(low: Scalar, high: Scalar, selector: Scalar) -> Array:
     """Byte i of the result is the byte of (low, high) that nibble i of `selector` names; from 8 up, its sign."""
 
-    def twin(_: Machine, a: np.ndarray, b: np.ndarray, nibbles: np.ndarray) -> list[np.ndarray]:
+    def twin(_: Machine, a: np.ndarray, b: np.ndarray, nibbles: np.ndarray) -> list[Any]:
         both = a.astype(np.uint64) | b.astype(np.uint64) << 32
         chosen = [both >> 8 * (nibbles >> 4 * i & 7) & 255 for i in range(4)]
         return [sum(np.where(nibbles >> 4 * i & 8, (x >> 7) * 255, x) << 8 * i for i, x in enumerate(chosen))]
@@ -262,6 +262,12 @@ def unpack_halves(word: Array) -> list[Array]:
     """The two float16 values of a word, as float32."""
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     return _instruction(text, lambda _, x: list(np.moveaxis(_split(x), -1, 0)), [word], [FLOAT] * 2)
+
+
+def repeat_half(word: Array, which: int) -> Array:
+    """One half of a word in both halves. It costs nothing: the assembler folds it into the arithmetic that uses it."""
+    text = f"{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{which}, h{which}}}; }}"
+    return _instruction(text, lambda _, x: [(x >> 16 * which & 0xFFFF) * 0x10001], [word], [WORD])[0]
 
 
 def half_sub(a: Scalar, b: Scalar) -> Array:

@@ -43,7 +43,7 @@ def launch(
     spaces: tuple[Space, ...] = ("input", "global", "global", "shared")
 
     def by_name(leaves: list[Any], structures: tuple[Any, ...]) -> SimpleNamespace:
-        remaining, named = iter(leaves), {}
+        remaining, named = iter(leaves), dict[str, Any]()
         for tree in structures:
             named |= tree.unflatten([next(remaining) for _ in range(tree.num_leaves)])
         return SimpleNamespace(**named)
@@ -84,7 +84,7 @@ def _interpret(
     threads: int,
     inputs: list[jax.Array],
     state: list[jax.Array],
-    outputs: list[jax.ShapeDtypeStruct],
+    outputs: list[Any],
 ) -> list[jax.Array]:
     token = interpreting.set(True)
     try:

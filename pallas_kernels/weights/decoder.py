@@ -135,7 +135,9 @@ class Tile:
         indices = word, word ^ np.uint32(0x88888888)
         found = []
         for shift in (0, 16):
-            first, second = (simt.permute_bytes(*table[2 * i :][:2], _moved(indices[i], -shift)) for i in range(2))
+            first, second = (
+                simt.permute_bytes(table[i], table[i + 1], _moved(indices[i // 2], -shift)) for i in (0, 2)
+            )
             found.append((second - first if levels[0] < 0 else first - second) + np.uint32(0x80808080))
         return self._from_bytes(found)
 
@@ -163,9 +165,9 @@ class Tile:
         if self._kind.float_type:
             return values
         scales, offsets = self._factors(run)
-        for row, selector in enumerate((0x1010, 0x3232)):
-            scale = simt.permute_bytes(scales, 0, selector)
-            offset = None if offsets is None else simt.permute_bytes(offsets, 0, selector)
+        for row in range(2):
+            scale = simt.repeat_half(scales, row)
+            offset = None if offsets is None else simt.repeat_half(offsets, row)
             for i, value in enumerate(values[row]):
                 if "sign" in self._planes:
                     value ^= self._bits("sign", 8 * run + 4 * row + i, 15)

@@ -104,7 +104,7 @@ def _filler(shapes: tuple[jax.ShapeDtypeStruct, ...], device: Any) -> Any:
 def zeros_on[T](device: Any, build: Callable[[], T]) -> T:
     """Zeros in the shape of what `build` returns, which touch no other device."""
     shapes, structure = jax.tree.flatten(jax.eval_shape(build))
-    return structure.unflatten(_filler(tuple(shapes), device)())
+    return jax.tree.unflatten(structure, _filler(tuple(shapes), device)())
 
 
 @jax.tree_util.register_dataclass

@@ -32,12 +32,13 @@ def _take(states: Any, slot: Array, *, tokens: int | None, capacity: int) -> lis
 
 def _put(states: Any, slot: Array, saved: list[Array], *, by_position: bool) -> Any:
     (leaves, structure), remaining = jax.tree.flatten(states), iter(saved)
-    return structure.unflatten(
+    updated = (
         lax.dynamic_update_slice(leaf, next(remaining)[None], (slot, *[0] * (leaf.ndim - 1)))
         if positional == by_position
         else leaf
         for leaf, positional in zip(leaves, _by_position(states), strict=True)
     )
+    return jax.tree.unflatten(structure, updated)
 
 
 _take_program = program(_take, static=("tokens", "capacity"))

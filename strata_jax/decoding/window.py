@@ -125,7 +125,8 @@ def propose(progress: Progress, head: tuple[Array, Array] | None, min_p: float, 
     if head is not None:
         steps = head[0].shape[1]
         count = jnp.where(head[1] >= min_p, steps, jnp.arange(steps)).min(1)
-        proposal = Proposal(*(jnp.pad(each, ((0, 0), (0, MOST_DRAFTS - steps))) for each in head), count)
+        tokens, probabilities = (jnp.pad(each, ((0, 0), (0, MOST_DRAFTS - steps))) for each in head)
+        proposal = Proposal(tokens, probabilities, count)
     if not suffix:
         return proposal
     repeat, found = jax.vmap(_continue_repeat, (0, 0, None))(progress.tokens, progress.length, suffix)

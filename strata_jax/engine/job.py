@@ -104,10 +104,10 @@ class Generation(Job):
         if result.finish_reason:
             token = token._replace(text=token.text + self._text.finish())
         result.text += token.text
-        for values, value in zip(
-            (result.tokens, result.pieces, result.logprobs, result.from_draft), (*token[:3], drafted), strict=True
-        ):
-            values.append(value)
+        result.tokens.append(token.id)
+        result.pieces.append(token.text)
+        result.logprobs.append(token.logprob)
+        result.from_draft.append(drafted)
         if self.options.logprobs:
             result.top_logprobs.append(token.alternatives)
         self.listener(token)

@@ -22,7 +22,7 @@ from strata_jax.model.weights import Source
 
 class LayerState(NamedTuple):
     mixer: Any  # an AttentionState or a DeltaState
-    ngram: Array | None
+    ngram: Any  # the ring of the layer that reads the n-gram table, else None
 
 
 class Layer(nnx.Module):

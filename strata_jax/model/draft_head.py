@@ -1,5 +1,7 @@
 """The multi-token-prediction layer: from the state at position i and token i + 1, it predicts token i + 2."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -26,7 +28,7 @@ class DraftHead(nnx.Module):
         self.projection = nnx.data(source.matrix("nextn.eh_proj"))
         self.layer = Layer(config, source, sparse=draft.sparse)
         self.head = Head(config, source, draft.head, "nextn.shared_head_norm", "nextn.hc_head")
-        self.token_map = nnx.data(draft.token_map)
+        self.token_map: Any = nnx.data(draft.token_map)
 
     def join(self, hidden: Array, tokens: Array) -> Residual:
         """The layer's input, from float32[rows, streams, width] and int32[rows]."""

@@ -25,11 +25,11 @@ class FeedForward(nnx.Module):
         self.implementation = source.implementation
         self.used = config.moe.used if config.moe and "ffn_gate_inp" in source else 0
         dense = [f"ffn_{part}{'_shexp' if self.used else ''}" for part in ("gate", "up", "down")]
-        self.dense = nnx.data(tuple(source.matrix(name) for name in dense if name in source))
+        self.dense: Any = nnx.data(tuple(source.matrix(name) for name in dense if name in source))
         self.gates = nnx.data(
             tuple(source.matrix(name) for name in ("ffn_gate_inp", "ffn_gate_inp_shexp") if name in source)
         )
-        self.experts = nnx.data(source.experts(on_host=cache_layer is not None) if self.used else None)
+        self.experts: Any = nnx.data(source.experts(on_host=cache_layer is not None) if self.used else None)
         # An array, so that all layers of one shape share a compiled program.
         self.cache_layer = nnx.data(None if cache_layer is None else np.array(cache_layer, np.int32))
 

@@ -21,7 +21,7 @@ class StateShape(NamedTuple):
 
 class AttentionState(NamedTuple):
     cache: attention.KeyValues
-    index: attention.IndexCache | None
+    indexer: attention.IndexCache | None
 
 
 class Attention(nnx.Module):
@@ -51,7 +51,7 @@ class Attention(nnx.Module):
         queries, cache = attention.append(
             projected, keys, values, self.norms, step.turns, state.cache, rows, eps, implementation=how
         )
-        blocks, index = None, state.index
+        blocks, index = None, state.indexer
         if self.indexer:
             probes, turns = for_index[0].reshape(len(x), self.indexer.heads, -1), (step.turns, step.block_turns)
             probes, index = attention.index_append(

@@ -41,4 +41,6 @@ class Entry(nnx.Module):
         streams, normed = self._add_norm(residual)
         if self.mixer is None:
             return streams, normed, None
-        return streams, *mix_streams(normed, *self.mixer, self.config.streams, implementation=self.implementation)
+        down, up, inject = self.mixer
+        x, injected = mix_streams(normed, down, up, inject, self.config.streams, implementation=self.implementation)
+        return streams, x, injected

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -134,7 +135,7 @@ def _account(checkpoint: Checkpoint, plan: Plan) -> Plan:
 
 def _budgets(options: LoadOptions, roles: Roles, devices: Sequence[Capability]) -> dict[str, int]:
     used = list(dict.fromkeys([*roles.stages, *([roles.drafter] if roles.drafter else [])]))
-    limits = options.vram_limit or (math.inf,)
+    limits = options.vram_limit or (sys.maxsize,)
     if len(limits) == 1:
         by_device = {each: limits[0] for each in used if each.platform == used[0].platform}
     else:

@@ -51,7 +51,9 @@ def test_reads_from_the_device(flash, options, each_round):
         engine.generate([1, 2, 3], max_new_tokens=3, **SAMPLED)
         with watching_reads() as reads:
             result = engine.generate([1, 2, 3], max_new_tokens=16, **SAMPLED)
-    assert len(reads) == result.host_waits == each_round * result.rounds
+        bursts = engine._scheduler.pipeline.can_burst
+    assert len(reads) == result.host_waits
+    assert result.host_waits <= result.rounds if bursts else result.host_waits == each_round * result.rounds
     assert result.drafts_offered
 
 
@@ -65,7 +67,7 @@ def equations(jaxpr):
 def test_the_draft_chain_is_one_scan_over_the_whole_head(engine):
     chain = engine._scheduler.pipeline.drafter._chain
     with mock.patch.object(chain, "_run", wraps=chain._run) as run:
-        result = engine.generate([1, 2, 3], max_new_tokens=5, **SAMPLED)
+        result = engine.generate([1, 2, 3], max_new_tokens=5, time_drafts=True, **SAMPLED)  # not as a burst
     assert run.call_count == result.rounds
     (_, *arguments), options = run.call_args
     traced = chain._traced.trace(
@@ -77,7 +79,8 @@ def test_the_draft_chain_is_one_scan_over_the_whole_head(engine):
     def count(jaxpr, name):
         return sum(name in each.primitive.name for each in equations(jaxpr))
 
-    assert count(scan.params["jaxpr"], "dot_general") == count(traced, "dot_general") > 0
+    work = "dot_general" if engine.plan.arithmetic.implementation == "reference" else "mpmd_map"
+    assert count(scan.params["jaxpr"], work) == count(traced, work) > 0
     assert count(traced, "callback") == 0
 
 

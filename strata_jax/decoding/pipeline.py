@@ -75,7 +75,8 @@ class Pipeline:
         self.can_burst = (
             len(stages) == 1 and stages[0].whole and on_one_device and disk_table is None and drafting.chain_batch
         )
-        self._burst = bind(rounds.burst, (stages[0].decoder, drafter and drafter.head), donate=(1,), static=("recipe",))
+        modules = stages[0].decoder, drafter and drafter.head
+        self._burst = bind(rounds.burst, modules, donate=(1,), static=("recipe",), loop=True)
         self._counts = jax.device_put(list(np.arange(LONGEST_BURST + 1, dtype=np.int32)), self.device)
         self._reset()
 

@@ -16,16 +16,19 @@ COMPILER_OPTIONS = {
     "xla_allow_excess_precision": False,
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
-    # Loops go into CUDA graphs too; otherwise the host would drive them.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
     # A trace shows what really runs.
     "xla_enable_command_buffers_during_profiling": True,
 }
+# For a program that is one loop: without these the host drives it, and waits for its condition each time round.
+LOOP_IN_GRAPH = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,WHILE", "xla_gpu_graph_min_graph_size": 1}
 
 
 @functools.cache
-def program(function: Callable[..., Any], *, donate: tuple[int, ...] = (), static: tuple[str, ...] = ()) -> Any:
-    return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=COMPILER_OPTIONS)
+def program(
+    function: Callable[..., Any], *, donate: tuple[int, ...] = (), static: tuple[str, ...] = (), loop: bool = False
+) -> Any:
+    options = COMPILER_OPTIONS | LOOP_IN_GRAPH if loop else COMPILER_OPTIONS
+    return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=options)
 
 
 @functools.cache
@@ -37,12 +40,10 @@ def _over_leaves(function: Callable[..., Any], structure: Any) -> Callable[..., 
     return run
 
 
-def bind(
-    function: Callable[..., Any], module: Any, *, donate: tuple[int, ...] = (), static: tuple[str, ...] = ()
-) -> functools.partial[Any]:
+def bind(function: Callable[..., Any], module: Any, **options: Any) -> functools.partial[Any]:
     """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share it."""
     leaves, structure = jax.tree.flatten(module)
-    return functools.partial(program(_over_leaves(function, structure), donate=donate, static=static), leaves)
+    return functools.partial(program(_over_leaves(function, structure), **options), leaves)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Wall time through the public API, on a full-size file with random weights or on any model.
 
-    python -m experiments.bench --model flash-next|35b|PATH [--cases step,round] [--out bench.json]
+    python -m experiments.bench --model flash-next|35b|PATH [--cases step,round] [--load kv=int8] [--out bench.json]
 
 A step is one token of plain decoding. A round is verify, commit and three drafts. Each figure is a median with its
 least and greatest value, after one run that warms up. Only the first case of a process has a true start time and peak
@@ -17,16 +17,16 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import psutil
 from absl import app, flags
 
-from experiments.profile_round import idle_between_rounds, idle_share, steady_rounds
+from experiments.profile_round import steady_rounds
 from experiments.synth_gguf import PRESETS, generate
-from experiments.traces import trace_of
+from experiments.traces import device_events
 from strata_jax import Engine, Result, StrataError
 from strata_jax.files import write_text
 
@@ -41,6 +41,7 @@ _ROOM = 1024  # for the replies
 class Runner:
     engine: Engine
     repeats: int
+    trace: Path  # a folder
     rng: np.random.Generator = dataclasses.field(default_factory=lambda: np.random.default_rng(0))
 
     def prompt(self, length: int) -> list[int]:
@@ -83,24 +84,26 @@ def short_only(runner: Runner) -> Figures:
 
 
 def steps(runner: Runner) -> Figures:
-    return decoding(runner, SHORT) | decoding(runner, SHORT, temperature=1) | decoding(runner, LONG)
+    return decoding(runner, SHORT) | decoding(runner, LONG)
 
 
 def drafting(runner: Runner) -> Figures:
     def run() -> dict[str, float]:
-        result = runner.generate(runner.prompt(SHORT), 64, time_drafts=True)
+        result = runner.generate(runner.prompt(SHORT), 32, time_drafts=True)
         return {"draft_ms": 1e3 * result.draft_seconds / result.rounds}
 
-    return decoding(runner, SHORT) | runner.medians(run)
+    return runner.medians(run)
 
 
-def rounds(runner: Runner) -> Figures:
-    traced = steady_rounds(trace_of(lambda: runner.generate(runner.prompt(SHORT), 16).tokens))
-    idle = {
-        "idle share": idle_share([event for each in traced for event in each]),
-        "idle share between programs": idle_between_rounds(traced),
-    }
-    return drafting(runner) | decoding(runner, LONG) | idle | {"launches": len(traced[0])}
+def traced(runner: Runner) -> Figures:
+    """The device's own time. What a round takes beyond it, the device is idle."""
+    prompt = runner.prompt(SHORT)
+    runner.generate(prompt, 4, time_drafts=True)  # compiles the programs that a trace runs
+    with runner.engine.profile(runner.trace):
+        runner.generate(prompt, 10)
+    seen = steady_rounds(device_events(runner.trace))
+    busy = statistics.median(sum(event.duration_us for event in each) for each in seen)
+    return {"launches": len(seen[0]), "device busy_ms": busy / 1e3}
 
 
 def _host_to_device_bytes_per_second() -> float:
@@ -144,21 +147,31 @@ def next_turn(runner: Runner) -> Figures:
 
 
 def _reading(length: int) -> Callable[[Runner], Figures]:
-    return lambda runner: decoding(dataclasses.replace(runner, repeats=1), length)
+    return lambda runner: {f"tokens after {length}": len(runner.generate(runner.prompt(length), 32).tokens)}
 
 
-_PLAIN = {"spec": 1}
-CASES: dict[str, tuple[dict[str, Any], Callable[[Runner], Figures]]] = {
-    "round": ({}, rounds),
-    "round-by-step": ({"draft_chain_batch": False}, drafting),
-    "step": (_PLAIN, steps),
-    "disk": (_PLAIN | {"ngram_table": "disk"}, short_only),
-    "cache": (_PLAIN | {"expert_cache": 4096}, cached),
-    "small-card": ({"vram_limit": "12GiB", "ngram_table": "disk"}, _reading(LONG)),
-    "longest": ({"max_context": LONGEST + _ROOM}, _reading(LONGEST)),
-    "batch": (_PLAIN | {"batch": 8, "max_context": SHORT + _ROOM}, slots),
-    "batch-mtp": ({"batch": 8, "batch_mtp": True, "max_context": SHORT + _ROOM}, slots),
-    "turn": ({"reuse": True}, next_turn),
+class Case(NamedTuple):
+    options: dict[str, Any]
+    measure: Callable[[Runner], Figures]
+    timed: bool = True
+
+
+_PLAIN, _BATCH = {"spec": 1}, {"batch": 8, "max_context": SHORT + _ROOM}
+CASES = {
+    "step": Case(_PLAIN, steps),
+    "round": Case({}, short_only),
+    "draft": Case({}, drafting),
+    "draft-by-step": Case({"draft_chain_batch": False}, drafting),
+    "trace-step": Case(_PLAIN, traced, timed=False),
+    "trace-round": Case({}, traced, timed=False),
+    "disk": Case(_PLAIN | {"ngram_table": "disk"}, short_only),
+    "cache": Case(_PLAIN | {"expert_cache": 4096}, cached),
+    "small-card": Case({"vram_limit": "12GiB", "ngram_table": "disk"}, _reading(LONG), timed=False),
+    "longest": Case({"max_context": LONGEST + _ROOM}, _reading(LONGEST), timed=False),
+    "batch": Case(_PLAIN | _BATCH, slots),
+    "batch-mtp": Case(_BATCH | {"batch_mtp": True}, slots),
+    "turn": Case({"reuse": True}, next_turn),
+    "hash": Case({}, lambda _: {}, timed=False),
 }
 
 
@@ -179,15 +192,14 @@ def memory(engine: Engine) -> Figures:
     }
 
 
-def run_case(model: Path, name: str, repeats: int, began: float) -> Figures:
-    options, measure = CASES[name]
-    with load(model, options) as engine:
-        runner = Runner(engine, repeats)
+def run_case(model: Path, case: Case, more: Mapping[str, Any], repeats: int, trace: Path, began: float) -> Figures:
+    with load(model, case.options | dict(more)) as engine:
+        runner = Runner(engine, repeats, trace)
         runner.generate(runner.prompt(SHORT), 1)
         figures: Figures = {"start_s": time.time() - began, "hash": runner.stream_hash()}
-        if name not in ("small-card", "longest"):
-            measure(dataclasses.replace(runner, repeats=1))
-        return figures | measure(runner) | memory(engine)
+        if case.timed:
+            case.measure(dataclasses.replace(runner, repeats=1))
+        return figures | case.measure(runner) | memory(engine)
 
 
 def show(name: str, figures: Figures) -> str:
@@ -211,14 +223,17 @@ def main(_: Sequence[str]) -> None:
     options, began = flags.FLAGS, psutil.Process().create_time()
     if unknown := set(options.cases) - set(CASES):
         raise app.UsageError(f"no case {min(unknown)!r}; there are {', '.join(CASES)}", exitcode=2)
-    report: Figures = {"model": Path(options.model).name, "jax": jax.__version__, "commit": _commit(), "cases": {}}
+    more = {name.replace("-", "_"): value for name, _, value in (each.partition("=") for each in options.load)}
+    report: Figures = {"model": Path(options.model).name, "load": more, "jax": jax.__version__, "commit": _commit()}
+    report["cases"] = {}
     try:
         with tempfile.TemporaryDirectory() as folder:
             model = Path(options.model)
             if options.model in PRESETS:
                 model, began = generate(options.model, Path(folder) / "model.gguf"), time.time()
             for name in options.cases:
-                report["cases"][name] = run_case(model, name, options.repeats, began)
+                trace = Path(options.traces or folder) / name
+                report["cases"][name] = run_case(model, CASES[name], more, options.repeats, trace, began)
                 print(show(name, report["cases"][name]), flush=True)
                 device, began = jax.devices()[0], time.time()
                 report |= {"card": device.device_kind, "runtime": device.client.platform_version}
@@ -230,7 +245,9 @@ def main(_: Sequence[str]) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_string("model", None, f"A GGUF, or a preset to generate: {', '.join(PRESETS)}.", required=True)
-    flags.DEFINE_list("cases", ["round", "round-by-step", "step"], f"Any of {', '.join(CASES)}.")
+    flags.DEFINE_list("cases", ["step", "round"], f"Any of {', '.join(CASES)}.")
+    flags.DEFINE_list("load", [], "More options for every case, such as expert_cache=80,kv=int8.")
+    flags.DEFINE_string("traces", None, "A folder that keeps the traces of the trace cases.")
     flags.DEFINE_integer("repeats", 3, "Timed runs of each figure.", lower_bound=1)
     flags.DEFINE_string("out", None, "A JSON file for the results.")
     app.run(main)

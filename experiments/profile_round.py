@@ -19,6 +19,7 @@ from strata_jax.files import atomic_path
 
 STAGES = {  # by the program that launched a kernel
     "jit_open_window": "open",
+    "jit_copy": "hand-off",
     "jit_verify": "verify",
     "jit_commit": "commit",
     "jit_draft_chain": "draft chain",

@@ -50,7 +50,7 @@ def _hand_off[T](tree: T, source: Any, target: Any) -> T:
     if source == target:
         return tree
     with TraceAnnotation("hand_off"):
-        return jax.device_put(tree, target)
+        return jax.device_put(tree if source.platform == target.platform else jax.device_get(tree), target)
 
 
 class Pipeline:
@@ -228,6 +228,8 @@ class Pipeline:
             if timed:
                 jax.block_until_ready((drafts, self.drafter.states))
                 waits, seconds = waits + 2, time.perf_counter() - began
+            if self.drafter.device.platform != self.device.platform:  # the host reads each hand-off
+                waits += 2 if draft and self.drafting.chain_batch else 1
         traffic = [
             _hand_off(each.cache.directory.traffic, each.device, self.device) for each in self.stages if each.cache
         ]

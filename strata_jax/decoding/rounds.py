@@ -20,7 +20,7 @@ from strata_jax.decoding.stage import Verdict, verify
 from strata_jax.decoding.window import Outcome, Progress, Proposal
 from strata_jax.model import Decoder, DraftHead, LayerState
 
-LONGEST_BURST = 8
+LONGEST_BURST = 16
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def burst(
 ) -> tuple[State, Parcel]:
     """Up to `count` rounds on one device, fewer if every slot ends. The parcel has a row for each, and then zeros.
 
-    The host needs about as long to send a program of 700 kernels as two rounds take on a fast card. A loop on the
+    The host can need longer to send a round's hundreds of kernels than a fast card needs to run them. A loop on the
     device shares that time among its rounds.
     """
 

@@ -251,15 +251,23 @@ class Engine:
 
     @contextlib.contextmanager
     def profile(self, folder: str | os.PathLike[str]) -> Iterator[None]:
-        """Trace what runs inside the block, for XProf and Perfetto."""
+        """Trace what runs inside the block, for XProf and Perfetto.
+
+        Each stage of a round runs as its own program meanwhile, as a trace misses most of a burst's kernels.
+        """
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise StrataError(f"cannot write a trace to {folder}: {error.strerror}") from error
-        with jax.profiler.trace(os.fspath(folder), create_perfetto_trace=True, profiler_options=options):
-            yield
+        scheduler = self._scheduler
+        scheduler.bursts = False
+        try:
+            with jax.profiler.trace(os.fspath(folder), create_perfetto_trace=True, profiler_options=options):
+                yield
+        finally:
+            scheduler.bursts = scheduler.pipeline.can_burst
 
     def save_expert_profile(self, path: str | os.PathLike[str]) -> None:
         """Write the experts in order of their use so far, for `expert_profile=`. No request may be running."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +26,7 @@ from strata_jax.placement.plan import Plan
 logger = logging.getLogger(__name__)
 
 _ROUNDS_PER_CHUNK = 8  # that the other slots get between two chunks of a long prompt
-_BURST_SECONDS = 0.03  # of rounds between two looks by the host, where a round takes less
+_HOST_SHARE = 0.4  # of a burst's time that sending it may take
 _SUFFIX_ROWS = 2  # by which suffix drafts widen a lone request's window
 
 
@@ -40,6 +41,7 @@ class _InFlight(NamedTuple):
     members: list[tuple[Generation, Lane]]
     queued: Queued
     rounds: int  # at most
+    send_seconds: float
 
 
 class Scheduler:
@@ -54,9 +56,10 @@ class Scheduler:
         self.looks_ahead = (
             pipeline.device.platform == "gpu" and pipeline.disk_table is None and options.draft_chain_batch
         )
+        self.bursts = pipeline.can_burst
         self.traffic = np.zeros(3, np.int64)  # of the expert caches so far: hits, misses and bytes
         self._in_flight: collections.deque[_InFlight] = collections.deque()
-        self._pause, self._burst_length, self._collected = 0, 1, 0.0
+        self._pause, self._burst_length = 0, LONGEST_BURST // 2
         self._turn = threading.Condition()
         self._stepping: int | None = None  # the thread
         cached = [layer for stage in pipeline.stages if stage.cache for layer in stage.decoder.layers]
@@ -188,9 +191,9 @@ class Scheduler:
         size = TILE if sum(members[-1][1]) <= TILE else self._plan.window_rows
         lanes = {job.slot: lane for job, lane in members}
         needs = Needs(*map(any, zip(*(job.needs for job in jobs), strict=True)))
-        timed = any(job.options.time_drafts for job in jobs)
+        timed, began = any(job.options.time_drafts for job in jobs), time.perf_counter()
         with self._failing(jobs):
-            if pipeline.can_burst and not timed and not any(job.needs_host for job in jobs):
+            if self.bursts and not timed and not any(job.needs_host for job in jobs):
                 rounds = 1 if needs.experts else rounds  # a record has each round's own time
                 queued = pipeline.burst(lanes, size, needs, draft=draft, count=rounds)
             else:
@@ -201,7 +204,7 @@ class Scheduler:
                 queued = pipeline.round(lanes, size, needs, draft=draft, timed=timed, recent=recent, allowed=allowed)
             for job in jobs:
                 job.rounds_in_flight += rounds
-            self._in_flight.append(_InFlight(members, queued, rounds))
+            self._in_flight.append(_InFlight(members, queued, rounds, time.perf_counter() - began))
 
     def _count_traffic(self, counters: list[np.ndarray]) -> list[int]:
         if not counters:
@@ -212,15 +215,18 @@ class Scheduler:
         self.traffic += change
         return change
 
+    def _pace(self, sending: float, waiting: float) -> None:
+        """Make bursts just long enough to keep the device busy, since tokens and new requests wait for their end."""
+        wanted = self._burst_length * sending / (sending + waiting) / _HOST_SHARE
+        self._burst_length = min(LONGEST_BURST, math.ceil(wanted))
+
     def _collect(self, flight: _InFlight) -> None:
         """The one wait of a round or a burst."""
-        jobs = [job for job, _ in flight.members]
+        jobs, began = [job for job, _ in flight.members], time.perf_counter()
         with self._failing(jobs):
             reports = flight.queued.reports.open()
-            before, self._collected = self._collected, time.perf_counter()
-            if reports:
-                fitting = len(reports) * _BURST_SECONDS / (self._collected - before)
-                self._burst_length = max(1, min(LONGEST_BURST, round(fitting)))
+            if len(reports) == self._burst_length:
+                self._pace(flight.send_seconds, time.perf_counter() - began)
             for job in jobs:
                 job.rounds_in_flight -= flight.rounds - len(reports)
                 if not job.done:

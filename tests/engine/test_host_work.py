@@ -47,13 +47,14 @@ def test_the_watch_sees_each_kind_of_read(read):
     ids=str,
 )
 def test_reads_from_the_device(flash, options, each_round):
+    if "draft_device" in options and jax.default_backend() != "cpu":
+        pytest.skip("between a GPU and a CPU, the host reads the hand-off")
     with load(flash, suffix_draft=0, **options) as engine:
+        engine._scheduler.bursts = engine._scheduler.looks_ahead = False  # they only lower the count, on a GPU
         engine.generate([1, 2, 3], max_new_tokens=3, **SAMPLED)
         with watching_reads() as reads:
             result = engine.generate([1, 2, 3], max_new_tokens=16, **SAMPLED)
-        bursts = engine._scheduler.pipeline.can_burst
-    assert len(reads) == result.host_waits
-    assert result.host_waits <= result.rounds if bursts else result.host_waits == each_round * result.rounds
+    assert len(reads) == result.host_waits == each_round * result.rounds
     assert result.drafts_offered
 
 

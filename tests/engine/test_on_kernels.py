@@ -24,7 +24,7 @@ def load(tiny_model):
         engine._scheduler.looks_ahead = True
         return engine
 
-    with mock.patch.object(scheduler, "_BURST_SECONDS", 1e9):  # however slow this machine is
+    with mock.patch.object(scheduler, "_HOST_SHARE", 1e-9):  # long bursts, however slow the rounds are
         yield loaded
 
 
@@ -58,7 +58,7 @@ def test_bursts_with_drafts_give_the_same_bits_in_fewer_waits(load, stepwise):
     assert bits(result) == bits(stepwise[0])
     assert result.rounds + result.drafts_accepted == LENGTH
     assert result.drafts_offered >= result.rounds - 2
-    assert result.host_waits <= 4 < result.rounds
+    assert result.host_waits <= 3 < result.rounds
 
 
 def test_a_burst_stops_at_an_end_token(load, stepwise, monkeypatch):

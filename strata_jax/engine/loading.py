@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.decoding.drafter import Drafter

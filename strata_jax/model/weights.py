@@ -6,6 +6,7 @@ to lower a program; `Loader` then reads them.
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -119,6 +120,7 @@ class Loader:
     ) -> None:
         """`progress` is told of bytes read. `host_array(pending, pieces, device)` builds one that stays in host RAM."""
         self._progress, self._host_array = progress, host_array
+        self._sending = threading.Lock()  # files are read side by side, but the device is sent one thing at a time
         self._loaded: dict[tuple[Any, ...], Array] = {}
 
     def load[T](self, tree: T, device: Any) -> T:
@@ -137,16 +139,21 @@ class Loader:
     def _read(self, pending: Pending, device: Any) -> Array:
         if pending.layouts is None and pending.dtype == jnp.float32:
             self._progress(pending.tensors[0].nbytes)
-            return jax.device_put(pending.tensors[0].values(), device)
+            values = pending.tensors[0].values()
+            with self._sending:
+                return jax.device_put(values, device)
         pieces = self._pieces(pending, device)
         if pending.on_host and self._host_array:
             return self._host_array(pending, pieces, device)
         whole = None
         for first, piece in pieces:
-            if piece.shape == pending.shape:
-                return jax.device_put(piece, device).block_until_ready()
-            whole = jnp.zeros(pending.shape, pending.dtype, device=device) if whole is None else whole
-            whole = _place(whole, jax.device_put(piece, device), first).block_until_ready()
+            with self._sending:
+                if piece.shape == pending.shape:
+                    whole = jax.device_put(piece, device)
+                else:
+                    whole = jnp.zeros(pending.shape, pending.dtype, device=device) if whole is None else whole
+                    whole = _place(whole, jax.device_put(piece, device), first)
+            whole.block_until_ready()
         assert whole is not None
         return whole
 
@@ -164,4 +171,6 @@ class Loader:
                 yield first, raws[0]
                 continue
             types = tuple(tensor.type for tensor in pending.tensors)
-            yield first, _convert(jax.device_put(raws, device), types, layouts, pending.shape[1])
+            with self._sending:
+                piece = _convert(jax.device_put(raws, device), types, layouts, pending.shape[1])
+            yield first, piece

@@ -43,13 +43,11 @@ def kernel_of(event: Event) -> str:
 
 def steady_rounds(events: Sequence[Event]) -> list[list[Event]]:
     rounds: list[list[Event]] = []
-    for before, event in zip([None, *events], events, strict=False):
+    for event in events:
         stage = stage_of(event)
         if stage == "read prompt":
             rounds = []
-        elif stage == "open" and (
-            before is None or not rounds or any(stage_of(each) == "verify" for each in rounds[-1])
-        ):
+        elif stage == "open" and (not rounds or any(stage_of(each) == "verify" for each in rounds[-1])):
             rounds.append([])
         if rounds:
             rounds[-1].append(event)
@@ -67,11 +65,14 @@ def idle_share(events: Sequence[Event]) -> float:
     return idle / (reached - events[0].start_us)
 
 
-def idle_between_rounds(rounds: Sequence[Sequence[Event]]) -> float:
-    """The share of the time that passes between one program's last kernel and the next program's first."""
-    events = [event for each in rounds for event in each]
-    gaps = (b.start_us - a.start_us - a.duration_us for a, b in itertools.pairwise(events) if a.program != b.program)
-    return sum(max(0.0, gap) for gap in gaps) / (events[-1].start_us - events[0].start_us)
+def without_host_gaps(events: Sequence[Event]) -> list[Event]:
+    """Move each program up to the end of the one before. In a trace the host is slow, and sends each by itself."""
+    moved, shift = [events[0]], 0.0
+    for before, event in itertools.pairwise(events):
+        if event.program != before.program:
+            shift += max(0.0, event.start_us - before.start_us - before.duration_us)
+        moved.append(event._replace(start_us=event.start_us - shift))
+    return moved
 
 
 def table(rounds: Sequence[Sequence[Event]]) -> str:
@@ -93,17 +94,17 @@ def table(rounds: Sequence[Sequence[Event]]) -> str:
     lines.append(line("all", [event.duration_us for event in events]))
     lines.append(
         f"{len(rounds)} rounds of {span:.0f} us; idle {idle_share(events):.1%}, "
-        f"of which between programs {idle_between_rounds(rounds):.1%}"
+        f"or {idle_share(without_host_gaps(events)):.1%} without the gaps between programs"
     )
     return "\n".join(lines)
 
 
 def draw(rounds: Sequence[Sequence[Event]], path: str) -> None:
-    """Two rounds, with a line for each of our kernels and one for all of XLA's, coloured by stage."""
+    """One round, with a line for each of our kernels and one for all of XLA's, coloured by stage."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    events = [event for each in rounds[:2] for event in each]
+    events = without_host_gaps(rounds[0])
     colours = {stage: f"C{i}" for i, stage in enumerate(dict.fromkeys(map(stage_of, events)))}
     bars = collections.defaultdict(list)
     for event in events:
@@ -113,9 +114,14 @@ def draw(rounds: Sequence[Sequence[Event]], path: str) -> None:
     figure = Figure(figsize=(13, 1.5 + 0.28 * len(labels)), layout="constrained")
     axes = figure.subplots()
     for (label, stage), spans in bars.items():
-        axes.broken_barh(spans, (labels.index(label) - 0.4, 0.8), facecolors=colours[stage], linewidth=0)
+        axes.broken_barh(spans, (labels.index(label) - 0.4, 0.8), facecolors=colours[stage], linewidth=0, snap=False)
     axes.set_yticks(range(len(labels)), labels)
-    axes.set(xlabel="ms", title="Two rounds on the GPU", ylim=(len(labels) - 0.5, -0.5), xmargin=0.005)
+    axes.set(
+        xlabel="ms",
+        title="One round on the GPU, without the gaps between programs",
+        ylim=(len(labels) - 0.5, -0.5),
+        xmargin=0.005,
+    )
     figure.legend(
         handles=[Patch(color=colour, label=stage) for stage, colour in colours.items()], loc="outside right upper"
     )

@@ -16,7 +16,6 @@ class Event(NamedTuple):
     start_us: float
     duration_us: float
     program: str  # the jitted function that launched it
-    scope: str  # its named scopes, where the trace has them
 
 
 def device_events(folder: str | os.PathLike[str]) -> list[Event]:
@@ -29,9 +28,8 @@ def device_events(folder: str | os.PathLike[str]) -> list[Event]:
         for line in plane.lines:
             if "GPU" in plane.name and "Stream" in line.name:
                 for event in line.events:
-                    stats = dict(event.stats)
-                    labels = (str(stats.get(key, "")) for key in ("hlo_module", "name"))
-                    events.append(Event(event.name, event.start_ns / 1e3, event.duration_ns / 1e3, *labels))
+                    program = str(dict(event.stats).get("hlo_module", ""))
+                    events.append(Event(event.name, event.start_ns / 1e3, event.duration_ns / 1e3, program))
     return sorted(events, key=lambda event: event.start_us)
 
 

@@ -14,8 +14,9 @@ from absl import app, flags
 
 from experiments.draft_training.agreement import Agreement, measure_agreement
 from experiments.draft_training.fitting import Recipe, choose_vocabulary, fit
-from experiments.draft_training.prompts import HELD_OUT, make_prompts, read_prompts
+from experiments.draft_training.prompts import HELD_OUT, make_prompts
 from experiments.draft_training.replies import Request, collect_replies
+from experiments.texts import questions
 from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
 from strata_jax.errors import StrataError
@@ -68,8 +69,8 @@ def main(argv: Sequence[str]) -> None:
     recipe = Recipe(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Recipe)})
     chosen = {name: getattr(options, name) for name in ("draft_vocab_size", "length", "slots", "quantize")}
     try:
-        prompts = read_prompts(options.prompts) if options.prompts else make_prompts(options.conversations, recipe.seed)
-        held_out = read_prompts(options.held_out)
+        prompts = questions(options.prompts) if options.prompts else make_prompts(options.conversations, recipe.seed)
+        held_out = questions(options.held_out)
         found = train(options.model, Path(options.out), Path(options.work), prompts, held_out, recipe, **chosen)
     except StrataError as error:
         raise app.UsageError(str(error), exitcode=2) from error

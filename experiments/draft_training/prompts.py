@@ -1,13 +1,9 @@
-"""Chat prompts: made from the templates and word lists in prompts.toml, or read from a file."""
+"""Chat prompts: made from the templates and word lists in prompts.toml."""
 
-import os
 import random
 import re
 import tomllib
 from pathlib import Path
-
-from strata_jax.errors import StrataError
-from strata_jax.text import read_prompt_file
 
 HELD_OUT = Path(__file__).with_name("held_out.txt")
 _REDRAWS = 10  # of a prompt that has been made before
@@ -29,12 +25,4 @@ def make_prompts(count: int, seed: int) -> list[str]:
                 break
         prompts.append(prompt)
         seen.add(prompt)
-    return prompts
-
-
-def read_prompts(path: str | os.PathLike[str]) -> list[str]:
-    """One prompt a line."""
-    prompts = [line.strip() for line in read_prompt_file(path).split("\n") if line.strip()]
-    if not prompts:
-        raise StrataError(f"there are no prompts in {path}")
     return prompts

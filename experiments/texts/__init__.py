@@ -4,15 +4,11 @@ import itertools
 from pathlib import Path
 
 from strata_jax import Engine, StrataError
+from strata_jax.text import read_prompt_file
 
 
-def _read(path: str | None, default: str) -> str:
-    try:
-        text = Path(path or Path(__file__).with_name(default)).read_text(encoding="utf-8")
-    except OSError as error:
-        raise StrataError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise StrataError(f"{path} is not UTF-8 text") from error
+def _read(path: str | Path | None, default: str) -> str:
+    text = read_prompt_file(path or Path(__file__).with_name(default))
     if not text.strip():
         raise StrataError(f"{path} is empty")
     return text
@@ -23,9 +19,13 @@ def passage(path: str | None = None) -> str:
     return _read(path, "passage.txt")
 
 
+def questions(path: str | Path | None = None) -> list[str]:
+    """One a line."""
+    return [line.strip() for line in _read(path, "questions.txt").split("\n") if line.strip()]
+
+
 def chats(path: str | None = None) -> list[list[dict[str, str]]]:
-    """A one-message conversation for each line."""
-    return [[{"role": "user", "content": line}] for line in _read(path, "questions.txt").splitlines() if line.strip()]
+    return [[{"role": "user", "content": question}] for question in questions(path)]
 
 
 def prompt_of_length(engine: Engine, tokens: int) -> list[int]:

@@ -1,7 +1,6 @@
 """Draft heads in files of their own: other people's layouts, and the one that we write."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,8 +19,6 @@ from strata_jax.checkpoint.strata_head import read_strata_directory
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 PACKAGED_HEADS = Path(__file__).parent.parent / "heads"
@@ -53,7 +50,6 @@ def packaged_head(target: Checkpoint) -> DraftLayer | None:
             file.metadata.get("general.architecture") == target.config.architecture
             and file.metadata.get("strata.target_fingerprint") == target.fingerprint
         ):
-            logger.info("using the packaged draft head %s", path.name)
             return _from_gguf(file, target, str(path))
     return None
 

@@ -91,6 +91,8 @@ def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
     for role, device, arithmetic in roles:
         level = logging.WARNING if arithmetic.reason.startswith("falling back") else logging.INFO
         logger.log(level, "%s on %s (%s): %s", role, device.name, device.kind, arithmetic.reason)
+    if plan.draft_device and checkpoint.draft:
+        logger.info("draft head from %s", Path(checkpoint.draft.source).name)
     if plan.ngram_table:
         logger.info("n-gram table: %s", plan.ngram_table)
     if len(plan.stages) > 1 or plan.draft_device:

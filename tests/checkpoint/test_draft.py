@@ -1,5 +1,3 @@
-import logging
-
 import chex
 import gguf
 import numpy as np
@@ -249,12 +247,10 @@ def test_our_own_head_is_refused_by_other_weights_and_older_versions(tmp_path, s
         open_checkpoint(small(), mtp=tmp_path / "h.gguf")
 
 
-def test_a_packaged_head_serves_its_own_model_only(tmp_path, small, monkeypatch, caplog):
+def test_a_packaged_head_serves_its_own_model_only(tmp_path, small, monkeypatch):
     monkeypatch.setattr(sidecar, "PACKAGED_HEADS", tmp_path)
     write_draft_head(tmp_path / "h.gguf", open_checkpoint(small()), block_of(small()), None, "")
-    with caplog.at_level(logging.INFO):
-        assert open_checkpoint(small(mtp="none")).draft.source == str(tmp_path / "h.gguf")
-    assert "packaged draft head h.gguf" in caplog.text
+    assert open_checkpoint(small(mtp="none")).draft.source == str(tmp_path / "h.gguf")
     assert open_checkpoint(small()).draft.source == str(small())
     assert open_checkpoint(small(mtp="none"), mtp="none").draft is None
     assert open_checkpoint(small(mtp="none", seed=1)).draft is None

@@ -25,7 +25,9 @@ def test_a_mistake_is_one_line_and_status_2(name, words, message, tmp_path):
     assert ended.returncode == 2 and message in ended.stderr and len(ended.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b" \n", "is empty"), (b"\xff", "not UTF-8")])
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "cannot read"), (b" \n", "is empty"), (b"\xff", "not valid UTF-8")]
+)
 def test_a_text_that_cannot_be_used_is_refused(content, message, tmp_path):
     if content is not None:
         (tmp_path / "text").write_bytes(content)

@@ -9,9 +9,10 @@ import pytest
 from experiments.draft_training import layer, replies
 from experiments.draft_training.agreement import first_draft_logits, load_head, measure_agreement
 from experiments.draft_training.fitting import Recipe, choose_vocabulary, draw_sequence
-from experiments.draft_training.prompts import HELD_OUT, make_prompts, read_prompts
+from experiments.draft_training.prompts import HELD_OUT, make_prompts
 from experiments.draft_training.replies import Conversation, Request, collect_replies
 from experiments.synth_gguf import generate
+from experiments.texts import questions
 from experiments.train_draft_head import train
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
@@ -126,16 +127,16 @@ def test_built_in_prompts_are_seeded_varied_and_not_held_out():
     prompts = make_prompts(2000, 0)
     assert prompts[:50] == make_prompts(50, 0) != make_prompts(50, 1)
     assert len(set(prompts)) == 2000 and not any("{" in prompt for prompt in prompts)
-    assert not set(prompts) & set(read_prompts(HELD_OUT))
+    assert not set(prompts) & set(questions(HELD_OUT))
 
 
 def test_prompt_files(tmp_path):
     path = tmp_path / "prompts.txt"
     path.write_bytes("one {x}\r\n\r\ntwo\r\n".encode("utf-16"))
-    assert read_prompts(path) == ["one {x}", "two"]
+    assert questions(path) == ["one {x}", "two"]
     path.write_text(" \n")
-    with pytest.raises(StrataError, match="no prompts"):
-        read_prompts(path)
+    with pytest.raises(StrataError, match="is empty"):
+        questions(path)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ PRESETS = {
     "tiny-qwen35moe": Preset("qwen35moe"),
     "tiny-qwen35": Preset("qwen35", experts=0),
 }
-# type: ({offset of a float16 scale: its relative size}, the rms of a block of random bytes at scale 1)
+# By type: ({offset of a float16 scale: its relative size}, the rms of a block of random bytes at scale 1)
 _SCALES: dict[str, tuple[dict[int, float], float]] = {
     "Q2_0": ({0: 1}, 1.22), "Q4_0": ({0: 1}, 4.6), "Q4_1": ({0: 1, 2: -7.5}, 4.6), "Q5_0": ({0: 1}, 9.2),
     "Q5_1": ({0: 1, 2: -15.5}, 9.2), "Q8_0": ({0: 1}, 73.9), "TQ1_0": ({52: 1}, 0.82), "TQ2_0": ({64: 1}, 1.22),

@@ -58,14 +58,5 @@ def test_a_real_model_and_its_q8_0(name):
     chex.assert_trees_all_close(jax.nn.logsumexp(logits, 1), golden["logsumexp"], atol=1e-3, rtol=0)
     with Engine.load(str(golden["model"]), quantize="q8_0", **FLOAT32) as engine:
         quantised = log_softmax(engine.logits(prose))
-        chat = log_softmax(engine.logits(golden["ids"]))  # TEMP
-    print(
-        name,
-        len(exact),
-        (np.exp(exact) * (exact - quantised)).sum(1).mean(),
-        len(chat),
-        (np.exp(log_softmax(logits)) * (log_softmax(logits) - chat)).sum(1).mean(),
-        abs(np.take_along_axis(logits, golden["top_ids"], 1) - golden["top_logits"]).max(),
-    )  # TEMP
     assert len(exact) > 250
     assert 0 < (np.exp(exact) * (exact - quantised)).sum(1).mean() < 0.01

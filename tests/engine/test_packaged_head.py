@@ -1,0 +1,14 @@
+from experiments import texts
+from experiments.acceptance import Acceptance
+from experiments.draft_training.prompts import HELD_OUT
+from strata_jax import Engine
+from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
+
+
+def test_smollm2_drafts_with_the_packaged_head_by_default():
+    """The head is also a file of format version 1, which every later release must read."""
+    assert sum(path.stat().st_size for path in PACKAGED_HEADS.iterdir()) <= 8e6
+    with Engine.load("HuggingFaceTB/SmolLM2-135M-Instruct", max_context=128, spec=2, suffix_draft=0) as engine:
+        drafts = Acceptance.of([engine.chat(chat, max_new_tokens=48) for chat in texts.chats(str(HELD_OUT))[::8]])
+    assert drafts.offered[0] > 100
+    assert drafts.shares[0] >= 0.3

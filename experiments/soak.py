@@ -28,6 +28,7 @@ from absl import app, flags
 from prometheus_client.parser import text_string_to_metric_families
 
 from experiments.synth_gguf import generate
+from strata_jax.server.worker import IDLE_SECONDS
 
 type Json = dict[str, Any]
 
@@ -153,6 +154,7 @@ def _settled(server: Running) -> tuple[dict[str, float], float]:
         if not metrics["strata_busy_slots"] + metrics["strata_queue_length"]:
             break
         time.sleep(0.1)
+    time.sleep(2 * IDLE_SECONDS)
     return metrics, psutil.Process(server.process.pid).memory_info().rss / 2**20
 
 

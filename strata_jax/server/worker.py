@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
@@ -11,6 +12,14 @@ from strata_jax.engine.scheduler import Scheduler
 from strata_jax.server.errors import ApiError
 
 type Event = tuple[int, Token | None]  # a job's number, and its next token or None at its end
+
+IDLE_SECONDS = 1
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what each thread once needed, which for a long prompt is tens of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Ticket:
@@ -88,7 +97,9 @@ class Worker:
 
     def _step_for_ever(self) -> None:
         while not self._stopping:
-            self._wake.wait()
+            if not self._wake.wait(IDLE_SECONDS):
+                _return_free_memory()
+                self._wake.wait()
             self._wake.clear()
             try:
                 self._scheduler.run_until(lambda: self._stopping or not self._scheduler.busy)

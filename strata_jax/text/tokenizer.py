@@ -7,6 +7,7 @@ import logging
 import re
 import secrets
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tokenizers
@@ -22,6 +23,8 @@ _ENDERS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # The library's only added token. Text that follows it is not the start of the input, where some tokenizers add a space.
 _NOT_THE_START = secrets.token_hex(16)
+# The library keeps the memory that each thread has needed, so all long texts are encoded by one.
+_LONG_TEXT, _LONG_TEXT_THREAD = 1 << 16, ThreadPoolExecutor(1, "tokenizer")
 
 
 def _byte_alphabet() -> dict[str, bytes]:
@@ -136,6 +139,11 @@ class Tokenizer:
         return sorted(_BYTE_OF[character] for character in missing)
 
     def _encode(self, text: str, added: re.Pattern[str]) -> list[int]:
+        if len(text) > _LONG_TEXT:
+            return _LONG_TEXT_THREAD.submit(self._encode_here, text, added).result()
+        return self._encode_here(text, added)
+
+    def _encode_here(self, text: str, added: re.Pattern[str]) -> list[int]:
         encoder = self._encoder
         data = text.encode(errors="ignore")
         if lost := [byte for byte in self._bytes_without_token if byte in data]:

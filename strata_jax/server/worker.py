@@ -69,8 +69,8 @@ class Ticket:
             yield event
 
     def cancel(self) -> None:
-        for job in self._jobs:
-            job.cancel()
+        while self._jobs:  # dropped too, since their listeners refer back to this ticket
+            self._jobs.pop().cancel()
 
 
 class Worker:

@@ -16,6 +16,7 @@ from pallas_kernels.simt.memory import Buffer
 # Mosaic keeps a scalar in one register of each thread. Nothing requires the threads to agree on its value.
 _PER_THREAD = plgpu.Layout.WG_SPLAT(())
 _CONSTRAINTS = {"f": "f", "i": "r", "u": "r", "b": "b"}
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # jax 0.12 needs to be told
 
 
 class Address(NamedTuple):
@@ -38,6 +39,7 @@ def _pointer(ref: ir.Value, strides: Sequence[int], indices: Sequence[ir.Value])
 def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ordered: bool) -> list[jax.Array]:
     """In `text`, $0... are the results and then the operands. An `ordered` instruction is never moved or dropped."""
     arguments: list[Any] = []
+    kinds: list[tuple[Any, ...]] = []
     plans: list[list[int] | None] = []
     constraints = ["=" + _CONSTRAINTS[dtype.kind] for dtype in results]
     for operand in operands:
@@ -46,10 +48,13 @@ def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ord
             # In the text, the constant is an immediate, and loads that differ only in it share their registers.
             text = text.replace(f"[${len(constraints)}]", f"[${len(constraints)}+{constant}]")
             arguments.append((operand.buffer.ref, *indices))
+            ref_type = plgpu.RefType(**_READ_ONLY) if operand.buffer.space == "input" else plgpu.RefType()
+            kinds.append((ref_type, *[_PER_THREAD] * len(strides)))
             plans.append(strides)
             constraints.append("l")
         else:
             arguments.append((operand,))
+            kinds.append((_PER_THREAD,))
             plans.append(None)
             constraints.append(_CONSTRAINTS[operand.dtype.kind])
 
@@ -72,6 +77,5 @@ def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ord
             for value, dtype in zip(outputs, results, strict=True)
         ] or None
 
-    kinds = [(_PER_THREAD,) if plan is None else (plgpu.RefType(), *[_PER_THREAD] * len(plan)) for plan in plans]
     returned = [plgpu.ShapeDtypeStruct((), dtype, layout=_PER_THREAD) for dtype in results] or None
     return plgpu.inline_mgpu(arg_types=kinds, return_type=returned)(generate)(*arguments) or []

@@ -81,6 +81,8 @@ def recur(steps: Steps, state: DeltaState, rows: Rows) -> tuple[Array, DeltaStat
             memory = memory * decay[:, None, None]
             change = steps.beta[row, :, None] * (steps.value[row] - (memory * key[:, None]).sum(-1))
             change = jnp.where(replayed, noted[:, key_dim:-4], change)
+            # Without this, the compiler may round the next line differently for a replayed row.
+            memory, change, key, decay = lax.optimization_barrier((memory, change, key, decay))
             memory = memory + change[:, :, None] * key[:, None]
             read = read.at[row].set((memory * steps.query[row, key_head, None]).sum(-1))
             if rows.chunk:

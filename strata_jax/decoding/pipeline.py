@@ -22,6 +22,7 @@ from strata_jax.decoding.stage import Stage, Verdict
 from strata_jax.decoding.window import MOST_DRAFTS, Progress, Proposal
 from strata_jax.model import Residual
 from strata_jax.model.ngram import table_rows
+from strata_jax.model.transfer import send
 
 
 class Lane(NamedTuple):
@@ -148,7 +149,7 @@ class Pipeline:
         with TraceAnnotation("read_prompt"):
             first, recent = self.stages[0].device, self.recent(tokens, start, size)
             rows = _rows_of(size, *jax.device_put(self._spans(slot, 0, count, start, settled), first), chunk=chunk)
-            carried = jax.device_put((recent, rows, self._gather(recent)), first)
+            carried: Any = jax.device_put(recent, first), rows, send(self._gather(recent), first)
             if not chunk:
                 return self._verify(carried, first, with_picks=False)[0]
             for before, stage in zip([self.stages[0], *self.stages], self.stages, strict=False):

@@ -13,6 +13,7 @@ from jax import Array, lax
 from pallas_kernels.attention import CAPACITY_STEP
 from strata_jax.decoding.pipeline import Pipeline
 from strata_jax.decoding.programs import program
+from strata_jax.model.transfer import send
 
 Snapshot = list[list[Any]]  # per stage and then the drafter, per array
 
@@ -74,7 +75,9 @@ def take_positional(pipeline: Pipeline, slot: int, tokens: int) -> Snapshot:
 def restore(pipeline: Pipeline, slot: int, recurrent: Snapshot, positional: Snapshot | None) -> None:
     for i, holder in enumerate(pipeline.holders):
         if recurrent[i]:
-            holder.states = _put_program(holder.states, np.int32(slot), recurrent[i], by_position=False)
+            arrived = send(recurrent[i], holder.device)
+            holder.states = _put_program(holder.states, np.int32(slot), arrived, by_position=False)
         for layer, saved in enumerate(positional[i] if positional else []):
             if saved:
-                holder.states[layer] = _put_program(holder.states[layer], np.int32(slot), saved, by_position=True)
+                arrived = send(saved, holder.device)
+                holder.states[layer] = _put_program(holder.states[layer], np.int32(slot), arrived, by_position=True)

@@ -6,7 +6,6 @@ to lower a program; `Loader` then reads them.
 
 import functools
 import math
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from jax import Array, lax
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import PLAIN, TILE_ROWS, Experts, Layout, Matrix, dequantize_blocks, pack
 from strata_jax.checkpoint import Tensor
+from strata_jax.model.transfer import send
 
 _PIECE_WEIGHTS = 1 << 26  # converted at a time, which bounds what loading needs beyond the weights themselves
 _READERS = 6
@@ -120,7 +120,6 @@ class Loader:
     ) -> None:
         """`progress` is told of bytes read. `host_array(pending, pieces, device)` builds one that stays in host RAM."""
         self._progress, self._host_array = progress, host_array
-        self._sending = threading.Lock()  # files are read side by side, but the device is sent one thing at a time
         self._loaded: dict[tuple[Any, ...], Array] = {}
 
     def load[T](self, tree: T, device: Any) -> T:
@@ -139,21 +138,16 @@ class Loader:
     def _read(self, pending: Pending, device: Any) -> Array:
         if pending.layouts is None and pending.dtype == jnp.float32:
             self._progress(pending.tensors[0].nbytes)
-            values = pending.tensors[0].values()
-            with self._sending:
-                return jax.device_put(values, device)
+            return send(pending.tensors[0].values(), device)
         pieces = self._pieces(pending, device)
         if pending.on_host and self._host_array:
             return self._host_array(pending, pieces, device)
         whole = None
         for first, piece in pieces:
-            with self._sending:
-                if piece.shape == pending.shape:
-                    whole = jax.device_put(piece, device)
-                else:
-                    whole = jnp.zeros(pending.shape, pending.dtype, device=device) if whole is None else whole
-                    whole = _place(whole, jax.device_put(piece, device), first)
-            whole.block_until_ready()
+            if piece.shape == pending.shape:
+                return send(piece, device)
+            whole = jnp.zeros(pending.shape, pending.dtype, device=device) if whole is None else whole
+            whole = _place(whole, *send((piece, first), device)).block_until_ready()
         assert whole is not None
         return whole
 
@@ -171,6 +165,4 @@ class Loader:
                 yield first, raws[0]
                 continue
             types = tuple(tensor.type for tensor in pending.tensors)
-            with self._sending:
-                piece = _convert(jax.device_put(raws, device), types, layouts, pending.shape[1])
-            yield first, piece
+            yield first, _convert(send(raws, device), types, layouts, pending.shape[1]).block_until_ready()

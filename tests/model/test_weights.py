@@ -1,0 +1,26 @@
+import jax
+import numpy as np
+
+from strata_jax.checkpoint import open_checkpoint
+from strata_jax.model import Loader, Source, weights
+
+
+def test_pieces_make_the_whole_and_none_is_converted_before_it_has_arrived(tiny_model, monkeypatch):
+    source, device = Source(open_checkpoint(tiny_model("tiny-qwen35moe")).tensors), jax.devices()[0]
+    waited, converted = [], []
+
+    def wait(tree, real=jax.block_until_ready):
+        waited.extend(jax.tree.leaves(tree))
+        return real(tree)
+
+    def convert(raws, *others, real=weights._convert):
+        converted.extend(raws)
+        assert all(any(raw is each for each in waited) for raw in raws)
+        return real(raws, *others)
+
+    monkeypatch.setattr(jax, "block_until_ready", wait)
+    monkeypatch.setattr(weights, "_convert", convert)
+    monkeypatch.setattr(weights, "_PIECE_WEIGHTS", 100_000)  # 1,024 rows of 256 in three pieces, the last overlapping
+    loaded = Loader().load(source.matrix("token_embd"), device)
+    assert len(converted) == 3
+    np.testing.assert_array_equal(loaded.data, source.tensors["token_embd"].values())

@@ -24,6 +24,7 @@ from pallas_kernels.weights import TILE_ROWS, Layout
 from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words
 
 Sums = list[list[list[Array]]]  # [strip of weights][tile of rows][the lane's four floats]
+_ZEROS: list[Any] = [np.float32(0)] * 4
 
 
 class Tuning(NamedTuple):
@@ -81,15 +82,21 @@ class _Piece(NamedTuple):
     exists: Any
 
 
-def _add_piece(piece: _Piece, activations: list[list[list[Array]]], sums: Sums) -> Sums:
-    sums = [list(each) for each in sums]
+def _add_piece(piece: _Piece, activations: list[list[list[Array]]], before: Sums) -> Sums:
+    """Where each row has one scale throughout the piece, its 4 sums are scaled in place of its 16 pairs of weights."""
+    scaled_after = [len(piece.runs) > 1 and tiles[0].kind.only_scaled for tiles in piece.tiles]
+    sums = [[_ZEROS] * len(each) if after else list(each) for after, each in zip(scaled_after, before, strict=True)]
     for run, xs in zip(piece.runs, activations, strict=True):
-        for tiles, totals in zip(piece.tiles, sums, strict=True):
+        for tiles, totals, earlier, after in zip(piece.tiles, sums, before, scaled_after, strict=True):
             tile, within = divmod(run, tiles[0].runs)
-            upper, lower = tiles[tile].weights(within)
+            upper, lower = tiles[tile].values(within) if after else tiles[tile].weights(within)
             for i in (0, 2):
                 operand = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
                 totals[:] = [simt.mma(each, operand, x[i : i + 2]) for each, x in zip(totals, xs, strict=True)]
+            if after and run == piece.runs[-1]:
+                scales = tiles[tile].row_scales(within)
+                for j, old in enumerate(earlier):
+                    totals[j] = [simt.fma(totals[j][i], scales[i // 2], old[i]) for i in range(4)]
     return sums
 
 
@@ -144,7 +151,7 @@ def accumulate(
             sums = multiply(sums) if piece.exists is True else lax.cond(piece.exists, multiply, lambda x: x, sums)
         return sums
 
-    zeros: Any = [[[np.float32(0)] * 4 for _ in activations] for _ in strips]
+    zeros = [[_ZEROS for _ in activations] for _ in strips]
     if batches == 1:
         return batch(0, zeros)
     return lax.fori_loop(0, simt.in_register(batches).astype(jnp.int32), batch, zeros)  # opaque, or it is unrolled

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import simt
+from pallas_kernels.weights import trits
 from pallas_kernels.weights.formats import codebook
 from pallas_kernels.weights.tiles import Layout, Plane
 
@@ -70,7 +71,7 @@ class Tile:
         """Tile `first + ahead` of the strip. Where `mask` is false it reads as zeros."""
         layout, data, row, start, table = strip
         start += first * layout.tile_words
-        self._kind, self._table, self._patterns = layout.format, table, patterns
+        self.kind, self._table, self._patterns = layout.format, table, patterns
         self.runs = layout.span // 32
         self._planes: dict[str, list[tuple[Plane, list[Array]]]] = {}
         for plane in layout.planes:
@@ -79,7 +80,7 @@ class Tile:
             for vector in range(plane.words // plane.vector):
                 offset = ahead * layout.tile_words + plane.start + vector * plane.owners * plane.vector
                 words += simt.load(data, row, own, words=plane.vector, offset=offset, mask=mask, once=True)
-            self._planes.setdefault(plane.field, []).append((plane, words))
+            self._planes.setdefault(plane.field, []).append((plane, trits.expand(words) if plane.squeezed else words))
 
     def _bits(self, name: str, pair: int, position: int, fill: Array | None = None) -> Array:
         """A pair of a field's items at bit `position` of each half, among the bits of `fill`."""
@@ -100,11 +101,11 @@ class Tile:
         return simt.half_sub(bits, both_halves((1 << _MANTISSA_BITS - position) + zero))
 
     def _item(self, name: str, run: int) -> int:
-        return run * 32 // max(32, self._kind.fields[name].every)
+        return run * 32 // max(32, self.kind.fields[name].every)
 
     def _factors(self, run: int) -> tuple[Array, Array | None]:
         """What multiplies the values of this run of 32 columns and what is added, each for the lane's two rows."""
-        kind = self._kind
+        kind = self.kind
         scale = self._bits("scale", self._item("scale", run), 0)
         if "step" in kind.fields:
             step = self._number("step", self._item("step", run), kind.step_zero)
@@ -118,7 +119,7 @@ class Tile:
 
     def _floats(self, pair: int) -> Array:
         low, *high = (words[pair] for _, words in self._planes["code"])
-        if self._kind.float_type == "float16":
+        if self.kind.float_type == "float16":
             return low
         if high:
             both = [simt.permute_bytes(low, high[0], selector) for selector in (0x5410, 0x7632)]
@@ -144,8 +145,9 @@ class Tile:
     def _from_bytes(self, words: list[Array]) -> list[Array]:
         return [pair for word in words for pair in bytes_to_halves(word, self._patterns[_BYTE_EXPONENT])]
 
-    def _values(self, run: int) -> list[list[Array]]:
-        kind = self._kind
+    def values(self, run: int) -> list[list[Array]]:
+        """As `weights`, before signs, scales and offsets."""
+        kind = self.kind
         if self._table is not None:
             per_row = 8 // kind.fields["code"].every
             codes = [self._bits("code", run * per_row + i, 0) for i in range(per_row)]
@@ -159,10 +161,14 @@ class Tile:
             return [[self._floats(pair) for pair in row] for row in pairs]
         return [[self._number("code", pair, kind.zero) for pair in row] for row in pairs]
 
+    def row_scales(self, run: int) -> list[Array]:
+        """Of the lane's two rows in this run, as float32."""
+        return simt.unpack_halves(self._factors(run)[0])
+
     def weights(self, run: int) -> list[list[Array]]:
         """[row of the lane's two][pair of its eight columns] within columns 32 * run onwards, as halves."""
-        values = self._values(run)
-        if self._kind.float_type:
+        values = self.values(run)
+        if self.kind.float_type:
             return values
         scales, offsets = self._factors(run)
         for row in range(2):

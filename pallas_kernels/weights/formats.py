@@ -35,6 +35,12 @@ class Format:
     float_type: str | None = None  # the code is the weight's own bits
     step_zero: float = 0
     step_unit: float = 1
+    trits: bool = False  # no code is 3, so a tile keeps them in less than two bits each
+
+    @property
+    def only_scaled(self) -> bool:
+        """Whether a weight is just its value times a scale, which at least 64 neighbours share."""
+        return self.fields.keys() == {"code", "scale"} and self.fields["scale"].every >= 64
 
 
 def _fields(code: tuple[int, ...], scale: int, *, group: int = 1, **more: tuple[int, int]) -> dict[str, Field]:
@@ -77,7 +83,7 @@ FORMATS: Mapping[str, Format] = {
     "IQ2_S": _grid("IQ2_S", 82, blocks.iq2_s, (8, 2), group=8, step=16, unit=1 / 4),
     "IQ3_XXS": _grid("IQ3_XXS", 98, blocks.iq3_xxs, (8,), group=4, step=32, unit=1 / 2),
     "IQ3_S": _grid("IQ3_S", 110, blocks.iq3_s, (8, 1), group=4, step=32, unit=2),
-    "TQ1_0": Format(256, 54, blocks.tq1_0, _fields((2,), 256), zero=1),
+    "TQ1_0": Format(256, 54, blocks.tq1_0, _fields((2,), 256), zero=1, trits=True),
     "TQ2_0": Format(256, 66, blocks.tq2_0, _fields((2,), 256), zero=1),
     "MXFP4": Format(32, 17, blocks.mxfp4, _fields((4,), 32), levels=_FP4),
     "NVFP4": Format(64, 36, blocks.nvfp4, _fields((4,), 16), levels=_FP4),

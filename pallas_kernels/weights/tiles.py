@@ -4,7 +4,7 @@ A tile is 16 rows by 64 or 256 columns. In every 32 columns, lane (g, t) of the 
 2g and 2g + 1. Each bit plane of each field is stored as [vector, owner, words of the vector], where the owners are the
 32 lanes, or the 16 or 8 groups of lanes that share an item. Items come in pairs, one in each half of a word, so that a
 shift and a mask yield two of them at once: neighbouring columns for a field with an item per weight, the two rows
-for any other.
+for any other. Ternary codes are then squeezed further, by `trits`.
 """
 
 import functools
@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.weights import trits
 from pallas_kernels.weights.formats import FORMATS, Format, evaluate, split_rows
 
 TILE_ROWS = 16
@@ -33,6 +34,7 @@ class Plane(NamedTuple):
     owners: int
     pairs: int  # per owner
     stride: int  # bits of the field's lowest plane
+    squeezed: bool  # by `trits.squeeze`
 
     @property
     def pairs_per_word(self) -> int:
@@ -45,11 +47,12 @@ class Plane(NamedTuple):
 
     @property
     def words(self) -> int:
-        return math.ceil(self.pairs / self.pairs_per_word)
+        """That each owner stores."""
+        return trits.STORED_WORDS if self.squeezed else math.ceil(self.pairs / self.pairs_per_word)
 
     @property
     def vector(self) -> int:
-        return min(self.words, 4)
+        return math.gcd(self.words, 4)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,8 @@ class Layout:
             for i, bits in enumerate(described.planes):
                 start = sum(plane.words * plane.owners for plane in planes)
                 shift, stride = sum(described.planes[:i]), described.planes[0]
-                planes.append(Plane(name, described.every, bits, shift, start, owners, pairs, stride))
+                squeezed = name == "code" and self.format.trits
+                planes.append(Plane(name, described.every, bits, shift, start, owners, pairs, stride, squeezed))
         return tuple(planes)
 
     @property
@@ -166,8 +170,11 @@ def pack(raw: Array, layout: Layout) -> Array:
         view, order = _arrangement(plane, layout)
         shifts = _shifts(plane)
         items = (fields[plane.field] >> plane.shift & (1 << plane.bits) - 1).reshape(view).transpose(order)
-        items = items.reshape(-1, plane.owners, plane.words // plane.vector, plane.vector, *shifts.shape)
+        items = items.reshape(-1, plane.owners, plane.pairs // len(shifts), *shifts.shape)
         words = (items << shifts).sum((-2, -1), dtype=jnp.uint32)
+        if plane.squeezed:
+            words = jnp.stack(trits.squeeze(jnp.unstack(words, axis=2)), 2)
+        words = words.reshape(len(words), plane.owners, -1, plane.vector)
         parts.append(words.swapaxes(1, 2).reshape(len(words), -1))
     return jnp.concatenate(parts, 1).reshape(-1, layout.shape[1])
 
@@ -182,6 +189,8 @@ def unpack(data: Array, layout: Layout) -> Array:
         view, order = _arrangement(plane, layout)
         words = tiles[:, plane.start : plane.start + plane.words * plane.owners]
         words = words.reshape(len(tiles), -1, plane.owners, plane.vector).swapaxes(1, 2)
+        if plane.squeezed:
+            words = jnp.stack(trits.expand(jnp.unstack(words, axis=2)), 2)
         items = (words[..., None, None] >> _shifts(plane) & (1 << plane.bits) - 1).reshape(
             [view[axis] for axis in order]
         )

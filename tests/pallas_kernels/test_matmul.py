@@ -1,10 +1,12 @@
+import itertools
+
 import chex
 import jax
 import numpy as np
 import pytest
 
 from pallas_kernels.matmul import dequantize, matmul
-from pallas_kernels.weights import FORMATS, Matrix, unpack
+from pallas_kernels.weights import FORMATS, Matrix, trits, unpack
 from strata_jax.checkpoint.quants import READABLE_TYPES
 from tests.pallas_kernels.support import BOTH, KERNEL, normal, random_matrix, relative_error, silu
 
@@ -24,7 +26,15 @@ def test_tiles_are_lossless_and_the_kernel_multiplies_them(type_name):
     x = normal(rng, 8, 1280).astype(np.float16)
     assert relative_error(matmul(x, matrix, implementation=KERNEL)[0], x @ values.T) < HALF_ROUNDING
     in_file = 48 * 1280 // FORMATS[type_name].block * FORMATS[type_name].block_bytes
-    assert matrix.data.nbytes <= 1.15 * in_file or type_name == "TQ1_0"  # five trits to a byte become two bits each
+    assert matrix.data.nbytes <= 1.15 * in_file
+
+
+def test_every_pattern_of_trits_survives_squeezing():
+    codes = np.array(list(itertools.product(range(3), repeat=8)), np.uint32).T
+    words = [sum(np.roll(word, 409 * place) << 2 * place for place in range(16)) for word in codes]
+    stored = trits.squeeze(words)
+    assert len(stored) == 7
+    chex.assert_trees_all_equal(trits.expand(stored), words)
 
 
 @pytest.mark.parametrize("implementation", BOTH)
@@ -42,18 +52,28 @@ def test_one_launch_serves_matrices_of_several_types(columns, implementation):
         assert relative_error(got, want) < HALF_ROUNDING
 
 
-def test_a_row_does_not_depend_on_its_place_or_its_neighbours():
+@pytest.mark.parametrize("types", [("Q2_0", "TQ1_0"), ("Q4_K", "Q2_0")])
+def test_a_gate_and_up_pair_may_differ_in_tile_width_and_in_where_it_is_scaled(types):
+    rng = np.random.default_rng(5)
+    pair, (gate, up) = zip(*(random_matrix(rng, each, 32, 768) for each in types), strict=True)
+    x = normal(rng, 8, 768).astype(np.float16)
+    assert relative_error(matmul(x, pair, implementation=KERNEL)[0], silu(x @ gate.T) * (x @ up.T)) < HALF_ROUNDING
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q2_0"])
+def test_a_row_does_not_depend_on_its_place_or_its_neighbours(type_name):
     rng = np.random.default_rng(1)
-    matrix, _ = random_matrix(rng, "Q4_K", 32, 2560)
+    matrix, _ = random_matrix(rng, type_name, 32, 2560)
     x, crowd = normal(rng, 8, 2560), np.full((32, 2560), np.nan, np.float32)
     crowd[21] = x[0]
     alone, among = (matmul(each, matrix, implementation=KERNEL)[0] for each in (x, crowd))
     chex.assert_trees_all_equal(alone[0], among[21])
 
 
-def test_a_prompt_multiplies_by_the_dequantised_matrix():
+@pytest.mark.parametrize("type_name", ["Q6_K", "TQ1_0"])
+def test_a_prompt_multiplies_by_the_dequantised_matrix(type_name):
     rng = np.random.default_rng(2)
-    matrix, values = random_matrix(rng, "Q6_K", 40, 512)
+    matrix, values = random_matrix(rng, type_name, 40, 512)
     x = normal(rng, 128, 512).astype(np.float16)
     assert relative_error(dequantize(matrix, implementation=KERNEL), values) < HALF_ROUNDING
     assert relative_error(matmul(x, matrix, implementation=KERNEL)[0], x @ values.T) < HALF_ROUNDING

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.simt import ptx
-from pallas_kernels.simt.interpreter import Machine, twin_p
+from pallas_kernels.simt.interpreter import Machine, Twin, twin_p
 from pallas_kernels.simt.launching import interpreting
 from pallas_kernels.simt.memory import Buffer
 from pallas_kernels.simt.ptx import Address
@@ -41,7 +41,8 @@ def _instruction(
         return twin(machine, *arguments) or []
 
     flat = [value for each, term in zip(operands, terms, strict=True) for value in (term[2] if term else [each])]
-    return twin_p.bind(*flat, twin=resolved, results=tuple(results))
+    places = [term and (each.buffer.ref, *term[:2]) for each, term in zip(operands, terms, strict=True)]
+    return twin_p.bind(*flat, twin=Twin(resolved, repr((text, ordered, places))), results=tuple(results))
 
 
 def _registers(first: int, count: int) -> str:

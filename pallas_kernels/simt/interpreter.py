@@ -6,6 +6,7 @@ bounds or misaligned, or shared memory that two threads use with no barrier betw
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -20,6 +21,14 @@ _NOBODY, _MANY = -1, -2
 twin_p = core.Primitive("simt_twin")
 twin_p.multiple_results = True
 twin_p.def_abstract_eval(lambda *_, twin, results: [jax.core.ShapedArray((), dtype) for dtype in results])
+
+
+@dataclass(frozen=True)
+class Twin:
+    """An instruction in a jaxpr."""
+
+    run: Callable[..., Any] = field(repr=False)
+    spelling: str  # all that its PTX depends on, beside its operands
 
 
 class KernelFault(RuntimeError):
@@ -128,7 +137,7 @@ class Machine:
     def _evaluate(self, name: str, params: Mapping[str, Any], operands: list[np.ndarray]) -> Sequence[Any]:
         match name:
             case "simt_twin":
-                return params["twin"](self, *operands)
+                return params["twin"].run(self, *operands)
             case "jit":
                 return self.run(params["jaxpr"], operands)
             case "bitcast_convert_type":

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.simt import lowered
 from pallas_kernels.simt.interpreter import POISON, Machine
 from pallas_kernels.simt.memory import Buffer, Space
 
@@ -55,11 +56,17 @@ def launch(
             for (leaf, space), ref in zip(described, refs, strict=True)
         ]
 
-    if implementation == "interpret":
-        handles = buffers([None] * sum(map(len, groups)))
-        results = _interpret(lambda: body(by_name(handles, trees)), handles, blocks, threads, *groups[:3])
-    else:
-        refs = [jax.new_ref(leaf) for leaf in groups[1]]
+    handles = buffers(range(sum(map(len, groups))))
+
+    def trace() -> Any:
+        token = interpreting.set(True)
+        try:
+            return jax.make_jaxpr(lambda: body(by_name(handles, trees)))()
+        finally:
+            interpreting.reset(token)
+
+    def kernel(*arrays: jax.Array) -> list[jax.Array]:
+        refs = [jax.new_ref(leaf) for leaf in arrays[len(groups[0]) :]]
         produced = plgpu.kernel(
             lambda *all_refs: body(by_name(buffers(all_refs), trees)),
             out_type=groups[2],
@@ -72,13 +79,19 @@ def launch(
             compiler_params=plgpu.CompilerParams(
                 lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
             ),
-        )(*groups[0], *refs)
-        results = [*map(jax.freeze, refs), *produced]
+        )(*arrays[: len(groups[0])], *refs)
+        return [*map(jax.freeze, refs), *produced]
+
+    if implementation == "interpret":
+        results = _interpret(trace(), handles, blocks, threads, *groups[:3])
+    else:
+        settings = name, blocks, threads, handles, [len(group) for group in groups]
+        results = lowered.call(kernel, [*groups[0], *groups[1]], settings, trace)
     return by_name(results, trees[1:3])
 
 
 def _interpret(
-    body: Callable[[], None],
+    jaxpr: Any,
     handles: list[Buffer],
     blocks: int,
     threads: int,
@@ -86,11 +99,6 @@ def _interpret(
     state: list[jax.Array],
     outputs: list[Any],
 ) -> list[jax.Array]:
-    token = interpreting.set(True)
-    try:
-        jaxpr = jax.make_jaxpr(body)()
-    finally:
-        interpreting.reset(token)
     results = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in (*state, *outputs)]
 
     def run(*arrays: jax.Array) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: np.dtype
     space: Space
-    ref: Any = None  # the Pallas reference; the interpreter keeps its own storage
+    ref: Any = None  # the Pallas reference, or outside Pallas the buffer's number
 
     @property
     def word_type(self) -> np.dtype:

@@ -10,9 +10,22 @@ TURN = SAMPLED | {"max_new_tokens": 12}
 SIDE_REQUESTS = [random_ids(26, seed) for seed in range(10, 18)]  # one for every slot
 
 
+@pytest.fixture(scope="module")
+def flash(tiny_model):
+    """In float32, since kernels round activations to float16, and chunks and windows then differ by more than 1e-4."""
+    return tiny_model("tiny-qwen4exp", f32=True)
+
+
 @pytest.fixture
 def reusing(flash):
     with load(flash, suffix_draft=0, reuse=True) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def quantised(tiny_model):
+    """For tests of equal bits, which on a GPU so cover the kernels' state."""
+    with load(tiny_model("tiny-qwen4exp"), suffix_draft=0, reuse=True) as loaded:
         yield loaded
 
 
@@ -33,8 +46,8 @@ def test_each_turn_reads_only_what_is_new(reusing, engine):
         history = prompt + result.tokens
 
 
-def test_a_regenerated_reply_has_the_same_bits(reusing):
-    first, other, again = (reusing.generate(PROMPT, **TURN | {"seed": seed}) for seed in (1, 2, 1))
+def test_a_regenerated_reply_has_the_same_bits(quantised):
+    first, other, again = (quantised.generate(PROMPT, **TURN | {"seed": seed}) for seed in (1, 2, 1))
     assert [each.reused_tokens for each in (first, other, again)] == [0, len(PROMPT) - 8, len(PROMPT) - 8]
     assert bits(first) == bits(again) != bits(other)
     assert first.from_draft == again.from_draft
@@ -88,10 +101,10 @@ def test_without_reuse_or_memory_for_it_everything_is_read_again(flash, options)
         assert engine._scheduler.conversations.held_bytes == 0
 
 
-def test_scoring_in_between_spoils_no_conversation(reusing):
-    first = reusing.generate(PROMPT, **TURN)
-    reusing.generate_batch(SIDE_REQUESTS[:7], max_new_tokens=2, **SAMPLED)
-    reusing.score(random_ids(100, seed=3))
+def test_scoring_in_between_spoils_no_conversation(quantised):
+    first = quantised.generate(PROMPT, **TURN)
+    quantised.generate_batch(SIDE_REQUESTS[:7], max_new_tokens=2, **SAMPLED)
+    quantised.score(random_ids(100, seed=3))
     for prompt in (PROMPT, *SIDE_REQUESTS[:7]):
-        assert reusing.generate(prompt, max_new_tokens=1, **SAMPLED).reused_tokens == len(prompt) - 8
-    assert bits(reusing.generate(PROMPT, **TURN)) == bits(first)
+        assert quantised.generate(prompt, max_new_tokens=1, **SAMPLED).reused_tokens == len(prompt) - 8
+    assert bits(quantised.generate(PROMPT, **TURN)) == bits(first)

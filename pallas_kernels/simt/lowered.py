@@ -74,8 +74,8 @@ def call(
     folder = _folder()
     if folder is None:
         return kernel(*arrays)
-    setting = jax.__version__, jaxlib.__version__, jax.devices()[0].device_kind, settings
-    path = folder / hashlib.sha256(_EMITTER + repr((setting, list(_spelled(trace())))).encode()).hexdigest()
+    runtime = jax.__version__, jaxlib.__version__, jax.devices()[0].device_kind
+    path = folder / hashlib.sha256(_EMITTER + repr((runtime, settings, list(_spelled(trace())))).encode()).hexdigest()
     data = _read(path)
     if data is None:
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]

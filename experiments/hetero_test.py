@@ -97,4 +97,6 @@ if __name__ == "__main__":
     flags.DEFINE_list("variants", [], "Run only these, and plain decoding. Default: all that the rig allows.")
     flags.DEFINE_bool("fresh_processes", True, "A new process for each variant. Sharing one is quicker.")
     placement = ("main_device", "draft_device", "auto_roles", "layer_split", "split_device", "expert_cache")
-    runner.run(check_placements, sets=(*placement, "draft_chain_batch", "draft_prefill_parallel", "reuse"))
+    runner.run(
+        check_placements, sets=(*placement, "device_processes", "draft_chain_batch", "draft_prefill_parallel", "reuse")
+    )

@@ -18,14 +18,17 @@ from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path
 
 STAGES = {  # by the program that launched a kernel
+    "jit_receive_inputs": "open",
     "jit_open_window": "open",
-    "jit_copy": "hand-off",
+    **dict.fromkeys(["jit_pack", "jit_unpack", "jit_post_arrays", "jit_receive_arrays"], "hand-off"),
     "jit_verify": "verify",
     "jit_commit": "commit",
-    "jit_draft_chain": "draft chain",
+    "jit_propose": "draft chain",
+    "jit_draft_chain": "draft chain",  # in traces of version 0.1
     "jit_draft_once": "draft chain",
     "jit_draft_fill": "draft fill",
     "jit_conclude": "propose",
+    "jit_post_output": "propose",
     "jit_layer": "read prompt",
 }
 

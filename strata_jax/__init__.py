@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any
 from strata_jax.errors import StrataError
 
 if TYPE_CHECKING:
-    from strata_jax.engine.engine import Engine, Stream
-    from strata_jax.engine.results import Result, Score
+    from strata_jax.engine.engine import Engine
+    from strata_jax.engine.handles import Handle, Stream
+    from strata_jax.engine.results import Finished, Result, Score, Token
 
-__all__ = ["Engine", "Result", "Score", "StrataError", "Stream"]
+__all__ = ["Engine", "Finished", "Handle", "Result", "Score", "StrataError", "Stream", "Token"]
+
+_MODULES = {"Engine": "engine", "Handle": "handles", "Stream": "handles"}  # the others are in results
 
 
 def __getattr__(name: str) -> Any:
     """JAX is imported on first use, so that reading a header or refusing a flag is quick."""
     if name in __all__:
-        return getattr(importlib.import_module("strata_jax.engine.engine"), name)
+        return getattr(importlib.import_module(f"strata_jax.engine.{_MODULES.get(name, 'results')}"), name)
     raise AttributeError(f"module 'strata_jax' has no attribute {name!r}")

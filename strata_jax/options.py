@@ -160,6 +160,11 @@ class LoadOptions(_Checked):
         None, _auto_or(_list_of(_whole(1))), "The first layer of each later stage, such as 16,32, or auto."
     )
     split_device: Any = _option(None, _list_of(_device), "The devices of the later stages. Default: the next ones.")
+    device_processes: str = _option(
+        "auto",
+        _one_of("auto", "always", "never"),
+        "Worker processes. auto: for each card of another architecture. always: for the drafter and later stages.",
+    )
     expert_cache: int | str = _option(
         "auto",
         _auto_or(_whole(0)),

@@ -14,6 +14,7 @@ ORDER = [
     {"checkpoint"},
     {"text", "model"},
     {"decoding", "placement"},
+    {"runtime"},
     {"engine"},
     {"strata_jax"},
     {"server"},

@@ -21,7 +21,7 @@ from strata_jax.checkpoint import Checkpoint
 from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path
 from strata_jax.model import Decoder, LayerState, Loader, Source, StateShape
-from strata_jax.model.ngram import table_rows
+from strata_jax.model.ngram import table_rows_on_host
 from strata_jax.text import ChatTemplate, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ def _generate(
             recent[i, : len(latest)] = latest
         ngram_rows = None
         if config.ngram:
-            ngram_rows = checkpoint.tensors["per_layer_token_embd"].take(table_rows(recent, config.ngram))
+            ngram_rows = checkpoint.tensors["per_layer_token_embd"].take(table_rows_on_host(recent, config.ngram))
         states, *outputs = _step(model, states, recent, position, ngram_rows)
         hidden, logits, ids = jax.device_get(outputs)
         for i, slot in list(active.items()):

@@ -79,7 +79,7 @@ def _roles(rig: Rig, peers: Sequence[Capability]) -> Iterator[Variant | Skipped]
     yield from _unless(apart or (None if rig.slots else "needs experts"), fixed)
 
 
-def _split(name: str, layers: int, devices: Sequence[Capability], **more: int) -> Variant:
+def _split(name: str, layers: int, devices: Sequence[Capability], **more: int | str) -> Variant:
     cuts = ",".join(str(layers * stage // len(devices)) for stage in range(1, len(devices)))
     return Variant(name, {"layer_split": cuts, "split_device": ",".join(each.name for each in devices[1:]), **more})
 
@@ -94,6 +94,17 @@ def _splits(rig: Rig, peers: Sequence[Capability]) -> Iterator[Variant | Skipped
         yield from _unless(reason, _split(f"split-{stages}", rig.layers, peers[:stages]))
     smallest = _split("split-cache", rig.layers, [*peers, *peers][:2], expert_cache=rig.least_slots)
     yield from _unless(too_short(2) or (None if rig.slots else "needs experts"), smallest)
+
+
+def _workers(rig: Rig, peers: Sequence[Capability]) -> Iterator[Variant | Skipped]:
+    """On a lone device, its two processes take turns."""
+    always, pair = {"device_processes": "always"}, [*peers, *peers][:2]
+    headless, too_short = None if rig.has_head else "needs a draft head", "needs 2 layers" if rig.layers < 2 else None
+    yield from _unless(headless, Variant("worker-drafter", always | {"draft_device": pair[1].name}))
+    yield from _unless(headless or _needs(2, peers), Variant("worker-auto-roles", always | {"auto_roles": True}))
+    yield from _unless(too_short, _split("worker-split", rig.layers, pair, **always))
+    cached = _split("worker-split-cache", rig.layers, pair, **always, expert_cache=rig.least_slots)
+    yield from _unless(too_short or (None if rig.slots else "needs experts"), cached)
 
 
 def _slots(size: str, rig: Rig) -> int:
@@ -119,6 +130,7 @@ def build_matrix(rig: Rig, cache_sizes: Sequence[str]) -> list[Variant | Skipped
         Variant("V0", _STEPWISE),
         *_roles(rig, peers),
         *_splits(rig, peers),
+        *_workers(rig, peers),
         *_unless(None if rig.slots else "needs experts", *caches),
     ]
 

@@ -3,6 +3,7 @@
 A "word" is a uint32; two 16-bit floats in one word are "halves", the first in the low bits.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,14 +75,36 @@ def issue_loads() -> None:
     _instruction("pmevent 0;", lambda _: None, [], [], ordered=True)
 
 
+def fence() -> None:
+    """Order this thread's `volatile` loads and stores as the host and other cards see them."""
+    _instruction("fence.acq_rel.sys;", lambda _: None, [], [], ordered=True)
+
+
+def milliseconds() -> Array:
+    """A clock that ticks every 2^20 nanoseconds, and wraps."""
+    text = "{ .reg .b64 t; mov.u64 t, %globaltimer; shr.u64 t, t, 20; cvt.u32.u64 $0, t; }"
+    return _instruction(text, lambda _: [np.int32(time.monotonic_ns() >> 20 & 0x7FFFFFFF)], [], [INT], ordered=True)[0]
+
+
 def load(
-    buffer: Buffer, *index: Scalar, words: int, offset: int = 0, mask: Scalar = True, once: bool = False
+    buffer: Buffer,
+    *index: Scalar,
+    words: int,
+    offset: int = 0,
+    mask: Scalar = True,
+    once: bool = False,
+    volatile: bool = False,
 ) -> list[Array]:
-    """Read consecutive words; zeros where `mask` is false. Data that is read `once` stays out of the L1 cache."""
+    """Read consecutive words; zeros where `mask` is false.
+
+    Data that is read `once` stays out of the L1 cache. A `volatile` read passes every cache, so it sees what the host
+    has written meanwhile.
+    """
     if words > 4:
         step = 16 // buffer.dtype.itemsize
         parts = (
-            load(buffer, *index, words=4, offset=offset + i * step, mask=mask, once=once) for i in range(words // 4)
+            load(buffer, *index, words=4, offset=offset + i * step, mask=mask, once=once, volatile=volatile)
+            for i in range(words // 4)
         )
         return [word for part in parts for word in part]
 
@@ -92,7 +115,7 @@ def load(
         return list(values.view(buffer.word_type))
 
     space = buffer.space if buffer.space != "input" else "global.nc.L1::no_allocate" if once else "global.nc"
-    text = f"ld.{space}{_vector(words)} {_registers(0, words)}, [${words}];"
+    text = f"ld.{'volatile.global' if volatile else space}{_vector(words)} {_registers(0, words)}, [${words}];"
     operands = [Address(buffer, index, offset)]
     if mask is not True:
         text = "".join(f"mov.b32 ${i}, 0; " for i in range(words)) + f"@${words + 1} {text}"
@@ -121,18 +144,27 @@ def load_transposed(buffer: Buffer, *index: Scalar, offset: int = 0) -> list[Arr
     return _instruction(text, twin, [Address(buffer, index, offset)], [WORD] * 4, ordered=True)
 
 
-def store(buffer: Buffer, *index: Scalar, values: Sequence[Scalar], offset: int = 0, mask: Scalar = True) -> None:
-    """Write consecutive words where `mask` is true."""
+def store(
+    buffer: Buffer,
+    *index: Scalar,
+    values: Sequence[Scalar],
+    offset: int = 0,
+    mask: Scalar = True,
+    volatile: bool = False,
+) -> None:
+    """Write consecutive words where `mask` is true. A `volatile` write is for memory that the host watches."""
     if len(values) > 4:
         for i in range(0, len(values), 4):
-            store(buffer, *index, values=values[i : i + 4], offset=offset + i * 4 // buffer.dtype.itemsize, mask=mask)
+            moved = offset + i * 4 // buffer.dtype.itemsize
+            store(buffer, *index, values=values[i : i + 4], offset=moved, mask=mask, volatile=volatile)
         return
 
     def twin(machine: Machine, address: np.ndarray, wanted: np.ndarray, *data: np.ndarray) -> None:
         storage, chosen, places = machine.access(buffer, address, len(data), wanted, writes=True)
         storage[places] = np.stack([machine.spread(each)[chosen].view(np.uint32) for each in data], 1)
 
-    text = f"@$1 st.{buffer.space}{_vector(len(values))} [$0], {_registers(2, len(values))};"
+    space = "volatile.global" if volatile else buffer.space
+    text = f"@$1 st.{space}{_vector(len(values))} [$0], {_registers(2, len(values))};"
     _instruction(text, twin, [Address(buffer, index, offset), mask, *values], [], ordered=True)
 
 

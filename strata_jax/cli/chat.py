@@ -52,7 +52,7 @@ def _show(parts: Iterable[ReplyPart], message: Message) -> None:
 
 def _reply(engine: Engine, messages: list[Message], given: Given, options: Given) -> Message:
     ids = engine.encode(messages, **session.template_variables(given))
-    parser = ReplyParser(in_reasoning=engine._template.starts_in_reasoning(ids), tools=None)
+    parser = ReplyParser(in_reasoning=engine.template.starts_in_reasoning(ids), tools=None)
     message = {"role": "assistant", "content": ""}
     with contextlib.closing(engine.stream(ids, **options)) as stream:
         try:

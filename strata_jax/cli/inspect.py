@@ -15,12 +15,18 @@ _OF_THE_FILES = ("quantize", "mtp", "draft_vocab", "draft_head_type")  # every o
 
 def _plan_as_json(plan: "Plan") -> dict[str, Any]:
     stages = [
-        {"device": stage.device.name, "layers": [stage.layers[0], stage.layers[-1]], "cache_slots": stage.cache_slots}
+        {
+            "device": stage.device.name,
+            "layers": [stage.layers[0], stage.layers[-1]],
+            "cache_slots": stage.cache_slots,
+            "in_worker": stage.in_worker,
+        }
         for stage in plan.stages
     ]
     return {
         "stages": stages,
         "draft_device": plan.draft_device.name if plan.draft_device else None,
+        "draft_in_worker": plan.draft_in_worker,
         "arithmetic": plan.arithmetic.reason,
         **{name: getattr(plan, name) for name in ("max_context", "chunk", "ngram_table", "expert_slots")},
         "uses": [use._asdict() for use in plan.uses],

@@ -1,5 +1,6 @@
 """`strata-jax serve`: the HTTP server."""
 
+import logging
 import os
 
 from strata_jax.cli import session
@@ -7,6 +8,8 @@ from strata_jax.cli.flags import Given, chosen
 from strata_jax.errors import StrataError
 from strata_jax.server import access
 from strata_jax.server.options import ServerOptions
+
+logger = logging.getLogger(__name__)
 
 
 def run(given: Given) -> None:
@@ -18,4 +21,7 @@ def run(given: Given) -> None:
         except ModuleNotFoundError as error:
             raise StrataError(f"the server needs {error.name}: pip install 'strata-jax[server]'") from error
         with session.loaded(given) as engine:
-            Server(engine, options, sampling, session.template_variables(given)).serve_on(listener)
+            server = Server(engine, options, sampling, session.template_variables(given))
+            logger.info("compiling what requests need")
+            engine.warm_up(time_drafts=False)
+            server.serve_on(listener)

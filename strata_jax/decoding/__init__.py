@@ -1,1 +1,1 @@
-"""Decoding state, sampling, prompt reading and the round."""
+"""One step of speculative decoding, as pure functions over one state. Begin with step.py."""

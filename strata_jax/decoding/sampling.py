@@ -1,10 +1,13 @@
-"""Picking a token as a pure function of (seed, position, logits).
+"""Sampling a token as a pure function of (seed, position, logits).
 
-The pick is the largest of logit / temperature + Gumbel noise, with the noise keyed by seed, position and token id. So
-a draft is right exactly when it equals the target's pick, and a drafter that adds the same noise often is.
+The token is the largest of logit / temperature + Gumbel noise, with the noise keyed by seed, position and token id. So
+a draft is right exactly when it equals the model's own token, and a drafter that adds the same noise often is.
+
+A request's options are data. Work that no row of a step needs is skipped by a branch inside the program.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,38 +19,44 @@ MOST_ALTERNATIVES = 20
 SHORTLIST = 64  # a top-k up to this is cut from a sorted list; any other cut is found by bisection
 
 
-class Settings(NamedTuple):
+class SamplingParams(NamedTuple):
     """One request's choices, or with a leading axis, each slot's or each row's."""
 
-    temperature: Any = np.float32(0)
-    top_k: Any = np.int32(0)
-    top_p: Any = np.float32(1)
-    min_p: Any = np.float32(0)
-    presence_penalty: Any = np.float32(0)
-    frequency_penalty: Any = np.float32(0)
-    repetition_penalty: Any = np.float32(1)
-    seed: Any = np.zeros(2, np.uint32)
-    prompt_length: Any = np.int32(0)
-    ignore_eos: Any = np.False_
-    own_drafts: Any = np.False_  # the host supplies them
-
-
-class Needs(NamedTuple):
-    """The optional work that some request of a round wants. For the others it changes nothing."""
-
-    noise: bool = False
-    shortlist: bool = False
-    bisection: bool = False
-    penalties: bool = False
-    alternatives: bool = False
-    experts: bool = False
+    temperature: Array
+    top_k: Array
+    top_p: Array
+    min_p: Array
+    presence_penalty: Array
+    frequency_penalty: Array
+    repetition_penalty: Array
+    seed: Array  # uint32[2]
+    prompt_length: Array
+    ignore_eos: Array  # 0 or 1
+    alternatives: Array  # how many of the likeliest tokens to report
 
     @classmethod
-    def of(cls, settings: Settings, *, alternatives: bool, experts: bool) -> "Needs":
-        noise, short = settings.temperature > 0, 0 < settings.top_k <= SHORTLIST
-        wide = not short and (settings.top_k > 0 or settings.top_p < 1)
-        penalties = settings.presence_penalty or settings.frequency_penalty or settings.repetition_penalty != 1
-        return cls(*map(bool, (noise, noise and short, noise and wide, penalties, alternatives, experts)))
+    def of(cls, *, seed: int = 0, **given: float) -> "SamplingParams":
+        """In NumPy. The defaults are greedy decoding."""
+        whole = {"top_k", "prompt_length", "ignore_eos", "alternatives"}
+        values = dict.fromkeys(cls._fields, 0.0) | {"top_p": 1.0, "repetition_penalty": 1.0} | given
+        arrays = {name: np.array(value, np.int32 if name in whole else np.float32) for name, value in values.items()}
+        arrays["seed"] = np.array(divmod(seed % 2**64, 2**32), np.uint32)
+        return cls(**arrays)  # type: ignore[arg-type]
+
+    @property
+    def has_penalty(self) -> Array:
+        return (self.presence_penalty != 0) | (self.frequency_penalty != 0) | (self.repetition_penalty != 1)
+
+    @property
+    def has_filter(self) -> Array:
+        return (self.temperature > 0) & ((self.top_k > 0) | (self.top_p < 1))
+
+
+class TopLogprobs(NamedTuple):
+    """The largest values of each row, the largest first."""
+
+    values: Array
+    ids: Array
 
 
 def gumbel(seed: Array, position: Array, token: Array) -> Array:
@@ -59,42 +68,47 @@ def gumbel(seed: Array, position: Array, token: Array) -> Array:
     return -jnp.log(-jnp.log(((bits >> 9).astype(jnp.float32) + 0.5) * 2**-23))
 
 
-def best(scores: Array, count: int) -> tuple[Array, Array]:
+def top_k(scores: Array, count: int) -> TopLogprobs:
     """`lax.top_k` without sorting a whole vocabulary: the best scores lie in the runs with the best maxima."""
     rows, size = scores.shape
     if size <= SHORTLIST * count:
-        return tuple(lax.top_k(scores, min(count, size)))  # type: ignore[return-value]
+        return TopLogprobs(*lax.top_k(scores, min(count, size)))
     runs = jnp.pad(scores, ((0, 0), (0, -size % SHORTLIST)), constant_values=-jnp.inf).reshape(rows, -1, SHORTLIST)
-    chosen = lax.top_k(runs.max(-1), count)[1]
+    _, chosen = lax.top_k(runs.max(-1), count)
     values, places = lax.top_k(jnp.take_along_axis(runs, chosen[..., None], 1).reshape(rows, -1), count)
-    return values, jnp.take_along_axis(chosen, places // SHORTLIST, 1) * SHORTLIST + places % SHORTLIST
+    return TopLogprobs(values, jnp.take_along_axis(chosen, places // SHORTLIST, 1) * SHORTLIST + places % SHORTLIST)
 
 
-def penalise(logits: Array, history: Array, length: Array, settings: Settings) -> Array:
+def penalise(logits: Array, history: Array, length: Array, params: SamplingParams) -> Array:
     """Repetition looks at the whole text, history[rows, :length]; presence and frequency at the reply alone."""
     places = jnp.arange(history.shape[1])
 
-    def counts(first: Any) -> Array:
+    def counts(first: Array | int) -> Array:
         tokens = jnp.where((places >= first) & (places < length[:, None]), history, logits.shape[1])
         return jax.vmap(lambda row: jnp.bincount(row, length=logits.shape[1]))(tokens)
 
-    repetition, in_reply = settings.repetition_penalty[:, None], counts(settings.prompt_length[:, None])
+    repetition = params.repetition_penalty[:, None]
     logits = jnp.where(counts(0) > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
-    return logits - (
-        in_reply * settings.frequency_penalty[:, None] + (in_reply > 0) * settings.presence_penalty[:, None]
-    )
+    in_reply = counts(params.prompt_length[:, None])
+    return logits - (in_reply * params.frequency_penalty[:, None] + (in_reply > 0) * params.presence_penalty[:, None])
 
 
-def _shortlist_floor(gaps: Array, settings: Settings) -> Array:
-    values = best(gaps, SHORTLIST)[0]
-    within = jnp.arange(values.shape[1]) < settings.top_k[:, None]
+def apply_mask(logits: Array, masks: Array) -> Array:
+    """Rule out the tokens whose bit is 0 in uint32[rows, ceil(vocab / 32)]."""
+    bits = (masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(masks), -1)
+    return jnp.where(bits[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+
+def _shortlist_floor(gaps: Array, params: SamplingParams) -> Array:
+    values = top_k(gaps, SHORTLIST).values
+    within = jnp.arange(values.shape[1]) < params.top_k[:, None]
     mass = jnp.where(within, jnp.exp(values), 0)
     running = jnp.cumsum(mass, 1)
-    kept = within & ((running - mass < settings.top_p[:, None] * running[:, -1:]) | (settings.top_p[:, None] >= 1))
+    kept = within & ((running - mass < params.top_p[:, None] * running[:, -1:]) | (params.top_p[:, None] >= 1))
     return jnp.where(kept, values, 0).min(1)
 
 
-def _bisected_floor(gaps: Array, settings: Settings) -> Array:
+def _bisected_floor(gaps: Array, params: SamplingParams) -> Array:
     depth = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)  # sorts like the distance from the best
 
     def least_depth(weights: Array, wanted: Array) -> Array:
@@ -104,25 +118,36 @@ def _bisected_floor(gaps: Array, settings: Settings) -> Array:
 
         return jnp.minimum(lax.fori_loop(0, 31, try_bit, jnp.zeros(len(gaps), jnp.int32)), 0x7F800000)
 
-    by_count = least_depth(jnp.ones_like(depth), jnp.where(settings.top_k > 0, settings.top_k, gaps.shape[1]))
+    by_count = least_depth(jnp.ones_like(depth), jnp.where(params.top_k > 0, params.top_k, gaps.shape[1]))
     mass = jnp.where(depth <= by_count[:, None], jnp.exp(gaps), 0)
-    by_mass = jnp.where(settings.top_p < 1, least_depth(mass, settings.top_p * mass.sum(1)), by_count)
+    by_mass = jnp.where(params.top_p < 1, least_depth(mass, params.top_p * mass.sum(1)), by_count)
     return -lax.bitcast_convert_type(jnp.minimum(by_count, by_mass), jnp.float32)
 
 
-def pick(logits: Array, position: Array, settings: Settings, needs: Needs, token_ids: Array | None = None) -> Array:
-    """The column chosen in each row for the token at `position`: temperature, then top-k, top-p and min-p."""
-    greedy = jnp.argmax(logits, 1)
-    if not needs.noise:
-        return greedy
-    gaps = (logits - logits.max(1, keepdims=True)) / jnp.where(settings.temperature > 0, settings.temperature, 1)[
-        :, None
-    ]
-    floor, short = jnp.log(settings.min_p), (settings.top_k > 0) & (settings.top_k <= SHORTLIST)
-    if needs.shortlist:
-        floor = jnp.where(short, jnp.maximum(floor, _shortlist_floor(gaps, settings)), floor)
-    if needs.bisection:
-        floor = jnp.where(short, floor, jnp.maximum(floor, _bisected_floor(gaps, settings)))
-    noise = gumbel(settings.seed, position, jnp.arange(logits.shape[1]) if token_ids is None else token_ids)
-    sampled = jnp.argmax(jnp.where(gaps >= floor[:, None], gaps + noise, -jnp.inf), 1)
-    return jnp.where(settings.temperature > 0, sampled, greedy)
+def _filter_floor(gaps: Array, params: SamplingParams) -> Array:
+    """The lowest gap that top-k and top-p keep in each row."""
+    short = (params.top_k > 0) & (params.top_k <= SHORTLIST)
+    floor = jnp.full(len(gaps), -jnp.inf, jnp.float32)
+
+    def only_for(rows: Array, find: Callable[[Array, SamplingParams], Array], floor: Array) -> Array:
+        return lax.cond(rows.any(), lambda: jnp.where(rows, find(gaps, params), floor), lambda: floor)
+
+    floor = only_for(params.has_filter & short, _shortlist_floor, floor)
+    return only_for(params.has_filter & ~short, _bisected_floor, floor)
+
+
+def sample(
+    logits: Array, position: Array, params: SamplingParams, *, filters: bool, token_ids: Array | None = None
+) -> Array:
+    """The column chosen in each row for the token at `position`: temperature, then top-k and top-p, then min-p.
+
+    Without `filters`, top-k and top-p are left out. `token_ids` names the columns of a part of the vocabulary.
+    """
+    sampled = params.temperature > 0
+    gaps = (logits - logits.max(1, keepdims=True)) / jnp.where(sampled, params.temperature, 1)[:, None]
+    floor = jnp.log(params.min_p)
+    if filters:
+        floor = jnp.maximum(floor, _filter_floor(gaps, params))
+    noise = gumbel(params.seed, position, jnp.arange(logits.shape[1]) if token_ids is None else token_ids)
+    noisy = jnp.where(gaps >= floor[:, None], gaps + noise, -jnp.inf)
+    return jnp.where(sampled, jnp.argmax(noisy, 1), jnp.argmax(logits, 1))

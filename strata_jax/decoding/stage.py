@@ -1,6 +1,7 @@
-"""Consecutive layers on one device, with their state and their expert cache."""
+"""The forward pass of a stage: consecutive layers on one device."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,96 +9,121 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.expert_cache import ExpertCache
-from pallas_kernels.rows import by_tile
-from strata_jax.decoding.programs import Recycling, bind, zeros_on
-from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, StateShape, Step
+from pallas_kernels.rows import Rows, by_tile
+from strata_jax.decoding.state import Routing, StageState
+from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, Step
 from strata_jax.model.residual import Entry
 
 
-class Verdict(NamedTuple):
-    hidden: Array  # what the draft head takes
-    logits: Any = None
-    normalizer: Any = None  # the log of each row's sum of exponentials
+class Batch(NamedTuple):
+    """What the first stage takes: a window, or a chunk of a prompt."""
+
+    recent: Array  # int32[rows, lookback]: each row's token and then those before it, padded with -1
+    rows: Rows
+    ngram_rows: Array | None  # from a table on disk
 
 
-def _embed(embedding: Embedding, *inputs: Any) -> tuple[Residual, Step]:
-    return embedding(*inputs)
+class Activations(NamedTuple):
+    """What one stage hands to the next."""
+
+    residual: Residual
+    context: Step
+    routing: Routing | None = None  # of the stages so far, for a window
 
 
-def _layer(layer: Layer, residual: Residual, state: LayerState, cache: ExpertCache | None, step: Step) -> Any:
-    with jax.named_scope("read_prompt" if step.rows.chunk else "verify"):
-        return layer(residual, state, cache, step)
+class Logits(NamedTuple):
+    values: Array  # float32[rows, vocab]
+    logsumexp: Array  # float32[rows]
 
 
-def _judge(head: Head, residual: Residual, *, with_logits: bool = True) -> Verdict:
+class ModelOutput(NamedTuple):
+    """What the last stage gives."""
+
+    hidden: Array  # float32[rows, streams, width]: what the draft head takes
+    logits: Logits | None
+    routing: Routing | None = None
+
+
+def embed(embedding: Embedding, batch: Batch) -> Activations:
+    return Activations(*embedding(batch.recent, batch.rows, batch.ngram_rows))
+
+
+def layer(
+    module: Layer, residual: Residual, state: LayerState, cache: ExpertCache | None, context: Step
+) -> tuple[Residual, LayerState, ExpertCache | None, Array | None]:
+    with jax.named_scope("prefill" if context.rows.chunk else "verify"):
+        return module(residual, state, cache, context)
+
+
+def compute_logits(head: Head, residual: Residual, *, with_logits: bool = True) -> ModelOutput:
     with jax.named_scope("head"):
-        hidden, logits = head(residual, with_logits)
-        return (
-            Verdict(hidden)
-            if logits is None
-            else Verdict(hidden, logits, by_tile(lambda x: jax.nn.logsumexp(x, 1), logits))
+        hidden, values = head(residual, with_logits)
+        if values is None:
+            return ModelOutput(hidden, None)
+        return ModelOutput(hidden, Logits(values, by_tile(lambda tile: jax.nn.logsumexp(tile, 1), values)))
+
+
+def extend_routing(_: None, earlier: Routing | None, experts: Sequence[Array], traffic: Array | None) -> Routing:
+    """`traffic` is the expert cache's int32[layers, 2], if there is one."""
+    hits, misses = jnp.zeros((2, len(experts)), jnp.int32) if traffic is None else traffic.T
+    own = Routing(jnp.stack(experts, 1), hits, misses)
+    if earlier is None:
+        return own
+    return Routing(
+        experts=jnp.concatenate([earlier.experts, own.experts], 1),
+        cache_hits=jnp.concatenate([earlier.cache_hits, own.cache_hits]),
+        cache_misses=jnp.concatenate([earlier.cache_misses, own.cache_misses]),
+    )
+
+
+class Pieces(NamedTuple):
+    """The functions above, each bound to its module. They may be traced into one program, or each be a program."""
+
+    embed: Callable[..., Activations] | None  # in the first stage
+    layers: list[Callable[..., Any]]
+    add_pending_update: Callable[..., Residual]
+    extend_routing: Callable[..., Routing]
+    compute_logits: Callable[..., ModelOutput] | None  # in the last stage
+
+    @classmethod
+    def of(cls, decoder: Decoder, bind: Callable[[Callable[..., Any], Any], Callable[..., Any]]) -> "Pieces":
+        return cls(
+            embed=None if decoder.embedding is None else bind(embed, decoder.embedding),
+            layers=[bind(layer, each) for each in decoder.layers],
+            add_pending_update=bind(Entry.settle, decoder.layers[-1].ffn_entry),
+            extend_routing=bind(extend_routing, None),
+            compute_logits=None if decoder.head is None else bind(compute_logits, decoder.head),
         )
 
 
-def verify(
-    decoder: Decoder, inputs: Any, states: list[LayerState], cache: ExpertCache | None, *, with_picks: bool
-) -> Any:
+def forward(pieces: Pieces, state: StageState, x: Batch | Activations) -> tuple[Activations | ModelOutput, StageState]:
+    """The last stage takes a window on to its logits. A chunk's would be gigabytes, so it ends at the residual."""
+    residual, context, routing = x if pieces.embed is None else pieces.embed(x)
+    assert isinstance(residual, Residual) and isinstance(context, Step)
+    is_window, experts = not context.rows.chunk, []
+    for i, run_layer in enumerate(pieces.layers):
+        residual, state.layers[i], state.expert_cache, routed = run_layer(
+            residual, state.layers[i], state.expert_cache, context
+        )
+        if is_window and routed is not None:
+            experts.append(routed)
+    if experts:
+        routing = pieces.extend_routing(routing, experts, state.expert_cache and state.expert_cache.directory.traffic)
+    if is_window and pieces.compute_logits is not None:
+        return pieces.compute_logits(residual)._replace(routing=routing), state  # type: ignore[arg-type]
+    if residual.update is not None:
+        residual = pieces.add_pending_update(residual)
+    return Activations(residual, context, routing), state  # type: ignore[arg-type]
+
+
+_traced_once = jax.jit(layer)  # layers of one shape are traced and lowered once
+
+
+def _in_line(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
+    return functools.partial(_traced_once if function is layer else function, module)
+
+
+def verify(decoder: Decoder, state: StageState, x: Batch | Activations) -> tuple[Activations | ModelOutput, StageState]:
+    """A stage's part of a decode step."""
     with jax.named_scope("verify"):
-        residual, step = inputs if decoder.embedding is None else decoder.embedding(*inputs)
-        residual, states, cache, picks = decoder(residual, states, cache, step)
-        output = (
-            (decoder.layers[-1].ffn_entry.settle(residual), step)
-            if decoder.head is None
-            else _judge(decoder.head, residual)
-        )
-        return (output, [each for each in picks if each is not None and with_picks]), states, cache
-
-
-def _copy[T](inputs: T) -> tuple[T]:
-    return (jax.tree.map(jnp.copy, inputs),)
-
-
-class Stage:
-    """On kernels, a window is one program, and so one CUDA graph. Anything else runs a layer at a time: layers of one
-    shape then share a program, whatever the split, and XLA cannot fuse across their edges."""
-
-    def __init__(
-        self, decoder: Decoder, device: Any, shape: StateShape, new_cache: Callable[[], ExpertCache] | None
-    ) -> None:
-        self.decoder, self.device, self.shape, self._new_cache = decoder, device, shape, new_cache
-        self.whole = decoder.layers[0].implementation != "reference"
-        self._embed = bind(_embed, decoder.embedding)
-        self._layers = [bind(_layer, layer, donate=(2, 3)) for layer in decoder.layers]
-        self._settle = bind(Entry.settle, decoder.layers[-1].ffn_entry)
-        self.judge = bind(_judge, decoder.head, static=("with_logits",))
-        self.reset()
-
-    def reset(self) -> None:
-        self._verify = Recycling(verify, self.device, self.decoder, donate=(2, 3), static=("with_picks",))
-        self._land = Recycling(_copy, self.device)
-        self.states: list[LayerState] = []
-        self.cache: ExpertCache | None = None  # dropped first, so that there is room for the new one
-        self.cache = self._new_cache() if self._new_cache else None
-        self.states = zeros_on(self.device, lambda: self.decoder.empty_state(self.shape))
-
-    def read(self, inputs: Any) -> tuple[tuple[Residual, Step], list[Array]]:
-        """Run the layers on the last stage's output or the embedding's inputs. Also returns the experts picked."""
-        residual, step = inputs if self.decoder.embedding is None else self._embed(*inputs)
-        picked = []
-        for i, layer in enumerate(self._layers):
-            residual, self.states[i], self.cache, picks = layer(residual, self.states[i], self.cache, step)
-            picked += [] if picks is None else [picks]
-        return (residual if residual.update is None else self._settle(residual), step), picked
-
-    def land[T](self, inputs: T) -> T:
-        """Move a window's inputs here from the host or another device. For a graph, to the same place each time."""
-        inputs = jax.device_put(inputs, self.device)
-        return self._land(inputs)[0] if self.whole else inputs
-
-    def verify(self, inputs: Any, with_picks: bool) -> tuple[Any, list[Array]]:
-        """As `read`, for a window. The last stage goes on to a `Verdict`, which lasts until the next window."""
-        if self.whole:
-            result, self.states, self.cache = self._verify(inputs, self.states, self.cache, with_picks=with_picks)
-            return result
-        output, picked = self.read(inputs)
-        return output if self.decoder.head is None else self.judge(output[0]), picked if with_picks else []
+        return forward(Pieces.of(decoder, _in_line), state, x)

@@ -1,10 +1,10 @@
 """The public face of the engine."""
 
-import collections
 import contextlib
 import functools
 import gc
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,16 +12,20 @@ import jax
 import numpy as np
 
 from pallas_kernels.rows import TILE
-from strata_jax.engine import loading, reading
-from strata_jax.engine.job import Generation, Job, checked_ids
-from strata_jax.engine.results import Result, Score, Token
-from strata_jax.engine.scheduler import Scheduler, out_of_memory
+from strata_jax.engine import loading, prefill
+from strata_jax.engine.handles import Handle, Stream
+from strata_jax.engine.loop import EngineLoop
+from strata_jax.engine.request import Generation, Request, checked_ids
+from strata_jax.engine.results import Event, Result, Score, Stats
+from strata_jax.engine.scheduler import out_of_memory
+from strata_jax.engine.warm_up import warm_up
 from strata_jax.errors import StrataError
 from strata_jax.options import GenerateOptions, LoadOptions
 from strata_jax.placement.expert_profile import write_profile
-from strata_jax.placement.host_memory import HostMemory
+from strata_jax.runtime.model_runner import ModelRunner
 from strata_jax.text import ChatTemplate, Grammar, Tokenizer
 
+type Listener = Callable[[Event], None]
 type Messages = Sequence[Mapping[str, Any]]
 type Prompt = str | Sequence[int] | Messages | np.ndarray | jax.Array
 
@@ -52,33 +56,21 @@ def encode_prompt(
     return ids
 
 
-class Stream(Iterator[str]):
-    """A reply's text, piece by piece. `result` is complete once it ends. Closing or dropping it cancels the request."""
+def _check_window(window: int | None) -> None:
+    if window is not None and (not isinstance(window, int) or not 1 <= window <= TILE):
+        raise StrataError(f"window must be from 1 to {TILE} rows, not {window!r}")
 
-    def __init__(self, engine: "Engine", prompt: Prompt, options: dict[str, Any]) -> None:
-        self._tokens: collections.deque[Token | None] = collections.deque()
-        self._engine, self._job = engine, None
-        self._job = engine._submit(prompt, options, self._tokens.append)
-        self.result = self._job.result
 
-    def __next__(self) -> str:
-        while self._job is not None:
-            if not self._tokens:
-                self._engine._wait([self._job], lambda: self._tokens)
-            token = self._tokens.popleft()
-            if token is None:
-                error, self._job = self._job.error, None
-                if error:
-                    raise error
-            elif token.text:
-                return token.text
-        raise StopIteration
-
-    def close(self) -> None:
-        if self._job is not None:
-            self._job.cancel()
-
-    __del__ = close
+def _expert_uses(runner: ModelRunner, request: Request) -> Iterator[bool]:
+    assert runner.config.moe is not None
+    unused = functools.partial(np.zeros, dtype=np.int32)
+    request.result = np.concatenate(
+        [
+            unused((len(stage.layers), runner.config.moe.experts)) if uses is None else uses
+            for stage, uses in zip(runner.plan.stages, runner.expert_uses(), strict=True)
+        ]
+    )
+    yield False
 
 
 class Engine:
@@ -89,23 +81,25 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._options = LoadOptions.of(**options)
-        self._checkpoint = checkpoint = loading.open_model(model, self._options)
+        checkpoint = loading.open_model(model, self._options)
         self.name, self.config = checkpoint.name, checkpoint.config
+        self.recommended_sampling: Mapping[str, Any] = checkpoint.sampling
         self.tokenizer = Tokenizer(checkpoint.vocabulary)
-        self._template = ChatTemplate(checkpoint.vocabulary, self.tokenizer)
+        self.template = ChatTemplate(checkpoint.vocabulary, self.tokenizer)
         loading.use_compilation_cache(self._options.compilation_cache)
         self.plan = loading.plan_for(checkpoint, self._options)
-        self._host, self._order = HostMemory(), loading.profile_order(checkpoint, self._options, self.plan)
+        self._order = loading.profile_order(checkpoint, self._options, self.plan)
         try:
-            pipeline = loading.build_pipeline(
-                checkpoint, self._options, self.plan, self._order, self.tokenizer.end_ids, self._host
+            runner = loading.build_runner(
+                model, checkpoint, self._options, self.plan, self._order, self.tokenizer.end_ids
             )
         except RuntimeError as error:
             if shortage := out_of_memory(error):
                 raise shortage from None
             raise
-        self._open: Scheduler | None = Scheduler(pipeline, self.plan, self._options)
-        if pipeline.drafter and loading.debugging_mtp():
+        self._open: EngineLoop | None = EngineLoop(runner, self._options)
+        self._closing = threading.Lock()
+        if self.plan.draft_device and loading.debugging_mtp():
             loading.log_first_drafts(self.draft_logits([0, 1], window=TILE)[0])
 
     @classmethod
@@ -114,18 +108,23 @@ class Engine:
         return cls(model, **options)
 
     @property
-    def _scheduler(self) -> Scheduler:
-        if self._open is None:
+    def _loop(self) -> EngineLoop:
+        loop = self._open
+        if loop is None:
             raise StrataError("this engine is closed")
-        return self._open
+        return loop
 
     def close(self) -> None:
-        """Cancel what is running and give the memory back, so that another model can load."""
-        if self._open is not None:
-            self._open.close()
-            self._open = None
-            gc.collect()
-            self._host.close()
+        """Cancel what is running and give the memory back, so that another model can load. Later calls raise."""
+        if loop := self._open:
+            loop.stop()
+        with self._closing:
+            if loop := self._open:
+                self._open = None
+                loop.scheduler.prefix_cache.clear()
+                loop.scheduler.runner.close()
+                del loop
+                gc.collect()
 
     def __enter__(self) -> Self:
         return self
@@ -135,43 +134,47 @@ class Engine:
 
     def encode(self, prompt: Prompt, *, tools: Messages | None = None, **template_variables: Any) -> list[int]:
         """A prompt's token ids. Messages go through the chat template, with `tools` and any variables it takes."""
-        model = self.tokenizer, self._template, self.config.vocab, self.plan.max_context
+        model = self.tokenizer, self.template, self.config.vocab, self.plan.max_context
         return encode_prompt(prompt, *model, tools=tools, **template_variables)
 
-    def _prepare(
-        self, prompt: Prompt, given: dict[str, Any], listener: Callable[[Token | None], None] | None = None
-    ) -> Generation:
+    def _generation(self, prompt: Prompt, given: Mapping[str, Any]) -> Generation:
         options, ids, grammar = GenerateOptions.of(**given), self.encode(prompt), None
         if options.json_schema is not None:
             if options.ignore_eos or options.drafter:
                 raise StrataError("json_schema cannot go with ignore_eos or a drafter")
-            reasoning = self._template.starts_in_reasoning(ids)
+            reasoning = self.template.starts_in_reasoning(ids)
             grammar = Grammar(self.tokenizer, self.config.vocab, options.json_schema, after_reasoning=reasoning)
-        limit = min(len(ids) + options.max_new_tokens, self.plan.max_context)
-        job = Generation(ids, options, limit, self.tokenizer, grammar, listener)
-        job.result.expert_slots = self.plan.expert_slots
-        return job
+        max_length = min(len(ids) + options.max_new_tokens, self.plan.max_context)
+        request = Generation(ids, options, max_length, self.tokenizer, grammar)
+        request.result.expert_slots = self.plan.expert_slots
+        return request
 
-    def _submit(self, prompt: Prompt, given: dict[str, Any], listener: Callable[[Token | None], None]) -> Generation:
-        job = self._prepare(prompt, given, listener)
-        self._scheduler.submit(job)
-        return job
+    def _start(self, requests: Sequence[Request], on_event: Listener | None = None) -> list[Handle[Any]]:
+        loop = self._loop
+        handles: list[Handle[Any]] = [Handle(loop, request, on_event) for request in requests]
+        loop.submit(requests)
+        return handles
 
-    def _wait(self, jobs: Sequence[Job], satisfied: Callable[[], Any]) -> None:
+    def _run(self, requests: Sequence[Request]) -> list[Any]:
+        self._loop.refuse_reentry()
+        handles = self._start(requests)
         try:
-            self._scheduler.run_until(satisfied)
-        except BaseException:
-            for job in jobs:
-                job.cancel()
-            raise
+            return [handle.result for handle in handles]
+        finally:
+            for handle in handles:  # after an error or an interrupt, nobody wants the others
+                handle.cancel()
 
-    def _run(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            self._scheduler.submit(job)
-        self._wait(jobs, lambda: all(job.done for job in jobs))
-        for job in jobs:
-            if job.error:
-                raise job.error
+    def _prefill_only(self, ids: list[int], work: Callable[..., Iterator[bool]], *arguments: Any) -> Request:
+        request = Request(ids)
+        request.prefill = work(self._loop.scheduler.runner, request, *arguments)
+        return request
+
+    def submit(self, prompt: Prompt, *, on_event: Listener | None = None, **options: Any) -> Handle[Result]:
+        """Start a reply in the background. The options are those of `generate`.
+
+        `on_event` receives each event on the engine's own thread, so it must be quick and must not wait for the engine.
+        """
+        return self._start([self._generation(prompt, options)], on_event)[0]
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Continue a prompt. The keywords are those of `GenerateOptions`: max_new_tokens, temperature, stop, ..."""
@@ -181,12 +184,13 @@ class Engine:
         """Each prompt gives what it gives alone. `batch` of them are decoded together, and the rest queue."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise StrataError("generate_batch takes a list of prompts")
-        jobs = [self._prepare(prompt, options) for prompt in prompts]
-        self._run(jobs)
-        return [job.result for job in jobs]
+        return self._run([self._generation(prompt, options) for prompt in prompts])
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        return Stream(self, prompt, options)
+        """Unlike a submitted reply, it runs only while it is read, or while other requests run."""
+        request = self._generation(prompt, options)
+        request.lazy = True
+        return Stream(self._start([request])[0], request.result)
 
     def chat(
         self,
@@ -197,63 +201,60 @@ class Engine:
         **options: Any,
     ) -> Result:
         """Reply to OpenAI-shaped messages. `template_variables` is for the likes of `enable_thinking`."""
-        return self.generate(self._template.encode(messages, tools=tools, **(template_variables or {})), **options)
+        return self.generate(self.template.encode(messages, tools=tools, **(template_variables or {})), **options)
 
-    def _reading_job(self, ids: list[int], reader: Callable[..., Iterator[None]], *arguments: Any) -> Job:
-        job = Job(ids)
-        job.reading = reader(self._scheduler.pipeline, job, self.plan.chunk, *arguments)
-        return job
-
-    def _read(self, job: Job) -> None:
-        self._run([job])
-        if job.cancelled:
-            raise StrataError("the engine was closed while it read")
-
-    def _prepare_score(self, prompt: Prompt, logprobs: int) -> tuple[Job, Callable[[], Score]]:
-        """A job to submit, and what gives its score once it is done."""
-        ids, count = self.encode(prompt), GenerateOptions.of(logprobs=logprobs).logprobs
+    def _scoring(self, prompt: Prompt, logprobs: int) -> Request:
+        ids, alternatives = self.encode(prompt), GenerateOptions.of(logprobs=logprobs).logprobs
         if len(ids) < 2:
             raise StrataError("scoring needs at least two tokens")
-        parts: list[Any] = []
-
-        def score() -> Score:
-            own, *top = (np.concatenate(each)[:-1] for each in zip(*parts, strict=True))
-            rows = zip(*(each[:, :count].tolist() for each in reversed(top)), strict=True)
-            return Score(ids, own, [list(zip(*row, strict=True)) for row in rows])
-
-        return self._reading_job(ids, reading.read_scores, count > 0, parts), score
+        return self._prefill_only(ids, prefill.score, alternatives)
 
     def score(self, prompt: Prompt, *, logprobs: int = 0) -> Score:
         """Each token's log-probability and the perplexity; with `logprobs`, that many alternatives at each position."""
-        job, score = self._prepare_score(prompt, logprobs)
-        self._read(job)
-        return score()
+        return self._run([self._scoring(prompt, logprobs)])[0]
 
-    def _logits(
-        self, prompt: Prompt, window: int | None, reader: Callable[..., Iterator[None]], fewer: int
-    ) -> np.ndarray:
-        if window is not None and (not isinstance(window, int) or not 1 <= window <= TILE):
-            raise StrataError(f"window must be from 1 to {TILE} rows, not {window!r}")
-        ids = self.encode(prompt)
-        out = np.full((len(ids) - fewer, self.config.vocab), -np.inf, np.float32)
-        self._read(self._reading_job(ids, reader, window, out))
-        return out
+    def submit_score(self, prompt: Prompt, *, logprobs: int = 0, on_event: Listener | None = None) -> Handle[Score]:
+        """`score` in the background. Its only event is the last."""
+        return self._start([self._scoring(prompt, logprobs)], on_event)[0]
 
     def logits(self, prompt: Prompt, *, window: int | None = None) -> np.ndarray:
         """float32[n, vocab]. With `window`, read that many rows at a time by the decoding program."""
-        return self._logits(prompt, window, reading.read_logits, 0)
+        _check_window(window)
+        return self._run([self._prefill_only(self.encode(prompt), prefill.logits, window)])[0]
 
     def draft_logits(self, prompt: Prompt, *, window: int | None = None) -> np.ndarray:
         """float32[n - 1, vocab]: row i pairs the state at i with token i + 1. Tokens never drafted have -inf."""
-        if self._scheduler.pipeline.drafter is None:
+        if self.plan.draft_device is None:
             raise StrataError("no draft head is loaded: the model has none, or spec is under 2")
-        return self._logits(prompt, window, reading.read_draft_logits, 1)
+        _check_window(window)
+        return self._run([self._prefill_only(self.encode(prompt), prefill.draft_logits, window)])[0]
+
+    def warm_up(self, *, time_drafts: bool = True) -> None:
+        """Compile all that requests can need. Otherwise the first to need a program does, while others wait.
+
+        Timing the drafts takes a fused step apart, into programs that are wasted if no request will ask for that.
+        """
+        self._run([self._prefill_only([], warm_up, self._options, time_drafts)])
+
+    def stats(self) -> Stats:
+        scheduler = self._loop.scheduler
+        failure = scheduler.runner.failure
+        return Stats(
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.active),
+            slots=self.plan.shape.slots,
+            prefix_cache_bytes=scheduler.prefix_cache.held_bytes,
+            expert_hits=scheduler.traffic.hits,
+            expert_misses=scheduler.traffic.misses,
+            expert_bytes_moved=scheduler.traffic.bytes_moved,
+            failure=str(failure) if failure else None,
+        )
 
     @contextlib.contextmanager
     def profile(self, folder: str | os.PathLike[str]) -> Iterator[None]:
         """Trace what runs inside the block, for XProf and Perfetto.
 
-        Each stage of a round runs as its own program meanwhile, as a trace misses most of a burst's kernels.
+        Each part of a step runs as its own program meanwhile, as a trace shows only one pass of a fused loop.
         """
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
@@ -261,24 +262,18 @@ class Engine:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise StrataError(f"cannot write a trace to {folder}: {error.strerror}") from error
-        scheduler = self._scheduler
-        scheduler.bursts = False
+        runner = self._loop.scheduler.runner
+        runner.profiling = True
         try:
             with jax.profiler.trace(os.fspath(folder), create_perfetto_trace=True, profiler_options=options):
                 yield
         finally:
-            scheduler.bursts = scheduler.pipeline.can_burst
+            runner.profiling = False
 
     def save_expert_profile(self, path: str | os.PathLike[str]) -> None:
-        """Write the experts in order of their use so far, for `expert_profile=`. No request may be running."""
-        stages = self._scheduler.pipeline.stages
-        if self.config.moe is None or not any(stage.cache for stage in stages):
+        """Write the experts in order of their use so far, for `expert_profile=`."""
+        if all(stage.cache_slots is None for stage in self.plan.stages):
             raise StrataError(
                 "only an expert cache counts uses, and this engine has none; load it with --expert-cache N"
             )
-        unused = functools.partial(np.zeros, dtype=np.int32)
-        uses = [
-            stage.cache.directory.uses if stage.cache else unused((len(stage.states), self.config.moe.experts))
-            for stage in stages
-        ]
-        write_profile(path, np.concatenate(uses), self._order)
+        write_profile(path, self._run([self._prefill_only([], _expert_uses)])[0], self._order)

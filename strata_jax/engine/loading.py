@@ -1,30 +1,25 @@
-"""From a model's name and the options to a plan, and from a plan to a pipeline."""
+"""From a model's name and the options to a plan, and from a plan to a model runner."""
 
 import functools
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from tqdm import tqdm
 
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
-from strata_jax.decoding.drafter import Drafter
-from strata_jax.decoding.pipeline import Pipeline
-from strata_jax.decoding.rounds import Drafting
-from strata_jax.decoding.stage import Stage
 from strata_jax.errors import StrataError
-from strata_jax.model import Loader
-from strata_jax.model.weights import distinct
 from strata_jax.options import LoadOptions
-from strata_jax.placement.devices import start_runtime, survey
-from strata_jax.placement.expert_profile import Order, new_cache, read_profile
-from strata_jax.placement.host_memory import HostMemory
-from strata_jax.placement.plan import Plan, draft_module, make_plan, stage_module
+from strata_jax.placement.devices import dispatch_in_threads, start_runtime, survey
+from strata_jax.placement.expert_profile import Order, read_profile
+from strata_jax.placement.plan import Location, Plan, make_plan
 from strata_jax.placement.roles import choose_draft_fill
+from strata_jax.runtime.deployment import Deployment
+from strata_jax.runtime.model_runner import ModelRunner, RunnerOptions
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +37,9 @@ def open_model(model: str | os.PathLike[str], options: LoadOptions) -> Checkpoin
 
 def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
     start_runtime(options.cpu_devices)
+    moves_drafter = options.draft_device is not None or options.auto_roles
+    if options.layer_split is not None or moves_drafter or options.device_processes == "always":
+        dispatch_in_threads()
     plan = make_plan(checkpoint, options, survey())
     if plan.max_context > checkpoint.config.context_length:
         trained = checkpoint.config.context_length
@@ -85,12 +83,12 @@ def profile_order(checkpoint: Checkpoint, options: LoadOptions, plan: Plan) -> O
 
 
 def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
-    roles = [("main", stage.device, plan.arithmetic) for stage in plan.stages]
-    if plan.draft_device and plan.draft_arithmetic:
-        roles.append(("drafter", plan.draft_device, plan.draft_arithmetic))
-    for role, device, arithmetic in roles:
+    roles = [("main", plan.arithmetic)] * len(plan.stages) + [("drafter", plan.draft_arithmetic)]
+    for (role, arithmetic), (device, in_worker) in zip(roles, plan.locations, strict=False):
+        assert arithmetic is not None
         level = logging.WARNING if arithmetic.reason.startswith("falling back") else logging.INFO
-        logger.log(level, "%s on %s (%s): %s", role, device.name, device.kind, arithmetic.reason)
+        process = "in a worker process" if in_worker else "in this process"
+        logger.log(level, "%s on %s (%s), %s: %s", role, device.name, device.kind, process, arithmetic.reason)
     if plan.draft_device and checkpoint.draft:
         logger.info("draft head from %s", Path(checkpoint.draft.source).name)
     if plan.ngram_table:
@@ -104,52 +102,44 @@ def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
         logger.warning(described, draft.source, draft.head.type, draft.head.shape[0], mapped, plan.draft_device.name)
 
 
-def build_pipeline(
+def _open_in_worker(
+    model: str | os.PathLike[str], options: LoadOptions, cache: str | None, location: Location
+) -> Checkpoint:
+    """Each kind of card has a compilation cache of its own, as JAX's keys may not tell them apart."""
+    kind = re.sub(r"\W+", "-", location.device.kind).lower()
+    use_compilation_cache(os.path.join(cache, "workers", kind) if cache else "off")
+    return open_model(model, options)
+
+
+def build_runner(
+    model: str | os.PathLike[str],
     checkpoint: Checkpoint,
     options: LoadOptions,
     plan: Plan,
     order: Order,
     end_tokens: tuple[int, ...],
-    host: HostMemory,
-) -> Pipeline:
-    batched, why = choose_draft_fill(
+) -> ModelRunner:
+    fill_batched, why = choose_draft_fill(
         len(plan.stages) > 1, plan.draft_device is not None, os.environ.get("STRATA_SPLIT_MTP_BATCH")
     )
     _report(checkpoint, plan, why)
-    modules: list[tuple[Any, Any]] = [
-        (stage_module(checkpoint, plan, stage), stage.device.device) for stage in plan.stages
-    ]
-    modules += [(draft_module(checkpoint, plan), plan.draft_device.device)] if plan.draft_device else []
-    reads = {
-        (each.key, device): sum(tensor.nbytes for tensor in each.tensors)
-        for module, device in modules
-        for each in distinct(module)
-    }
-    with tqdm(
-        total=sum(reads.values()), desc="loading", unit="B", unit_scale=True, delay=1, leave=False, disable=None
-    ) as bar:
-        loader = Loader(lambda size: bar.update(min(size, bar.total - bar.n)), host.array)
-        loaded = [loader.load(*each) for each in modules]
-    stages = [
-        Stage(
-            decoder,
-            stage.device.device,
-            plan.shape,
-            None if stage.cache_slots is None else functools.partial(new_cache, decoder, stage, order),
-        )
-        for decoder, stage in zip(loaded, plan.stages, strict=False)
-    ]
-    drafter = Drafter(loaded[-1], plan.draft_device.device, plan.shape) if plan.draft_device else None
-    drafting = Drafting(
-        steps=max(0, options.spec - 1),
-        min_p=options.spec_min_p,
-        suffix=options.suffix_draft,
-        chain_batch=options.draft_chain_batch,
-        fill_batch=batched,
+    cache = jax.config.jax_compilation_cache_dir if jax.config.jax_enable_compilation_cache else None
+    deployment = Deployment(checkpoint, options, plan, order, functools.partial(_open_in_worker, model, options, cache))
+    chosen = RunnerOptions(
+        end_tokens=end_tokens,
+        suffix_match=options.suffix_draft,
+        one_scan=options.draft_chain_batch,
+        fill_batched=fill_batched,
         fill_overlaps=options.draft_prefill_parallel,
+        disk_table=checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None,
     )
-    disk_table = checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None
-    return Pipeline(checkpoint.config, stages, drafter, drafting, end_tokens, disk_table)
+    try:
+        runner = ModelRunner(checkpoint.config, plan, deployment, chosen)
+    except BaseException:
+        deployment.close(None)
+        raise
+    logger.info("decode steps: %s", "fused, many in one program" if runner.fuses else "staged, a program for each part")
+    return runner
 
 
 def log_first_drafts(logits: np.ndarray) -> None:

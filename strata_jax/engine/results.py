@@ -4,18 +4,46 @@ import dataclasses
 import html
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 
 class Token(NamedTuple):
-    """One generated token, as a listener receives it."""
+    """The event of one generated token."""
 
     id: int
     text: str  # what became safe to show: empty while a character or a possible stop string is unfinished
     logprob: float
     alternatives: list[tuple[int, float]]  # (id, log-probability), the likeliest first
+
+
+type EndReason = Literal["eos", "stop_string", "length", "cancelled", "error"]
+
+
+class Finished(NamedTuple):
+    """A request's last event."""
+
+    reason: EndReason
+    result: Any  # a reply's `Result`, as far as it came; or the `Score`, if it was completed
+    error: BaseException | None = None
+
+
+type Event = Token | Finished
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The engine at one moment."""
+
+    waiting: int  # requests without a slot
+    running: int
+    slots: int
+    prefix_cache_bytes: int
+    expert_hits: int  # of the expert caches, since loading
+    expert_misses: int
+    expert_bytes_moved: int
+    failure: str | None  # why the engine can run nothing more, as when a worker process has died
 
 
 @dataclass(frozen=True)
@@ -33,7 +61,7 @@ class Result:
 
     tokens: list[int] = field(default_factory=list)  # an end token included
     text: str = ""
-    finish_reason: str = ""  # stop, length or cancelled
+    finish_reason: str = ""  # stop, length, cancelled or error
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)  # if `logprobs=N` was given
     pieces: list[str] = field(default_factory=list)  # the text that each token released

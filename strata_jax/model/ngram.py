@@ -18,20 +18,28 @@ from strata_jax.model.step import Step
 from strata_jax.model.weights import Source
 
 
-def table_rows(recent: Any, config: NgramConfig) -> Any:
-    """int32[rows, heads] from int32[rows, size]: each token and then those before it, -1 where there is none.
+def table_rows_on_host(recent: np.ndarray, config: NgramConfig) -> np.ndarray:
+    """int32[rows, heads] from int32[rows, size]: each token and then those before it, -1 where there is none."""
+    before = recent[:, 1:]
+    cut = np.logical_or.accumulate((before < 0) | (before == config.reset_token), 1)
+    tokens = np.concatenate([recent[:, :1], np.where(cut, config.reset_token, before)], 1).astype(np.uint64)
+    hashes = np.bitwise_xor.accumulate(tokens * np.array(config.multipliers, np.uint64), 1)[:, 1:]
+    sizes = np.array(config.head_sizes, np.uint64).reshape(config.size - 1, -1)
+    rows = (hashes[:, :, None] % sizes).reshape(len(recent), -1)
+    return rows.astype(np.int32) + np.array(config.head_offsets, np.int32)
 
-    Takes NumPy or JAX arrays. The hash needs 64 bits and JAX has 32, so products are kept as eight bytes.
-    """
-    xp = np if isinstance(recent, np.ndarray) else jnp
+
+def table_rows(recent: Array, config: NgramConfig) -> Array:
+    """`table_rows_on_host` on a device. The hash needs 64 bits and JAX has 32, so products are kept as eight bytes."""
     sizes = np.array(config.head_sizes, np.uint32).reshape(config.size - 1, -1)
     digits: list[Any] = [0] * 8
-    cut, rows = xp.zeros((len(recent), 1), bool), []
+    cut, rows = jnp.zeros((len(recent), 1), bool), []
     for back, multiplier in enumerate(config.multipliers):
         token = recent[:, back, None]
         if back:
             cut = cut | (token < 0) | (token == config.reset_token)
-        token, carry = xp.where(cut, config.reset_token, token).astype(np.uint32), 0
+        token = jnp.where(cut, config.reset_token, token).astype(np.uint32)
+        carry: Any = 0
         for i in range(8):
             carry = (carry >> 8) + token * (multiplier >> 8 * i & 255)
             digits[i] = digits[i] ^ carry & 255
@@ -40,7 +48,7 @@ def table_rows(recent: Any, config: NgramConfig) -> Any:
             for digit in reversed(digits):
                 remainder = (((remainder << 4) + (digit >> 4)) % sizes[back - 1] * 16 + (digit & 15)) % sizes[back - 1]
             rows.append(remainder)
-    return xp.concatenate(rows, 1).astype(np.int32) + np.array(config.head_offsets, np.int32)
+    return jnp.concatenate(rows, 1).astype(np.int32) + np.array(config.head_offsets, np.int32)
 
 
 class NgramEmbedding(nnx.Module):

@@ -1,8 +1,10 @@
-"""Large copies from the host to a device."""
+"""Putting large arrays on a device."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def send(arrays: Any, device: Any) -> Any:
@@ -12,3 +14,16 @@ def send(arrays: Any, device: Any) -> Any:
     bytes without any error. With six threads sending, that spoiled one 7 GB load in twenty.
     """
     return jax.block_until_ready(jax.device_put(arrays, device))
+
+
+@functools.cache
+def _filler(shapes: tuple[jax.ShapeDtypeStruct, ...], device: Any) -> Any:
+    placed = jax.sharding.make_single_device_sharding(device)
+    return jax.jit(lambda: [jnp.zeros(each.shape, each.dtype) for each in shapes], out_shardings=placed)
+
+
+def zeros_on(device: Any, like: Any) -> Any:
+    """Zeros with the shapes and types of a tree's leaves. `jnp.zeros(device=)` would build them on device 0 first."""
+    leaves, structure = jax.tree.flatten(like)
+    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+    return jax.tree.unflatten(structure, _filler(shapes, device)() if shapes else [])

@@ -19,7 +19,7 @@ from jax import Array, lax
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import PLAIN, TILE_ROWS, Experts, Layout, Matrix, dequantize_blocks, pack
 from strata_jax.checkpoint import Tensor
-from strata_jax.model.transfer import send
+from strata_jax.model.transfer import send, zeros_on
 
 _PIECE_WEIGHTS = 1 << 26  # converted at a time, which bounds what loading needs beyond the weights themselves
 _READERS = 6
@@ -146,7 +146,7 @@ class Loader:
         for first, piece in pieces:
             if piece.shape == pending.shape:
                 return send(piece, device)
-            whole = jnp.zeros(pending.shape, pending.dtype, device=device) if whole is None else whole
+            whole = zeros_on(device, pending) if whole is None else whole
             whole = _place(whole, *send((piece, first), device)).block_until_ready()
         assert whole is not None
         return whole

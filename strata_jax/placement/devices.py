@@ -51,6 +51,15 @@ def start_runtime(cpu_devices: int | None) -> None:
             ) from error
 
 
+def dispatch_in_threads() -> None:
+    """Have XLA send each GPU's programs from a thread of its own. It too counts only before JAX first touches a device.
+
+    That halves what a staged step costs the calling thread. It is not for one device, as an allocation that fails is
+    then reported too late to blame one request.
+    """
+    os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
+
+
 def _describe(device: Any, index: int) -> Capability:
     if device.platform == "cpu":
         memory = psutil.virtual_memory()

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.expert_cache import Directory, ExpertCache, fetch
 from strata_jax.errors import StrataError
 from strata_jax.files import write_text
 from strata_jax.model import Decoder
+from strata_jax.model.transfer import zeros_on
 from strata_jax.placement.plan import StagePlan, slot_bytes
 
 FORMAT, VERSION = "strata-jax expert profile", 1
@@ -54,10 +54,10 @@ def write_profile(path: str | os.PathLike[str], uses: np.ndarray, earlier: Order
     write_text(path, json.dumps(stored) + "\n")
 
 
-def new_cache(decoder: Decoder, stage: StagePlan, order: Order) -> ExpertCache:
+def new_cache(decoder: Decoder, stage: StagePlan, order: Order, device: Any) -> ExpertCache:
     """A stage's cache, holding the first of its own experts in `order`. The last of those is the first victim."""
     assert stage.cache_slots is not None
-    device, slots, hosts = stage.device.device, stage.cache_slots, [layer.ffn.experts.data for layer in decoder.layers]
+    slots, hosts = stage.cache_slots, [layer.ffn.experts.data for layer in decoder.layers]
     layers, experts = len(hosts), len(hosts[0])
 
     def integers(shape: Any, value: int) -> np.ndarray:
@@ -71,7 +71,7 @@ def new_cache(decoder: Decoder, stage: StagePlan, order: Order) -> ExpertCache:
         integers((layers, experts), 0),
     )
     empty = Directory(*tables, integers(1, 0), integers((layers, 2), 0))  # type: ignore[arg-type]
-    pool = jnp.zeros((slots, slot_bytes(decoder) // 4), hosts[0].dtype, device=device)
+    pool = zeros_on(device, jax.ShapeDtypeStruct((slots, slot_bytes(decoder) // 4), hosts[0].dtype))
     cache = ExpertCache(pool, jax.device_put(empty, device))
     keys = [(layer - stage.layers.start) * experts + expert for layer, expert in order if layer in stage.layers][:slots]
     if not keys:

@@ -39,6 +39,10 @@ class HostMemory:
         )
         for first, piece in pieces:
             values[first : first + len(piece)] = piece
+        return self.expose(values, device)
+
+    def expose(self, values: np.ndarray, device: Any) -> Array:
+        """`values` must begin at a page."""
         if device.platform != "gpu":
             return jax.device_put(values, device, may_alias=True)
         address = cuda.register(device.local_hardware_id, values.ctypes.data, values.nbytes)

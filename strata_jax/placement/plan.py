@@ -1,6 +1,7 @@
 """The memory plan: a pure function of a checkpoint's headers, the options and the devices' capabilities."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import sys
@@ -21,16 +22,24 @@ from strata_jax.options import LoadOptions
 from strata_jax.placement import workspace
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.report import Use, format_size, html_table, text_table
-from strata_jax.placement.roles import Arithmetic, Roles, assign_roles, choose_arithmetic
+from strata_jax.placement.roles import Arithmetic, Roles, assign_roles, choose_arithmetic, needs_worker
 
 _DEFAULT_CONTEXT = 4096
 _HOST_SHARE_FOR_TABLE = 0.8  # of the free RAM, for the table and the experts together
+
+
+class Location(NamedTuple):
+    """Roles with one location share a process, and so their weights and workspace."""
+
+    device: Capability
+    in_worker: bool
 
 
 class StagePlan(NamedTuple):
     device: Capability
     layers: range
     cache_slots: int | None = None  # None: its experts are all on the device
+    in_worker: bool = False  # in a process of its own
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,13 @@ class Plan:
     expert_slots: int = 0  # over all stages, resident experts included
     uses: tuple[Use, ...] = ()
     budgets: tuple[tuple[str, int], ...] = ()
+    draft_in_worker: bool = False
+
+    @property
+    def locations(self) -> list[Location]:
+        """Of each stage, and then of the drafter if there is one."""
+        drafter = [Location(self.draft_device, self.draft_in_worker)] if self.draft_device else []
+        return [Location(stage.device, stage.in_worker) for stage in self.stages] + drafter
 
     def total(self, place: str) -> int:
         return sum(use.bytes for use in self.uses if use.place == place)
@@ -90,21 +106,21 @@ def _state_bytes(layers: Sequence[Any], shape: StateShape) -> int:
 def _account(checkpoint: Checkpoint, plan: Plan) -> Plan:
     """Fill in what the plan uses, by device and role."""
     uses: list[Use] = []
-    counted: set[tuple[str, Any]] = set()  # a head or an embedding that two roles share on one device is held once
+    counted: set[tuple[Location, Any]] = set()  # a head or an embedding that two roles share is held once
 
-    def weights(place: str, role: str, what: str, tree: Any) -> None:
+    def weights(location: Location, role: str, what: str, tree: Any) -> None:
         for each in distinct(tree):
-            if (place, each.key) not in counted:
-                counted.add((place, each.key))
-                uses.append(Use("host" if each.on_host else place, role, what, each.nbytes))
+            if (location, each.key) not in counted:
+                counted.add((location, each.key))
+                uses.append(Use("host" if each.on_host else location.device.name, role, what, each.nbytes))
 
-    config, slots = checkpoint.config, 0
+    config, locations, slots = checkpoint.config, plan.locations, 0
     for number, stage in enumerate(plan.stages):
         place, decoder = stage.device.name, stage_module(checkpoint, plan, stage)
         role = f"stage {number + 1}, layers {stage.layers[0]}-{stage.layers[-1]}" if len(plan.stages) > 1 else "main"
-        weights(place, role, "n-gram table", decoder.embedding and decoder.embedding.table)
-        weights(place, role, "experts", [layer.ffn.experts for layer in decoder.layers])
-        weights(place, role, "dense weights", decoder)
+        weights(locations[number], role, "n-gram table", decoder.embedding and decoder.embedding.table)
+        weights(locations[number], role, "experts", [layer.ffn.experts for layer in decoder.layers])
+        weights(locations[number], role, "dense weights", decoder)
         held = f"state for {plan.shape.slots} x {plan.max_context} tokens"
         uses.append(Use(place, role, held, _state_bytes(decoder.layers, plan.shape)))
         recurrent = [layer for i, layer in zip(stage.layers, decoder.layers, strict=True) if config.recurrent[i]]
@@ -115,20 +131,20 @@ def _account(checkpoint: Checkpoint, plan: Plan) -> Plan:
                 Use(place, role, f"expert cache, {stage.cache_slots} slots", stage.cache_slots * slot_bytes(decoder))
             )
         slots += stage.cache_slots or (len(stage.layers) * config.moe.experts if config.moe else 0)
-        if all(earlier.device != stage.device for earlier in plan.stages[:number]):
+        if locations[number] not in locations[:number]:
             staged = config.moe.experts * slot_bytes(decoder) if config.moe and stage.cache_slots is not None else 0
             needed = workspace.for_model(config, plan.chunk, plan.window_rows, plan.shape.capacity) + staged
             uses.append(Use(place, role, f"workspace for chunks of {plan.chunk}", needed))
     if plan.draft_device:
         place, head = plan.draft_device.name, draft_module(checkpoint, plan)
-        weights(place, "drafter", "weights", head)
+        weights(locations[-1], "drafter", "weights", head)
         uses.append(Use(place, "drafter", "state", _state_bytes([head.layer], plan.shape)))
-        if all(stage.device != plan.draft_device for stage in plan.stages):
+        if locations[-1] not in locations[:-1]:
             uses.append(Use(place, "drafter", "workspace", workspace.for_drafter(config, plan.chunk, plan.window_rows)))
     uses += [
-        Use(place, "runtime", "CUDA context and programs", workspace.GPU_RUNTIME)
-        for place, _ in plan.budgets
-        if "gpu" in place
+        Use(each.device.name, "runtime", "CUDA context and programs", workspace.GPU_RUNTIME)
+        for each in dict.fromkeys(locations)
+        if each.device.platform == "gpu"
     ]
     return dataclasses.replace(plan, uses=tuple(uses), expert_slots=slots)
 
@@ -164,11 +180,14 @@ def _cuts(options: LoadOptions, layers: int, room: Sequence[float]) -> list[int]
     return cuts
 
 
-def _split(checkpoint: Checkpoint, plan: Plan, options: LoadOptions, devices: Sequence[Capability]) -> Plan:
+def _split(checkpoint: Checkpoint, plan: Plan, options: LoadOptions, locations: Sequence[Location]) -> Plan:
+    devices = [each.device for each in locations]
+
     def cut(room: Sequence[float]) -> Plan:
         edges = [0, *_cuts(options, checkpoint.config.layers, room), checkpoint.config.layers]
         stages = tuple(
-            StagePlan(device, range(*edge)) for device, edge in zip(devices, itertools.pairwise(edges), strict=True)
+            StagePlan(location.device, range(*edge), in_worker=location.in_worker)
+            for location, edge in zip(locations, itertools.pairwise(edges), strict=True)
         )
         return _account(checkpoint, dataclasses.replace(plan, stages=stages))
 
@@ -271,6 +290,8 @@ def make_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Ca
     chunk = options.prefill if isinstance(options.prefill, int) else 4096 if on_kernels else 512
     # XLA's own products are only known to round alike at one shape, so without kernels slots take turns in one tile.
     rows = options.batch * max(1, options.spec) if options.batch_mtp and on_kernels else TILE
+    in_worker = functools.partial(needs_worker, devices=devices, choice=options.device_processes)
+    locations = [Location(each, in_worker(each, first_stage=not i)) for i, each in enumerate(roles.stages)]
     plan = Plan(
         stages=(),
         arithmetic=arithmetic,
@@ -284,8 +305,9 @@ def make_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Ca
         ngram_table=None if not config.ngram else "disk" if options.ngram_table == "auto" else options.ngram_table,
         reuse=options.reuse,
         budgets=tuple(_budgets(options, roles, devices).items()),
+        draft_in_worker=roles.drafter is not None and in_worker(roles.drafter, first_stage=False),
     )
-    plan = _size_caches(checkpoint, _split(checkpoint, plan, options, roles.stages), options.expert_cache)
+    plan = _size_caches(checkpoint, _split(checkpoint, plan, options, locations), options.expert_cache)
     host = next(each for each in devices if each.platform == "cpu")
     if config.ngram and options.ngram_table == "auto":
         plan = _place_table(checkpoint, plan, host.free_bytes)

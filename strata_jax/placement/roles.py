@@ -81,6 +81,21 @@ def assign_roles(options: LoadOptions, devices: Sequence[Capability], has_head: 
     return Roles((main,), drafter if has_head else None)
 
 
+def needs_worker(device: Capability, devices: Sequence[Capability], choice: str, *, first_stage: bool) -> bool:
+    """Whether a role runs in a process that sees only its device. `choice` is --device-processes.
+
+    A process compiles for the architecture of the first GPU that it sees, whichever card then runs the program.
+    """
+    foreign = device.platform == "gpu" and device.compute_capability != devices[0].compute_capability
+    if foreign and choice == "never":
+        raise StrataError(
+            f"--device-processes never: {device.name} has compute capability {device.compute_capability} and "
+            f"{devices[0].name} has {devices[0].compute_capability}, and one process cannot compile for both. "
+            "Leave the flag out, or hide a card with CUDA_VISIBLE_DEVICES"
+        )
+    return foreign or (choice == "always" and not first_stage)
+
+
 def _matrices(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         name: each for name, each in tensors.items() if len(each.shape) > 1 and name != _TABLE and "conv1d" not in name

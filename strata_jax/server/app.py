@@ -15,10 +15,10 @@ from strata_jax.server.exchange import CLIENT_LEFT, Exchange, error_response, js
 from strata_jax.server.metrics import Metrics
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.replies import Json, Reply, Served
-from strata_jax.server.worker import Worker
+from strata_jax.server.tickets import TicketOffice
 
 
-def make_app(served: Served, worker: Worker, metrics: Metrics, options: ServerOptions) -> FastAPI:
+def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: ServerOptions) -> FastAPI:
     async def check_access(request: Request) -> None:
         access.check_request(request.headers, options.api_key)
 
@@ -48,7 +48,7 @@ def make_app(served: Served, worker: Worker, metrics: Metrics, options: ServerOp
             body = await read_body(request, options.max_body)
         except ClientDisconnect:
             raise ApiError(CLIENT_LEFT, "the body was cut off") from None
-        return Exchange(worker, lambda: prepare(parse_body(body), served), count)
+        return Exchange(office, lambda: prepare(parse_body(body), served), count)
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
@@ -75,7 +75,9 @@ def make_app(served: Served, worker: Worker, metrics: Metrics, options: ServerOp
 
     @app.get("/health")
     async def health() -> Response:
-        return json_response({"status": "ok"}) if worker.alive else json_response({"status": "engine stopped"}, 503)
+        if served.engine.stats().failure:
+            return json_response({"status": "engine stopped"}, 503)
+        return json_response({"status": "ok"})
 
     app.include_router(guarded)
     return app

@@ -4,11 +4,11 @@ import json
 import secrets
 from collections.abc import Iterable
 
-from strata_jax.engine.job import Generation
-from strata_jax.engine.results import Token
+from strata_jax import Token
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Choice, Json, Reply, Served, finite
 from strata_jax.server.requests import ChatRequest
+from strata_jax.server.tickets import Submit
 from strata_jax.text import Reasoning, ReplyParser, ReplyPart, Tokenizer, ToolCall
 from strata_jax.text.messages import function_of
 
@@ -18,8 +18,8 @@ _NOT_VARIABLES = ("self", "messages", "tools")
 class ChatChoice(Choice):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Generation, request: ChatRequest, tokenizer: Tokenizer, parser: ReplyParser) -> None:
-        super().__init__(job)
+    def __init__(self, generation: Submit, request: ChatRequest, tokenizer: Tokenizer, parser: ReplyParser) -> None:
+        super().__init__(generation)
         self._request, self._tokenizer, self._parser = request, tokenizer, parser
         self._texts: dict[str, str] = {}
         self._calls: list[Json] = []
@@ -58,7 +58,7 @@ class ChatChoice(Choice):
         return {"delta": delta, "logprobs": {"content": self._rated[-1:]}}
 
     def closing(self) -> Json:
-        delta, reason = self._delta(self._parser.finish()), self.job.result.finish_reason
+        delta, reason = self._delta(self._parser.finish()), self.result.finish_reason
         self.finish_reason = "tool_calls" if self.satisfied or (self._calls and reason == "stop") else reason
         return {"delta": delta, "logprobs": None}
 
@@ -96,7 +96,7 @@ def _variables(request: ChatRequest, served: Served) -> Json:
     if effort is not None:
         variables["enable_thinking"] = effort != "none"
     if effort not in (None, "none"):
-        if not served.engine._template.mentions("reasoning_effort"):
+        if not served.engine.template.mentions("reasoning_effort"):
             message = "this model's chat template has no levels of reasoning_effort; give none, or leave it out"
             raise ApiError(400, message, param="reasoning_effort")
         variables["reasoning_effort"] = effort
@@ -112,12 +112,12 @@ def prepare(body: Json, served: Served) -> Reply:
     served.check_choices(request.n)
     tools = _tools(request)
     schema = _schema(request, tools)
-    ids = engine._template.encode(request.messages, tools=tools, **_variables(request, served))
+    ids = engine.template.encode(request.messages, tools=tools, **_variables(request, served))
     length = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     options = {"max_new_tokens": length, "logprobs": request.top_logprobs, "json_schema": schema}
-    reasoning = engine._template.starts_in_reasoning(ids)
+    reasoning = engine.template.starts_in_reasoning(ids)
     choices = [
-        ChatChoice(job, request, engine.tokenizer, ReplyParser(in_reasoning=reasoning, tools=tools))
-        for job in served.jobs(request, [ids], engine.plan.max_context, **options)
+        ChatChoice(generation, request, engine.tokenizer, ReplyParser(in_reasoning=reasoning, tools=tools))
+        for generation in served.generations(request, [ids], engine.plan.max_context, **options)
     ]
     return Reply(served.name, request, choices)

@@ -1,14 +1,14 @@
 """/v1/completions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from strata_jax.engine.engine import Engine
-from strata_jax.engine.job import Generation
-from strata_jax.engine.results import Token
+from strata_jax import Engine, Token
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Choice, Json, Reply, Served, finite
 from strata_jax.server.requests import CompletionRequest
+from strata_jax.server.tickets import Submit
 from strata_jax.text import TextStream, Tokenizer
 
 _DEFAULT_LENGTH = 16  # OpenAI's
@@ -30,14 +30,16 @@ def _echoed(tokenizer: Tokenizer, prompt: Prompt, ids: list[int]) -> list[str]:
 class TextChoice(Choice):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, job: Generation, request: CompletionRequest, engine: Engine, prompt: Prompt) -> None:
-        super().__init__(job)
-        self._request, self._tokenizer, self._prompt, self._ids = request, engine.tokenizer, prompt, list(job.tokens)
+    def __init__(
+        self, generation: Submit, request: CompletionRequest, engine: Engine, prompt: Prompt, ids: list[int]
+    ) -> None:
+        super().__init__(generation)
+        self._request, self._tokenizer, self._prompt, self._ids = request, engine.tokenizer, prompt, ids
         self._pieces = _echoed(engine.tokenizer, prompt, self._ids) if request.echo else []
         self._text = ""
         self._rows: list[tuple[Any, ...]] = []
         if request.echo and request.logprobs is not None and len(self._ids) > 1:
-            self.scoring = engine._prepare_score(self._ids, request.logprobs)
+            self.scoring = functools.partial(engine.submit_score, ids, logprobs=request.logprobs)
 
     def _row(self, id: int, logprob: float | None, alternatives: Sequence[tuple[int, float]], offset: int) -> tuple:
         spell = self._tokenizer.token_text
@@ -58,8 +60,8 @@ class TextChoice(Choice):
         self._text = self._prompt if isinstance(self._prompt, str) else "".join(self._pieces)
         if self._request.logprobs is not None:
             self._rows.append(self._row(self._ids[0], None, (), 0))
-        if self.scoring:
-            score, offset = self.scoring[1](), 0
+        if score := self.score:
+            offset = 0
             for number, id in enumerate(self._ids[1:]):
                 offset = min(offset + len(self._pieces[number]), len(self._text))
                 alternatives = score.top_logprobs[number] if score.top_logprobs else ()
@@ -74,7 +76,7 @@ class TextChoice(Choice):
         return self._part(token.text, rows) if token.text or rated else None
 
     def closing(self) -> Json:
-        self.finish_reason = self.job.result.finish_reason
+        self.finish_reason = self.result.finish_reason
         return self._part("", [])
 
     def whole(self) -> Json:
@@ -94,6 +96,11 @@ def prepare(body: Json, served: Served) -> Reply:
     prompts = _prompts(request.prompt)
     served.check_choices(len(prompts) * request.n)
     encoded = [engine.tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
-    jobs = served.jobs(request, encoded, _DEFAULT_LENGTH, max_new_tokens=request.max_tokens, logprobs=request.logprobs)
-    choices = [TextChoice(job, request, engine, prompts[number // request.n]) for number, job in enumerate(jobs)]
+    options = {"max_new_tokens": request.max_tokens, "logprobs": request.logprobs}
+    generations = served.generations(request, encoded, _DEFAULT_LENGTH, **options)
+    checked = [engine.encode(ids) for ids in encoded]
+    choices = [
+        TextChoice(generation, request, engine, prompts[number // request.n], checked[number // request.n])
+        for number, generation in enumerate(generations)
+    ]
     return Reply(served.name, request, choices)

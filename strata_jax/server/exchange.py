@@ -8,9 +8,10 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from strata_jax import Finished
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Json, Reply
-from strata_jax.server.worker import Ticket, Worker
+from strata_jax.server.tickets import Ticket, TicketOffice
 
 CLIENT_LEFT = 499  # nginx's status for it
 _HEARTBEAT_SECONDS = 15  # clients and proxies drop a stream that is silent while it queues or a long prompt is read
@@ -30,30 +31,40 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.as_json(), error.status, error.headers)
 
 
+async def _begin(reply: Reply, ticket: Ticket) -> None:
+    """Submit the first work, so that what the engine refuses is refused before a stream begins."""
+    scorings = [choice.scoring for choice in reply.choices if choice.scoring]
+    await ticket.submit(scorings or [choice.generation for choice in reply.choices])
+
+
 async def _parts(reply: Reply, ticket: Ticket) -> AsyncIterator[tuple[int, Json | None]]:
     choices = reply.choices
-    async for _ in ticket.run([choice.scoring[0] for choice in choices if choice.scoring]):
-        pass
+    if scored := [choice for choice in choices if choice.scoring]:
+        async for number, event in ticket.events():
+            assert isinstance(event, Finished)
+            scored[number].score = event.result
+        await ticket.submit([choice.generation for choice in choices])
     for index, choice in enumerate(choices):
         yield index, await asyncio.to_thread(choice.opening) if choice.scoring else choice.opening()
-    async for index, token in ticket.run([choice.job for choice in choices]):
+    async for index, event in ticket.events():
         choice = choices[index]
-        if token is None:
+        if isinstance(event, Finished):
+            choice.result = event.result
             yield index, choice.closing()
         elif not choice.satisfied:
             choice.generated += 1
-            part = choice.push(token)
+            part = choice.push(event)
             if choice.satisfied:
-                choice.job.cancel()
+                ticket.cancel_one(index)
             yield index, part
 
 
 class Exchange(Response):
     """Watches for a disconnect the whole time; Starlette's own responses notice one only when they next write."""
 
-    def __init__(self, worker: Worker, prepare: Callable[[], Reply], on_end: Callable[[int], None]) -> None:
+    def __init__(self, office: TicketOffice, prepare: Callable[[], Reply], on_end: Callable[[int], None]) -> None:
         super().__init__()
-        self._worker, self._prepare, self._on_end = worker, prepare, on_end
+        self._office, self._prepare, self._on_end = office, prepare, on_end
         self._status = CLIENT_LEFT
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,9 +84,10 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._worker.ticket() as ticket:
+            with self._office.ticket() as ticket:
                 reply = await asyncio.to_thread(self._prepare)
                 ticket.hold(len(reply.choices))
+                await _begin(reply, ticket)
                 if reply.request.stream:
                     return await self._stream(reply, ticket, send)
                 async for _ in _parts(reply, ticket):

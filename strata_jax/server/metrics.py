@@ -8,8 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from strata_jax.engine.results import Result
-from strata_jax.engine.scheduler import Scheduler
+from strata_jax import Engine, Result
 
 logger = logging.getLogger(__name__)
 
@@ -22,17 +21,12 @@ _SUMMED = {  # fields of Result
     "drafts_offered": "Draft tokens that were checked.",
     "drafts_accepted": "Draft tokens that were right.",
 }
-_TRAFFIC = {  # in the order of Scheduler.traffic
-    "expert_cache_hits": "Routed experts that were in a slot.",
-    "expert_cache_misses": "Routed experts that had to be fetched.",
-    "expert_cache_moved_bytes": "Bytes of those fetches.",
-}
 
 
 class Metrics(Collector):
-    def __init__(self, scheduler: Scheduler, slots: int) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
-        self._scheduler, self._slots = scheduler, slots
+        self._engine = engine
         ours: dict[str, Any] = {"namespace": "strata", "registry": registry}
         self.requests = Counter("requests", "Requests for a reply, by status.", ["status"], **ours)
         self._replies = Counter("replies", "Replies, by why they ended.", ["finish_reason"], **ours)
@@ -55,9 +49,11 @@ class Metrics(Collector):
             self._acceptance.set(result.acceptance)
 
     def collect(self) -> Iterator[Metric]:
-        scheduler = self._scheduler
-        yield GaugeMetricFamily("strata_queue_length", "Replies that wait for a slot.", len(scheduler.waiting))
-        yield GaugeMetricFamily("strata_busy_slots", "Slots that are reading or decoding.", len(scheduler.active))
-        yield GaugeMetricFamily("strata_slots", "All slots.", self._slots)
-        for (name, text), value in zip(_TRAFFIC.items(), scheduler.traffic.tolist(), strict=True):
-            yield CounterMetricFamily(f"strata_{name}", text, value)
+        stats = self._engine.stats()
+        yield GaugeMetricFamily("strata_queue_length", "Replies that wait for a slot.", stats.waiting)
+        yield GaugeMetricFamily("strata_busy_slots", "Slots that are reading or decoding.", stats.running)
+        yield GaugeMetricFamily("strata_slots", "All slots.", stats.slots)
+        cache = "strata_expert_cache"
+        yield CounterMetricFamily(f"{cache}_hits", "Routed experts that were in a slot.", stats.expert_hits)
+        yield CounterMetricFamily(f"{cache}_misses", "Routed experts that had to be fetched.", stats.expert_misses)
+        yield CounterMetricFamily(f"{cache}_moved_bytes", "Bytes of those fetches.", stats.expert_bytes_moved)

@@ -1,17 +1,18 @@
-"""What the two endpoints share: a reply's choices, made into jobs, and the JSON around them."""
+"""What the two endpoints share: a reply's choices, made into requests to the engine, and the JSON around them."""
 
 import abc
+import functools
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from strata_jax.engine.engine import Engine
-from strata_jax.engine.job import Generation, Job
-from strata_jax.engine.results import Score, Token
+from strata_jax import Engine, Result, Score, Token
+from strata_jax.options import GenerateOptions
 from strata_jax.server.errors import ApiError
 from strata_jax.server.requests import Request
+from strata_jax.server.tickets import Submit
 
 type Json = dict[str, Any]
 
@@ -32,7 +33,7 @@ class Served:
     template_variables: Json
     most_choices: int
 
-    def jobs(self, request: Request, prompts: Sequence[list[int]], limit: int, **options: Any) -> list[Generation]:
+    def generations(self, request: Request, prompts: Sequence[list[int]], limit: int, **options: Any) -> list[Submit]:
         """`n` for each prompt, with consecutive seeds. `limit` is the endpoint's own default length."""
         context, longest = self.engine.plan.max_context, max(map(len, prompts))
         if longest > context:
@@ -41,7 +42,9 @@ class Served:
         settings = {"max_new_tokens": limit, "seed": secrets.randbits(63)} | self.sampling | request.sampling()
         settings |= {name: value for name, value in options.items() if value is not None}
         seeds = [(settings["seed"] + number) % 2**64 for number in range(request.n)]
-        return [self.engine._prepare(ids, settings | {"seed": seed}) for ids in prompts for seed in seeds]
+        GenerateOptions.of(**settings)  # now, as a reply that begins with a score is submitted late
+        submit: Submit = self.engine.submit
+        return [functools.partial(submit, ids, **settings | {"seed": seed}) for ids in prompts for seed in seeds]
 
     def check_choices(self, count: int) -> None:
         if count > self.most_choices:
@@ -50,18 +53,20 @@ class Served:
 
 
 class Choice(abc.ABC):
-    """One job's tokens in an endpoint's format. `opening`, `push` and `closing` each give a part for a stream."""
+    """One reply's tokens in an endpoint's format. `opening`, `push` and `closing` each give a part for a stream."""
 
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, job: Generation) -> None:
-        self.job = job
-        self.scoring: tuple[Job, Callable[[], Score]] | None = None  # to be run before `opening`
+    def __init__(self, generation: Submit) -> None:
+        self.generation = generation
+        self.scoring: Submit | None = None  # to be run first
+        self.score: Score | None = None  # its result, before `opening`
+        self.result = Result()  # the generation's, before `closing`
         self.generated = 0
         self.finish_reason: str | None = None
-        self.satisfied = False  # it wants no more tokens, though the job would go on
+        self.satisfied = False  # it wants no more tokens, though the engine would go on
 
     @abc.abstractmethod
     def opening(self) -> Json | None: ...
@@ -90,7 +95,7 @@ class Reply:
         return {"id": id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
 
     def _usage(self) -> Json:
-        results = [choice.job.result for choice in self.choices[:: self.request.n]]  # a prompt counts once
+        results = [choice.result for choice in self.choices[:: self.request.n]]  # a prompt counts once
         prompt, generated = sum(each.prompt_tokens for each in results), sum(each.generated for each in self.choices)
         return {
             "prompt_tokens": prompt,

@@ -10,14 +10,14 @@ from typing import Any
 
 import uvicorn
 
-from strata_jax.engine.engine import Engine
+from strata_jax import Engine
 from strata_jax.options import GenerateOptions
 from strata_jax.server.app import make_app
 from strata_jax.server.errors import ApiError
 from strata_jax.server.metrics import Metrics
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.replies import Served
-from strata_jax.server.worker import Worker
+from strata_jax.server.tickets import TicketOffice
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _SECONDS_TO_SAY_SO = 2  # for cancelled requests to send their error
 
 def _sampling(engine: Engine, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The operator's choices, else the publisher's, else OpenAI's."""
-    published: dict[str, Any] = dict(engine._checkpoint.sampling)
+    published: dict[str, Any] = dict(engine.recommended_sampling)
     if "top_k" in published:
         published["top_k"] = max(0, int(published["top_k"]))
     sampling = {"temperature": 1.0, **published, **chosen}
@@ -43,10 +43,10 @@ class Server(uvicorn.Server):
         slots = engine.plan.shape.slots
         name, capacity = options.model_name or engine.name, slots + options.max_queue
         served = Served(engine, name, _sampling(engine, sampling), dict(variables), capacity)
-        metrics = Metrics(engine._scheduler, slots)
-        self._worker, self._grace = Worker(engine._scheduler, capacity, metrics.record), options.shutdown_seconds
+        metrics = Metrics(engine)
+        self._office, self._grace = TicketOffice(capacity, metrics.record), options.shutdown_seconds
         config = uvicorn.Config(
-            make_app(served, self._worker, metrics, options),
+            make_app(served, self._office, metrics, options),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -57,8 +57,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def serve_on(self, listener: socket.socket) -> None:
-        with self._worker.running():
-            self.run([listener])
+        self.run([listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -67,9 +66,9 @@ class Server(uvicorn.Server):
             logger.warning("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("shutting down; %d requests have %d s to end", len(self._worker.tickets), self._grace)
+        logger.info("shutting down; %d requests have %d s to end", len(self._office.tickets), self._grace)
         error = ApiError(503, "the server is shutting down")
-        asyncio.get_running_loop().call_later(self._grace, self._worker.end_all, error)
+        asyncio.get_running_loop().call_later(self._grace, self._office.end_all, error)
         await super().shutdown(sockets)
 
     @contextlib.contextmanager

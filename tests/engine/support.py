@@ -1,7 +1,10 @@
 """What the engine's tests share. Every new shape costs a compilation, so they keep to one."""
 
+import contextlib
+import time
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from strata_jax import Engine
@@ -18,6 +21,49 @@ SAMPLED = {"ignore_eos": True, "temperature": 1.0, "seed": 7}
 def load(model, **options):
     """Without reuse unless asked, so that no test depends on those before it."""
     return Engine.load(model, **SHAPE | {"reuse": False} | options)
+
+
+def scheduler_of(engine):
+    return engine._loop.scheduler
+
+
+def runner_of(engine):
+    return engine._loop.scheduler.runner
+
+
+def as_on_a_gpu(engine, *, fused):
+    """Queue steps ahead, through the mailboxes, and with `fused` run them in one loop."""
+    runner_of(engine).queues_ahead, runner_of(engine).fuses = True, fused
+    return engine
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def watching_compilations():
+    events = []
+
+    def note(event, _, **details):
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def stop_at(reply, index):
+    """A stop string that token `index` completes."""
+    stop = "".join(reply.pieces[index - 1 : index + 1])
+    assert reply.pieces[index] and reply.text.index(stop) == len("".join(reply.pieces[: index - 1]))
+    return stop
 
 
 def random_ids(count, seed=0, vocab=1000):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from tests.engine.support import SAMPLED, bits, load, random_ids
+from tests.engine.support import SAMPLED, bits, load, random_ids, runner_of
 
 PROMPTS = [random_ids(8, seed) for seed in range(8)]  # the first round reads 8 tokens, so no chunk is compiled
 SUBSET = np.random.default_rng(0).permutation(1024)[:640].tolist()
@@ -32,7 +32,7 @@ def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, s
     options = {"draft_vocab": tmp_path / "subset.txt" if subset else None, "draft_head_type": held * (held != stored)}
     model = tiny_model("tiny-qwen35", layers=1, out=stored)
     with load(model, batch_mtp=True, suffix_draft=0, **options) as engine:
-        head = engine._scheduler.pipeline.drafter.head
+        head = runner_of(engine).deployment.drafter.target.weights.head
         assert (head.head.output.layout.type, head.head.output.layout.rows) == (held, 640 if subset else 1024)
         plain = engine.generate(PROMPTS[0], **REQUEST, drafter=lambda _: [])
         alone = [engine.generate(prompt, **REQUEST) for prompt in PROMPTS]
@@ -44,15 +44,15 @@ def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, s
         list(closed)
         assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(head))
 
-        jobs = [engine._prepare(prompt, REQUEST) for prompt in PROMPTS]
-        engine._run(jobs)
-    assert sorted(job.slot for job in jobs) == list(range(8))
-    for job, wanted in zip(jobs, alone, strict=True):
-        assert (bits(job.result), drafts(job.result)) == (bits(wanted), drafts(wanted))
-        assert job.result.drafts_accepted
-    drafted = {token for job in jobs for tokens, _ in drafts(job.result) for token in tokens}
+        requests = [engine._generation(prompt, REQUEST) for prompt in PROMPTS]
+        engine._run(requests)
+    assert sorted(request.slot for request in requests) == list(range(8))
+    for request, wanted in zip(requests, alone, strict=True):
+        assert (bits(request.result), drafts(request.result)) == (bits(wanted), drafts(wanted))
+        assert request.result.drafts_accepted
+    drafted = {token for request in requests for tokens, _ in drafts(request.result) for token in tokens}
     assert (drafted <= set(SUBSET)) == subset
-    assert not {token for job in jobs for token in job.result.tokens} <= set(SUBSET)
+    assert not {token for request in requests for token in request.result.tokens} <= set(SUBSET)
 
 
 @pytest.mark.parametrize("other", [{"width": 512}, {"vocab": 512}, {"heads": 2}], ids=str)

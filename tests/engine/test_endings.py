@@ -8,16 +8,9 @@ import pytest
 
 from strata_jax import StrataError
 from strata_jax.text import Tokenizer
-from tests.engine.support import CONTEXT, PLAIN, PROMPT, SAMPLED, bits, load, oracle, random_ids
+from tests.engine.support import CONTEXT, PLAIN, PROMPT, SAMPLED, as_on_a_gpu, bits, load, oracle, random_ids, stop_at
 
 HEEDING = SAMPLED | {"ignore_eos": False}
-
-
-def stop_at(reply, index):
-    """A stop string that token `index` completes."""
-    stop = "".join(reply.pieces[index - 1 : index + 1])
-    assert reply.pieces[index] and reply.text.index(stop) == len("".join(reply.pieces[: index - 1]))
-    return stop
 
 
 def assert_continues_as_if_read_cold(engine, history, reused):
@@ -63,7 +56,7 @@ def test_a_round_queued_ahead_leaves_no_trace(flash, reply, monkeypatch, ending)
         monkeypatch.setattr(Tokenizer, "end_ids", (reply.tokens[14],))
     options = {"stop": [stop_at(reply, 12)] * (ending == "stop string"), "max_new_tokens": 20}
     with load(flash, suffix_draft=0, reuse=True, ngram_table="device") as engine:
-        engine._scheduler.looks_ahead = True
+        as_on_a_gpu(engine, fused=False)
         result = engine.generate(PROMPT, **HEEDING | options)
         count = {"end token": 15, "stop string": 13, "length": 20}[ending]
         assert (result.tokens, result.logprobs) == (reply.tokens[:count], reply.logprobs[:count])

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels.rows import TILE
-from strata_jax.decoding.programs import program
-from strata_jax.engine import reading
+from strata_jax.engine import prefill
+from strata_jax.runtime.model_runner import Span
+from strata_jax.runtime.programs import program
 from tests.engine.support import GOLDEN, PRESETS, load
 
 WINDOWS = pytest.mark.parametrize("window", [None, 1, 3, 8], ids=["prompt", "1-row", "3-rows", "8-rows"])
@@ -45,30 +46,28 @@ def assert_meets(engine, logits, wanted, same_picks=True):
     assert not same_picks or np.mean(logits.argmax(1) == wanted.argmax(1)) >= 0.85
 
 
-_draft = program(lambda head, state, entries: head(entries.hidden, entries.tokens, state, entries.rows()))
+_draft = program(lambda head, state, rows: head(rows.hidden, rows.tokens, state, rows.layout()))
 
 
 def chain_logits(engine, ids, window, fed):
     """The head's logits when it reads the tokens `fed` after `ids`, each with the state of the step before."""
-    rows = []
 
-    def reader(pipeline, job, chunk):
-        drafter, last = pipeline.drafter, len(ids) - 1
-        for start, count, verdict in reading.verdicts(pipeline, job, chunk, window):
-            entries = pipeline.entries(job.slot, verdict.hidden, ids, start, min(count, last - start))
-            drafter.logits(entries, chunk=not window)
-        hidden, state = np.asarray(verdict.hidden)[count - 1], drafter.states[0]
+    def read(runner, request):
+        drafter, last, found = runner.deployment.drafter.target, len(ids) - 1, []
+        for span, output in prefill.model_outputs(runner, request, window):
+            paired = span._replace(length=min(span.length, last - span.start))
+            runner.draft_logits(paired, output.hidden, chunk=not window)
+        hidden, state = np.asarray(output.hidden)[span.length - 1], runner.state.drafter.layers[0]
         for step in range(len(fed)):
             tile = jax.device_put(np.stack([hidden] * TILE), drafter.device)
-            hidden, logits, state = _draft(
-                drafter.head, state, pipeline.entries(job.slot, tile, ids + fed, last + step, 1)
-            )
+            rows = runner._drafter_rows(Span(request.slot, ids + fed, last + step, 1, 0), tile)
+            hidden, logits, state = _draft(drafter.weights.head, state, rows)
             hidden = np.asarray(hidden)[0]
-            rows.append(np.asarray(logits)[0])
-        yield
+            found.append(np.asarray(logits)[0])
+        request.result = np.stack(found)
+        yield False
 
-    engine._read(engine._reading_job(ids, reader))
-    return np.stack(rows)
+    return engine._run([engine._prefill_only(ids, read)])[0]
 
 
 @WINDOWS

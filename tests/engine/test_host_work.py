@@ -1,6 +1,8 @@
-"""What a round costs the host: one scan for the drafts, one read, and no compilation."""
+"""What a step costs the host: one scan for the drafts, no read from the device, and no compilation."""
 
 import contextlib
+import dataclasses
+import traceback
 from unittest import mock
 
 import jax
@@ -10,18 +12,22 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 from strata_jax import Engine
-from strata_jax.engine.reading import bucket
-from tests.engine.support import GOLDEN, SAMPLED, load, random_ids
+from strata_jax.decoding.proposers import MtpProposer
+from strata_jax.engine.prefill import bucket
+from strata_jax.options import GenerateOptions
+from tests.engine.support import GOLDEN, SAMPLED, as_on_a_gpu, load, random_ids, runner_of, watching_compilations
 
 
 @contextlib.contextmanager
 def watching_reads():
-    """Lists an array each time that Python gets values from a device or waits for them."""
+    """Lists an array each time that the engine's own code gets values from a device or waits for them."""
     reads, kind = [], type(jnp.zeros(()))
 
     def noting(function):
         def noted(arrays, *rest):
-            reads.extend(jax.tree.leaves(arrays)[:1])
+            callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]
+            if not any(name.endswith("_from_callback") or name == "pure_callback_impl" for name in callers):
+                reads.extend(jax.tree.leaves(arrays)[:1])
             return function(arrays, *rest)
 
         return noted
@@ -43,18 +49,20 @@ def test_the_watch_sees_each_kind_of_read(read):
 
 @pytest.mark.parametrize(
     ("options", "each_round"),
-    [({}, 1), ({"draft_device": "cpu:1"}, 1), ({"expert_cache": 16}, 1), ({"draft_chain_batch": False}, 4)],
+    [({}, 0), ({"draft_device": "cpu:1"}, 0), ({"expert_cache": 16}, 0), ({"draft_chain_batch": False}, 3)],
     ids=str,
 )
-def test_reads_from_the_device(flash, options, each_round):
-    if "draft_device" in options and jax.default_backend() != "cpu":
-        pytest.skip("between a GPU and a CPU, the host reads the hand-off")
+def test_a_steps_only_wait_is_for_its_output_in_the_mailbox(flash, options, each_round):
     with load(flash, suffix_draft=0, **options) as engine:
-        engine._scheduler.bursts = engine._scheduler.looks_ahead = False  # they only lower the count, on a GPU
         engine.generate([1, 2, 3], max_new_tokens=3, **SAMPLED)
+        with watching_reads() as short_reads:
+            short = engine.generate([1, 2, 3], max_new_tokens=3, **SAMPLED)
         with watching_reads() as reads:
             result = engine.generate([1, 2, 3], max_new_tokens=16, **SAMPLED)
-    assert len(reads) == result.host_waits == each_round * result.rounds
+    assert result.host_waits == (1 + each_round) * result.rounds
+    assert result.rounds > short.rounds
+    more_drafts = each_round * (result.rounds - short.rounds)
+    assert len(reads) - len(short_reads) == 3 * more_drafts  # a draft's token, its probability and its slots
     assert result.drafts_offered
 
 
@@ -66,14 +74,14 @@ def equations(jaxpr):
 
 
 def test_the_draft_chain_is_one_scan_over_the_whole_head(engine):
-    chain = engine._scheduler.pipeline.drafter._chain
-    with mock.patch.object(chain, "_run", wraps=chain._run) as run:
-        result = engine.generate([1, 2, 3], max_new_tokens=5, time_drafts=True, **SAMPLED)  # not as a burst
+    drafter = runner_of(engine).deployment.drafter.target
+    with mock.patch.object(drafter, "run", wraps=drafter.run) as run:
+        result = engine.generate([1, 2, 3], max_new_tokens=5, time_drafts=True, **SAMPLED)  # not fused
     assert run.call_count == result.rounds
-    (_, *arguments), options = run.call_args
-    traced = chain._traced.trace(
-        *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments), **options
-    ).jaxpr
+    part, *arguments = run.call_args.args
+    assert part is MtpProposer.propose
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+    traced = jax.jit(part).trace(drafter.weights, *shapes).jaxpr
     (scan,) = [each for each in traced.eqns if each.primitive.name == "scan"]
     assert scan.params["length"] == 3
 
@@ -83,21 +91,6 @@ def test_the_draft_chain_is_one_scan_over_the_whole_head(engine):
     work = "dot_general" if engine.plan.arithmetic.implementation == "reference" else "mpmd_map"
     assert count(scan.params["jaxpr"], work) == count(traced, work) > 0
     assert count(traced, "callback") == 0
-
-
-@contextlib.contextmanager
-def watching_compilations():
-    events = []
-
-    def note(event, _, **details):
-        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
-            events.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def test_prompt_lengths_fall_in_a_few_buckets():
@@ -121,10 +114,33 @@ def test_a_new_length_within_a_bucket_compiles_nothing():
         assert compilations(77, 136, 137, 190) == []
 
 
-def test_drafts_new_seeds_and_other_slots_compile_nothing(engine):
-    engine.generate_batch([random_ids(20), [1]], max_new_tokens=6, **SAMPLED)
-    engine.generate(random_ids(20), max_new_tokens=6, **SAMPLED)
-    with watching_compilations() as events:
-        engine.generate(random_ids(90), max_new_tokens=9, ignore_eos=True, temperature=0.5, seed=3)
-        engine.generate_batch([random_ids(length) for length in (2, 11, 47)], max_new_tokens=4, **SAMPLED)
+EVERY_OPTION = [
+    {},
+    {"temperature": 0.5, "seed": 3, "min_p": 0.1},
+    {"temperature": 1, "top_k": 20},
+    {"temperature": 1, "top_k": 500},
+    {"temperature": 1, "top_p": 0.9},
+    {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.1},
+    {"logprobs": 5, "stop": "zzz", "ignore_eos": True},
+    {"record": True},
+    {"time_drafts": True},
+    {"json_schema": {"type": "integer"}},
+    {"drafter": lambda ids: ids[:3]},
+]
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["staged", "fused"])
+def test_after_warming_up_no_request_compiles_anything(flash, fused):
+    covered = {name for options in EVERY_OPTION for name in options} | {"max_new_tokens"}
+    assert covered == {field.name for field in dataclasses.fields(GenerateOptions)}
+    with load(flash, suffix_draft=0, reuse=True) as engine:
+        if fused:
+            as_on_a_gpu(engine, fused=True)
+        engine.warm_up()
+        with watching_compilations() as events:
+            for number, options in enumerate(EVERY_OPTION):
+                engine.generate(random_ids(3 + 9 * number, number), max_new_tokens=3, **options)
+            assert engine.generate(random_ids(30, 3), max_new_tokens=3).reused_tokens  # from host memory
+            engine.generate_batch([random_ids(length) for length in (2, 11, 47)], max_new_tokens=4, **SAMPLED)
+            engine.score(random_ids(70), logprobs=2)
     assert events == []

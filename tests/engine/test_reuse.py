@@ -86,7 +86,7 @@ def test_short_requests_do_not_evict_the_main_chat_when_memory_is_short(flash, e
     with load(flash, suffix_draft=0, reuse=True, reuse_memory=memory) as reusing:
         history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
         reusing.generate_batch(SIDE_REQUESTS, **TURN)
-        assert memory / 2 < reusing._scheduler.conversations.held_bytes <= memory
+        assert memory / 2 < reusing.stats().prefix_cache_bytes <= memory
         result = reusing.generate([*history, 1, 2], **TURN)
         assert result.reused_tokens == len(history) - 1
         assert_as_cold(result, engine.generate([*history, 1, 2], **TURN))
@@ -98,7 +98,7 @@ def test_without_reuse_or_memory_for_it_everything_is_read_again(flash, options)
     with load(flash, suffix_draft=0, **options) as engine:
         first, second = (engine.generate(PROMPT, **TURN) for _ in range(2))
         assert (second.reused_tokens, bits(second)) == (0, bits(first))
-        assert engine._scheduler.conversations.held_bytes == 0
+        assert engine.stats().prefix_cache_bytes == 0
 
 
 def test_scoring_in_between_spoils_no_conversation(quantised):

@@ -43,7 +43,7 @@ def test_three_devices_run_the_whole_matrix():
 
 def test_one_gpu_splits_on_itself_and_drafts_on_the_cpu():
     matrix = matrix_on([gpu(0), CPUS[0]])
-    assert skipped(matrix) == {"V2", "V6", "split-2", "split-3"}
+    assert skipped(matrix) == {"V2", "V6", "split-2", "split-3", "worker-auto-roles"}
     assert matrix["V4"].load == {"main_device": "gpu:0", "draft_device": "cpu:0"}
     assert matrix["split-same"].load["split_device"] == matrix["split-cache"].load["split_device"] == "gpu:0"
 
@@ -56,7 +56,7 @@ def test_another_kind_of_main_card_has_its_own_baseline():
 
 def test_a_dense_model_without_a_head_on_one_device():
     matrix = matrix_on(CPUS[:1], has_head=False, slots=0, least_slots=0)
-    assert set(matrix) - skipped(matrix) == {"plain", "V0", "split-same"}
+    assert set(matrix) - skipped(matrix) == {"plain", "V0", "split-same", "worker-split"}
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,20 @@
 """Where the arrays really are, on two and three CPU devices."""
 
+import contextlib
 import gc
 import logging
+import traceback
+from pathlib import Path
+from unittest import mock
 
 import jax
+import numpy as np
 import pytest
+from jax._src.interpreters import pxla
 
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load
+from strata_jax.model import weights
+from strata_jax.runtime.site import Site
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load, runner_of
 
 REQUEST = SAMPLED | {"max_new_tokens": 24}
 ON_CPU = {"main_device": "cpu:0", "suffix_draft": 0}
@@ -48,10 +56,11 @@ def held_bytes():
 def test_each_device_holds_what_the_plan_says_and_the_tokens_stay(model, wanted, options, stages, drafter):
     before = held_bytes()
     with load(model, **ON_CPU | options) as engine:
-        result, pipeline = engine.generate(PROMPT, **REQUEST), engine._scheduler.pipeline
+        result, runner = engine.generate(PROMPT, **REQUEST), runner_of(engine)
         assert bits(result) == wanted and result.drafts_accepted
-        assert [places((each.decoder, each.states)) for each in pipeline.stages] == [{each} for each in stages]
-        assert places((pipeline.drafter.head, pipeline.drafter.states)) == {drafter}
+        assert [places((owner.target.weights, state)) for owner, state in runner._caches()] == [
+            {each} for each in (*stages, drafter)
+        ]
         for place, held in held_bytes().items():
             planned = sum(use.bytes for use in engine.plan.uses if use.place == place and "workspace" not in use.what)
             assert held - before[place] == pytest.approx(planned, abs=1 << 15)
@@ -59,8 +68,8 @@ def test_each_device_holds_what_the_plan_says_and_the_tokens_stay(model, wanted,
 
 def test_a_drafter_beside_the_model_shares_its_head_and_embedding(model):
     with load(model, **ON_CPU) as engine:
-        pipeline = engine._scheduler.pipeline
-        trunk, head = pipeline.stages[0].decoder, pipeline.drafter.head
+        deployment = runner_of(engine).deployment
+        trunk, head = deployment.stages[0].target.weights, deployment.drafter.target.weights.head
         assert head.head.output.data is trunk.head.output.data
         assert head.embedding.data is trunk.embedding.tokens.data
 
@@ -70,9 +79,60 @@ def test_the_batched_draft_pass_takes_fewer_steps_and_gives_the_same_tokens(mode
     for setting, logged in (("1", "batched, one pass per chunk"), ("0", "window by window")):
         monkeypatch.setenv("STRATA_SPLIT_MTP_BATCH", setting)
         with caplog.at_level(logging.INFO), load(model, layer_split=2, split_device="cpu:0", **ON_CPU) as engine:
-            result = engine.generate(PROMPT, **REQUEST)
-            steps[setting], accepted[setting] = engine._scheduler.pipeline.drafter.fill_steps, result.from_draft
+            drafter = runner_of(engine).deployment.drafter.target
+            with mock.patch.object(drafter, "_fill", wraps=drafter._fill) as fill:
+                result = engine.generate(PROMPT, **REQUEST)
+            steps[setting], accepted[setting] = fill.call_count, result.from_draft
         assert bits(result) == wanted
         assert caplog.text.count(logged) == 1
     assert steps == {"1": 3, "0": 9}  # 67 tokens: in chunks of 32, or in windows of 8
     assert accepted["1"] == accepted["0"]
+
+
+@contextlib.contextmanager
+def watching_devices():
+    """The devices that a program is loaded on or an array is copied to. No array can come about otherwise."""
+    touched = set()
+
+    def loading(*arguments, load=pxla.ExecuteReplicated.__init__):
+        load(*arguments)
+        touched.update(device.id for device in arguments[0]._local_devices)
+
+    def copying(aval, sharding, *rest, copy=pxla.batched_device_put, **named):
+        inside_callback = any(frame.f_code.co_name == "pure_callback_impl" for frame, _ in traceback.walk_stack(None))
+        if not inside_callback:  # JAX passes a callback its arguments as views on the first CPU device
+            touched.update(device.id for device in sharding.device_set)
+        return copy(aval, sharding, *rest, **named)
+
+    jax.clear_caches()  # or programs that earlier tests loaded would go unseen
+    with mock.patch.object(pxla.ExecuteReplicated, "__init__", loading):
+        with mock.patch.object(pxla, "batched_device_put", copying):
+            yield touched
+
+
+def test_the_watch_sees_zeros_that_are_built_on_device_0():
+    with watching_devices() as touched:
+        jax.numpy.zeros(7, device=jax.devices("cpu")[1])
+    assert 0 in touched
+
+
+def test_roles_on_other_devices_allocate_nothing_on_device_0(model, monkeypatch):
+    monkeypatch.setattr(weights, "_PIECE_WEIGHTS", 1 << 20)  # large tensors are put together on the device
+    options = {"main_device": "cpu:1", "layer_split": 2, "split_device": "cpu:2", "expert_cache": 16, "reuse": True}
+    profile = Path(__file__).with_name("profile-v1.json")
+    with watching_devices() as touched, load(model, suffix_draft=0, expert_profile=profile, **options) as engine:
+        for _ in range(2):
+            engine.generate(PROMPT, **REQUEST)
+        engine.score(PROMPT)
+    assert touched == {1, 2}
+
+
+def test_if_a_test_copy_between_two_devices_arrives_damaged_hand_offs_go_through_the_host(model, wanted, caplog):
+    def put(site, tree, put=Site.put):
+        """As on a board whose IOMMU drops peer-to-peer copies."""
+        return put(site, jax.tree.map(lambda x: np.zeros_like(x) if isinstance(x, jax.Array) else x, tree))
+
+    with mock.patch.object(Site, "put", put), mock.patch("strata_jax.runtime.transfers._DirectRoute", None):
+        with load(model, layer_split=2, split_device="cpu:2", **ON_CPU) as engine:
+            assert bits(engine.generate(PROMPT, **REQUEST)) == wanted
+    assert "from cpu:0 to cpu:2 arrived damaged" in caplog.text

@@ -10,7 +10,7 @@ import pytest
 from experiments import synth_gguf
 from strata_jax import StrataError
 from strata_jax.placement.expert_profile import read_profile, write_profile
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load, runner_of
 
 SLOTS = 44
 REQUEST = SAMPLED | {"max_new_tokens": 24, "record": True}
@@ -74,7 +74,7 @@ def test_a_saved_profile_ranks_by_use_and_fills_the_next_cache(model, tmp_path):
     order = read_profile(path, 4, 16)
     assert order == sorted(uses, key=lambda key: (-uses[key], key))
     with load(model, suffix_draft=0, expert_cache=SLOTS, expert_profile=path) as engine:
-        slot_of = np.array(engine._scheduler.pipeline.stages[0].cache.directory.slot_of)
+        slot_of = np.array(runner_of(engine).state.stages[0].expert_cache.directory.slot_of)
         warm = engine.generate(PROMPT, **REQUEST)
     assert set(map(tuple, np.argwhere(slot_of >= 0).tolist())) == set(order[:SLOTS])
     assert bits(warm) == bits(cold)
@@ -83,7 +83,7 @@ def test_a_saved_profile_ranks_by_use_and_fills_the_next_cache(model, tmp_path):
 
 def test_each_stage_takes_its_own_layers_from_a_version_1_profile(model):
     with load(model, layer_split=2, split_device=0, expert_cache=16, expert_profile=VERSION_1) as engine:
-        tables = [np.array(stage.cache.directory.slot_of) for stage in engine._scheduler.pipeline.stages]
+        tables = [np.array(stage.expert_cache.directory.slot_of) for stage in runner_of(engine).state.stages]
     assert np.argwhere(np.concatenate(tables) >= 0).tolist() == [[0, 2], [0, 9], [1, 7], [2, 0], [3, 4], [3, 15]]
 
 

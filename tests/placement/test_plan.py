@@ -153,3 +153,40 @@ def test_a_plan_shows_as_a_table(flash_next):
     for shown in (str(plan), plan._repr_html_()):
         assert all(text in shown for text in ("gpu:0", "drafter", f"{plan.expert_slots} slots", "of 12.00 GiB", "host"))
     assert len(set(map(len, str(plan).splitlines()))) == 1
+
+
+def workers_in(plan):
+    return [(each.device.name, each.in_worker) for each in plan.locations]
+
+
+@pytest.mark.parametrize(
+    ("levels", "options", "wanted"),
+    [
+        (("8.6", "8.6"), {"draft_device": 1}, [("gpu:0", False), ("gpu:1", False)]),
+        (("12.0", "8.6"), {"auto_roles": True}, [("gpu:0", False), ("gpu:1", True)]),
+        (("12.0", "7.5"), {"draft_device": 1}, [("gpu:0", False), ("gpu:1", True)]),
+        (("12.0", "8.6"), {"layer_split": 2}, [("gpu:0", False), ("gpu:1", True), ("gpu:1", True)]),
+        (("8.6", "12.0"), {"main_device": 1, "draft_device": 0}, [("gpu:1", True), ("gpu:0", False)]),
+        (("12.0", "8.6"), {"draft_device": "cpu:0"}, [("gpu:0", False), ("cpu:0", False)]),
+        (("8.6", "8.6"), {"device_processes": "always"}, [("gpu:0", False), ("gpu:0", True)]),
+    ],
+    ids=str,
+)
+def test_a_card_of_another_architecture_than_the_first_gets_a_worker(hollow_model, levels, options, wanted):
+    rig = [*(gpu(index, level=level) for index, level in enumerate(levels)), cpu()]
+    plan = make_plan(hollow_model("35b", layers=4), LoadOptions.of(**options), rig)
+    assert workers_in(plan) == wanted
+    assert (plan.draft_arithmetic.implementation == "cuda") == (plan.draft_device.kernels)
+
+
+def test_two_architectures_in_one_process_are_refused(hollow_model):
+    options = LoadOptions.of(draft_device=1, device_processes="never")
+    with pytest.raises(StrataError, match=r"gpu:1 has compute capability 8\.6 and gpu:0 has 12\.0"):
+        make_plan(hollow_model("35b", layers=4), options, [gpu(0, level="12.0"), gpu(1), cpu()])
+
+
+def test_a_worker_on_the_same_card_has_its_own_head_and_context(hollow_model):
+    model = hollow_model("35b", layers=4)
+    one, two = (make_plan(model, LoadOptions.of(device_processes=each), [gpu(0), cpu()]) for each in ("auto", "always"))
+    copies = model.tensors["output"].nbytes + model.tensors["token_embd"].nbytes
+    assert two.total("gpu:0") - one.total("gpu:0") > copies + (768 << 20)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import threading
-import time
 from typing import NamedTuple
 
 import openai
@@ -14,16 +13,10 @@ from strata_jax import Engine
 from strata_jax.server import access
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.running import Server
+from tests.engine.support import eventually, scheduler_of
 
 HELLO = [{"role": "user", "content": "hello"}]
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /v1/completions
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
 
 
 class Site(NamedTuple):
@@ -78,7 +71,7 @@ class Gate:
     """Holds the scheduler before each step, so that a test decides what happens between two."""
 
     def __init__(self, scheduler):
-        self._step, self._passes, self._open, self._done = scheduler._step, threading.Semaphore(0), False, 0
+        self._step, self._passes, self._open, self._done = scheduler.step, threading.Semaphore(0), False, 0
 
     def __call__(self):
         if not self._open:
@@ -98,11 +91,11 @@ class Gate:
 
 @contextlib.contextmanager
 def gated(engine):
-    scheduler = engine._scheduler
-    eventually(lambda: not scheduler.busy and scheduler._stepping is None)
-    scheduler._step = gate = Gate(scheduler)
+    scheduler = scheduler_of(engine)
+    eventually(lambda: engine._loop._thread is None)
+    scheduler.step = gate = Gate(scheduler)
     try:
         yield gate
     finally:
-        del scheduler._step
+        del scheduler.step
         gate.open()

@@ -9,6 +9,7 @@ import pytest
 from experiments import soak
 from experiments.soak import CHAT, TEXT, running_server
 from strata_jax.server import exchange
+from tests.engine.support import runner_of, scheduler_of
 from tests.server.models import CACHE, CHUNK, CONTENT, CONTEXT, SHAPE, SHAPE_FLAGS, random_model
 from tests.server.support import HELLO, USES_COMPLETIONS, client_for, eventually, gated, serving
 
@@ -30,7 +31,7 @@ def test_each_of_many_requests_gets_what_it_gets_alone(site):
         messages = [{"role": "user", "content": f"{number % 6} is the code word. " * (1 + number % 3)}]
         return rated(site.chat(messages, logprobs=True, temperature=number % 2, seed=4, extra=ENDLESS))
 
-    alone, scheduler = [ask(number) for number in range(6)], site.engine._scheduler
+    alone, scheduler = [ask(number) for number in range(6)], scheduler_of(site.engine)
     with concurrent.futures.ThreadPoolExecutor(8) as pool, gated(site.engine) as gate:
         together = pool.map(ask, range(8))
         eventually(lambda: len(scheduler.waiting) == 8)
@@ -72,41 +73,42 @@ def test_a_cache_sized_automatically_takes_the_longest_prompt(site):
 
 @pytest.mark.parametrize(("problem", "status"), [("RESOURCE_EXHAUSTED: 9 GiB", 503), ("a bug", 500)])
 def test_a_failure_ends_one_request_and_the_server_lives(site, monkeypatch, problem, status):
-    pipeline, alone = site.engine._scheduler.pipeline, rated(site.chat(logprobs=True))
-    read = pipeline.read
+    runner, alone = runner_of(site.engine), rated(site.chat(logprobs=True))
+    prefill = runner.prefill
 
-    def read_short_prompts(slot, tokens, *rest, **named):
-        if len(tokens) > 100:
+    def read_short_prompts(span, rows):
+        if len(span.tokens) > 100:
             raise RuntimeError(problem)
-        return read(slot, tokens, *rest, **named)
+        return prefill(span, rows)
 
-    monkeypatch.setattr(pipeline, "read", read_short_prompts)
+    monkeypatch.setattr(runner, "prefill", read_short_prompts)
     with concurrent.futures.ThreadPoolExecutor() as pool, gated(site.engine):
         neighbour, large = pool.submit(site.chat, logprobs=True), pool.submit(site.complete, [9] * 200)
         streamed = site.complete([9] * 200, stream=True)
-        eventually(lambda: len(site.engine._scheduler.waiting) == 3)
+        eventually(lambda: len(scheduler_of(site.engine).waiting) == 3)
     assert large.exception().status_code == status
     with pytest.raises(openai.APIError, match="out of memory" if status == 503 else "RuntimeError"):
         list(streamed)
     assert rated(neighbour.result()) == alone
+    assert site.metrics()["strata_replies_total error"] >= 2
     assert site.fetch("/health") == (200, {"status": "ok"})
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("stage", "length"), [("reading", 10 * CHUNK), ("writing", 12), ("scoring", 10 * CHUNK)])
 def test_a_client_that_leaves_frees_its_slot_at_the_next_step(site, stage, length, stream):
-    prompt, scheduler = [300 + 2 * len(stage) + stream, *range(length)], site.engine._scheduler
+    prompt, scheduler = [300 + 2 * len(stage) + stream, *range(length)], scheduler_of(site.engine)
     asked = {"logprobs": 0, "max_tokens": 30, "echo": stage == "scoring", "temperature": 0}
     with gated(site.engine) as gate:
         with site.sent(TEXT, {"prompt": prompt, "stream": stream} | asked | ENDLESS):
             eventually(lambda: scheduler.waiting)
             gate.allow(3)
-            [job] = scheduler.active
-            assert (job.reading is None) == (stage == "writing")
-        eventually(lambda: job.cancelled)
-        position = job.position
+            [request] = scheduler.active
+            assert (request.prefill is None) == (stage == "writing")
+        eventually(lambda: request.cancelled)
+        position = request.num_computed
         gate.allow(1)
-        assert (scheduler.busy, job.position) == (False, position)
+        assert (scheduler.requests, request.num_computed) == ([], position)
     retry = site.complete(prompt, **asked, extra=ENDLESS)
     expected = site.engine.generate(prompt, max_new_tokens=30, ignore_eos=True)
     assert retry.choices[0].logprobs.token_logprobs[-30:] == expected.logprobs

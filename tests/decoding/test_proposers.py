@@ -4,18 +4,18 @@ import jax
 import numpy as np
 import pytest
 
-from strata_jax.decoding.window import Progress, propose
+from strata_jax.decoding.proposers import Draft, MtpProposer, SuffixProposer, prefer_repeats
+from strata_jax.decoding.state import SequenceState
 
-jitted_propose = jax.jit(propose, static_argnums=(2, 3))
 
-
-def progress_of(texts):
+def repeats_of(texts, least):
     tokens = np.stack([np.pad(text, (0, 64 - len(text)), constant_values=1) for text in texts]).astype(np.int32)
-    return Progress(tokens, np.array(list(map(len, texts)), np.int32), None, None, None, None)
+    sequences = SequenceState(tokens, np.array(list(map(len, texts)), np.int32), None, None, None, None, None)
+    return jax.jit(SuffixProposer(least).propose)(None, sequences)[0]
 
 
-def drafts(proposal):
-    return [tokens[:count] for tokens, count in zip(proposal.tokens.tolist(), proposal.count.tolist(), strict=True)]
+def drafts(proposed):
+    return [tokens[:count] for tokens, count in zip(proposed.tokens.tolist(), proposed.length.tolist(), strict=True)]
 
 
 def continue_repeat(text, least):
@@ -32,7 +32,7 @@ def test_suffix_drafts_equal_a_plain_search(least):
     rng = np.random.default_rng(least)
     texts = [rng.integers(3, size=length).tolist() for length in range(1, 65) for _ in range(3)]
     wanted = [continue_repeat(text, least) for text in texts]
-    assert drafts(jitted_propose(progress_of(texts), None, 0.0, least)) == wanted
+    assert drafts(repeats_of(texts, least)) == wanted
     assert 0 < wanted.count([]) < len(wanted) / 2
 
 
@@ -47,6 +47,5 @@ def test_the_heads_drafts_end_before_the_first_unsure_one_and_yield_to_a_repeat_
         (repeating, [1, 2, 3], [0.1, 0.9, 0.9], [6, 7, 4, 5, 6, 7, 4]),
     ]
     texts, tokens, probabilities, wanted = zip(*cases, strict=True)
-    assert drafts(jitted_propose(progress_of(texts), (np.int32(tokens), np.float32(probabilities)), 0.5, 2)) == [
-        *wanted
-    ]
+    head, _ = MtpProposer(None, steps=3, min_p=0.5).cut(None, Draft(np.int32(tokens).T, np.float32(probabilities).T))
+    assert drafts(prefer_repeats(head, repeats_of(texts, 2))) == list(wanted)

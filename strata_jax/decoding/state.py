@@ -1,0 +1,107 @@
+"""What a decode step takes, changes and gives. Each class is a pytree of arrays, on a device or in NumPy."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.rows import TILE
+from strata_jax.decoding.sampling import SamplingParams, TopLogprobs
+from strata_jax.model import LayerState
+
+MOST_DRAFTS = TILE - 1
+
+
+class DraftTokens(NamedTuple):
+    """Each slot's guesses at the tokens that follow its known ones."""
+
+    tokens: Array  # int32[slots, MOST_DRAFTS]
+    probabilities: Array  # float32, likewise: the draft head's own, or NaN for a draft from elsewhere
+    length: Array  # int32[slots]
+
+    @classmethod
+    def none(cls, slots: int) -> "DraftTokens":
+        shape = slots, MOST_DRAFTS
+        return cls(jnp.zeros(shape, jnp.int32), jnp.full(shape, jnp.nan, jnp.float32), jnp.zeros(slots, jnp.int32))
+
+    def replaced(self, where: Array, others: "DraftTokens") -> "DraftTokens":
+        """With the drafts of `others` in the slots that bool[slots] `where` marks."""
+        return DraftTokens(
+            tokens=jnp.where(where[:, None], others.tokens, self.tokens),
+            probabilities=jnp.where(where[:, None], others.probabilities, self.probabilities),
+            length=jnp.where(where, others.length, self.length),
+        )
+
+
+class SequenceState(NamedTuple):
+    """Where each batch slot's sequence stands. The scalars are int32[slots]."""
+
+    tokens: Array  # int32[slots, capacity]; during a step, the drafts follow the known tokens
+    length: Array  # of the known tokens
+    num_computed: Array  # the position of the first token that the model has not read
+    # A recurrent state cannot drop a rejected row, so it takes a window's rows in only at the start of the next
+    # window, once they are accepted. This is the position up to which it has done that.
+    state_position: Array
+    max_length: Array  # at which the sequence ends; an end token lowers it
+    drafts: DraftTokens  # for the next window
+    sampling: SamplingParams
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class StageState:
+    """Changed in place, a layer at a time, so that an error between two layers' programs loses nothing."""
+
+    layers: list[LayerState]  # K/V caches and recurrent states
+    expert_cache: ExpertCache | None
+
+
+class DecodeState(NamedTuple):
+    """All that a step changes."""
+
+    sequences: SequenceState
+    stages: tuple[StageState, ...]
+    drafter: StageState | None  # of the draft head's one layer
+
+
+class StepInputs(NamedTuple):
+    """All that the host says about one step. Zeros make a step that changes nothing."""
+
+    number: Array  # int32[], from 1. The output repeats it.
+    first_row: Array  # int32[slots]: where each slot's rows begin in the window
+    max_rows: Array  # int32[slots]; 0 for a slot that takes no part
+    has_drafts: Array  # int32[slots]: 1 where a Python drafter's ids replace the slot's drafts
+    drafts: DraftTokens
+    has_mask: Array  # int32[slots]: 1 where a grammar constrains the next token
+    ngram_rows: Array | None  # uint8[rows, heads, row bytes], if the n-gram table is on disk
+    token_masks: Array  # uint32[slots, ceil(vocab / 32)], a bit for each allowed token. Last, as it is seldom sent.
+
+
+class Routing(NamedTuple):
+    """What the routers of some consecutive layers did."""
+
+    experts: Array  # int32[rows, layers, experts of a token]
+    cache_hits: Array  # int32[layers], since the cache was made; 0 for a layer whose experts are all on the device
+    cache_misses: Array
+
+
+class VerifyResult(NamedTuple):
+    """What a window gave, by slot and then by the slot's row."""
+
+    num_rows: Array  # int32[slots]: the rows that the slot had
+    num_kept: Array  # those before the first wrong draft or past an end token; each gives one token
+    tokens: Array  # int32[slots, TILE]: the token after each row
+    logprobs: Array  # float32[slots, TILE]
+    top: TopLogprobs  # [slots, TILE, MOST_ALTERNATIVES]; zeros unless a request of the step asked
+
+
+class StepOutput(NamedTuple):
+    """All that the host hears of one step."""
+
+    number: Array
+    verified: VerifyResult
+    drafts: DraftTokens  # for the next step
+    routing: Routing | None

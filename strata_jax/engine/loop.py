@@ -1,0 +1,111 @@
+"""The thread that steps the scheduler, and how other threads wait for it.
+
+Ctrl-C reaches only the thread that waits, so it ends that thread's own requests and no others.
+"""
+
+import atexit
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from strata_jax.engine.request import Request
+from strata_jax.engine.scheduler import Scheduler
+from strata_jax.errors import StrataError
+from strata_jax.options import LoadOptions
+from strata_jax.runtime.model_runner import ModelRunner
+
+logger = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.05  # after which the thread frees the device and ends, so that a dropped engine can be collected
+_HOST_THREADS = 32  # more than the slots, as a cancelled request's drafter may still be running
+
+_OPEN: weakref.WeakSet["EngineLoop"] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is inside XLA while Python shuts down would crash the process."""
+    for loop in list(_OPEN):
+        loop.stop()
+
+
+class EngineLoop:
+    def __init__(self, runner: ModelRunner, options: LoadOptions) -> None:
+        self._ours = threading.local()  # has the attribute `inside` on the threads that run users' functions
+        self._host_threads = ThreadPoolExecutor(_HOST_THREADS, "strata-jax host", setattr, (self._ours, "inside", True))
+        self.scheduler = Scheduler(runner, options, self._host_threads)
+        self._changed = threading.Condition()
+        self._awaited: list[Callable[[], object]] = []
+        self._thread: threading.Thread | None = None
+        self._stopped = False
+        _OPEN.add(self)
+
+    def _has_work(self) -> bool:
+        if any(not satisfied() for satisfied in self._awaited):
+            return bool(self.scheduler.requests)
+        return any(self._stopped or not request.lazy for request in self.scheduler.requests)
+
+    def _wake(self) -> None:
+        if self._thread is None and self._has_work():
+            self._thread = threading.Thread(target=self._run, name="strata-jax engine", daemon=True)
+            self._thread.start()
+        self._changed.notify_all()
+
+    def _run(self) -> None:
+        self._ours.inside = True
+        idle = False
+        while True:
+            with self._changed:
+                if self._awaited and any(satisfied() for satisfied in self._awaited):
+                    self._changed.notify_all()
+                if idle and not self._has_work():
+                    self._thread = None
+                    self._changed.notify_all()
+                    return
+                self._changed.wait_for(lambda: self._stopped or self._has_work(), _IDLE_SECONDS)
+                idle = not self._has_work()
+            try:
+                self.scheduler.drain() if idle else self.scheduler.step()
+            except BaseException as error:
+                logger.exception("the scheduler failed")
+                self.scheduler.abandon(error)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._changed:
+            if self._stopped:
+                raise StrataError("this engine is closed")
+            if failure := self.scheduler.runner.failure:
+                raise StrataError(*failure.args)
+            for request in requests:
+                self.scheduler.submit(request)
+            self._wake()
+
+    def refuse_reentry(self) -> None:
+        if hasattr(self._ours, "inside"):
+            raise StrataError("a drafter or a listener cannot use the engine that is calling it")
+
+    def wait(self, satisfied: Callable[[], object]) -> None:
+        """Until a condition on some requests holds. Meanwhile lazy requests run too."""
+        if satisfied():
+            return
+        self.refuse_reentry()
+        with self._changed:
+            self._awaited.append(satisfied)
+            try:
+                self._wake()
+                self._changed.wait_for(satisfied)
+            finally:
+                self._awaited.remove(satisfied)
+
+    def stop(self) -> None:
+        """Cancel every request, refuse new ones, and wait for the thread to end."""
+        self.refuse_reentry()
+        with self._changed:
+            self._stopped = True
+            for request in self.scheduler.requests:
+                request.cancelled = True
+            self._wake()
+            self._changed.wait_for(lambda: self._thread is None)
+        self._host_threads.shutdown(wait=False, cancel_futures=True)

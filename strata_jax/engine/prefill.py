@@ -1,0 +1,115 @@
+"""Reading known tokens into a slot. Each public generator does a chunk's work at a time, as `Request.prefill`."""
+
+import collections
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
+from strata_jax.decoding.stage import ModelOutput
+from strata_jax.engine.prefix_cache import PrefixCache
+from strata_jax.engine.request import Generation, Request
+from strata_jax.engine.results import Score
+from strata_jax.model import Residual
+from strata_jax.runtime.model_runner import ModelRunner, Span
+
+_SMALLEST_BUCKET = 32
+
+
+def bucket(count: int, chunk: int) -> int:
+    """The rows that a chunk of `count` tokens is padded to: the chunk size, or a quarter of it, and so on."""
+    while chunk % (4 * TILE) == 0 and chunk // 4 >= max(count, _SMALLEST_BUCKET):
+        chunk //= 4
+    return chunk
+
+
+def _chunks(runner: ModelRunner, request: Request, end: int) -> Iterator[tuple[Span, Residual]]:
+    """Chunks end at multiples of the chunk size, wherever reading began. One is in flight for each stage."""
+    chunk = runner.plan.chunk
+    in_flight: collections.deque[Residual] = collections.deque()
+    while request.num_computed < end:
+        start = request.num_computed
+        count = min(end, (start // chunk + 1) * chunk) - start
+        span = Span(request.slot, request.tokens, start, count, request.state_position)
+        in_flight.append(runner.prefill(span, bucket(count, chunk)))
+        request.num_computed = request.state_position = start + count
+        yield span, in_flight[-1]
+        if len(in_flight) >= len(runner.plan.stages) and request.num_computed < end:
+            runner.wait(in_flight.popleft())
+
+
+def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iterator[bool]:
+    """All but the last 8 tokens, which the first decode step reads.
+
+    That step gives the first token. And the snapshot here is from before the reply's opening marks: the one that a
+    regenerated reply, or a history without its old reasoning, needs.
+    """
+    if snapshot := cache.resume(request.slot, request.prompt):
+        request.num_computed, request.state_position = snapshot.num_computed, snapshot.state_position
+    request.result.reused_tokens = request.num_computed
+    end = len(request.tokens) - TILE
+    for span, residual in _chunks(runner, request, end):
+        runner.fill_drafter(span, residual)
+        if request.num_computed > end - runner.plan.chunk:  # the last whole chunk serves another question on this text
+            cache.save(request.slot, request.tokens, request.num_computed, request.state_position)
+        if request.num_computed < end:
+            yield True
+    runner.begin(
+        request.slot,
+        request.tokens,
+        request.sampling,
+        num_computed=request.num_computed,
+        state_position=request.state_position,
+        max_length=request.max_length,
+    )
+
+
+def chunk_outputs(runner: ModelRunner, span: Span, residual: Residual) -> Iterator[tuple[Span, ModelOutput]]:
+    """The head takes a chunk a few rows at a time, since a whole chunk's logits would be gigabytes."""
+    for first in range(0, span.length, MOST_WINDOW_ROWS):
+        rows = min(MOST_WINDOW_ROWS, residual.streams.shape[0] - first)
+        part = span._replace(start=span.start + first, length=min(rows, span.length - first))
+        yield part, runner.compute_logits(residual, first, rows)
+
+
+def model_outputs(runner: ModelRunner, request: Request, window: int | None) -> Iterator[tuple[Span, ModelOutput]]:
+    """For all of the request's tokens: read in chunks, or in windows of so many rows."""
+    length = len(request.tokens)
+    if window is None:
+        for span, residual in _chunks(runner, request, length):
+            yield from chunk_outputs(runner, span, residual)
+        return
+    for start in range(0, length, window):
+        span = Span(request.slot, request.tokens, start, min(window, length - start), max(0, start - window))
+        request.num_computed = start + span.length
+        yield span, runner.read_window(span)
+
+
+def logits(runner: ModelRunner, request: Request, window: int | None) -> Iterator[bool]:
+    out = np.empty((len(request.tokens), runner.config.vocab), np.float32)
+    for span, output in model_outputs(runner, request, window):
+        assert output.logits is not None
+        out[span.start :][: span.length] = runner.fetch(output.logits.values)[: span.length]
+        yield True
+    request.result = out
+
+
+def draft_logits(runner: ModelRunner, request: Request, window: int | None) -> Iterator[bool]:
+    out = np.empty((len(request.tokens) - 1, runner.config.vocab), np.float32)
+    for span, output in model_outputs(runner, request, window):
+        paired = span._replace(length=min(span.length, len(out) - span.start))  # the last state has no token
+        out[span.start :][: paired.length] = runner.draft_logits(paired, output.hidden, chunk=window is None)
+        yield True
+    request.result = out
+
+
+def score(runner: ModelRunner, request: Request, alternatives: int) -> Iterator[bool]:
+    parts = []
+    for span, output in model_outputs(runner, request, None):
+        parts.append(jax.tree.map(lambda each, count=span.length: each[:count], runner.rate(span, output)))
+        yield True
+    logprobs, top = jax.tree.map(lambda *each: np.concatenate(each)[:-1], *parts)  # nothing follows the last token
+    rows = zip(top.ids[:, :alternatives].tolist(), top.values[:, :alternatives].tolist(), strict=True)
+    listed = [list(zip(ids, values, strict=True)) for ids, values in rows] if alternatives else []
+    request.result = Score(request.tokens, logprobs, listed)

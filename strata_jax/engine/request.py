@@ -1,0 +1,190 @@
+"""One request's life on the host: what it asked for, and what each step adds to its result."""
+
+import math
+import numbers
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strata_jax.decoding.sampling import SamplingParams
+from strata_jax.engine.results import EndReason, Event, Finished, Result, RoundRecord, Token
+from strata_jax.errors import StrataError
+from strata_jax.options import GenerateOptions
+from strata_jax.runtime.messages import SlotResult
+from strata_jax.text import Grammar, TextStream, Tokenizer
+
+_FINISH_REASONS = {"eos": "stop", "stop_string": "stop"}  # OpenAI's one word for both
+
+
+def checked_ids(ids: Any, vocab: int, what: str) -> list[int]:
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable) or getattr(ids, "ndim", 1) != 1:
+        raise StrataError(f"{what} must be a list of token ids, not {type(ids).__name__}")
+    ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+    for each in ids:
+        whole = type(each) is int or (isinstance(each, numbers.Integral) and not isinstance(each, bool))
+        if not whole or not 0 <= each < vocab:
+            raise StrataError(f"{each!r:.40} in {what} is not a token id: the model has ids 0 to {vocab - 1}")
+    return list(map(int, ids))
+
+
+class Request:
+    """Work that needs a batch slot. By itself it only prefills, as scoring does."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self.result: Any = None
+        self.on_event: Callable[[Event], None] = lambda _: None  # called on the engine's thread
+        self.lazy = False  # whether it runs only while somebody waits for the engine
+        self.arrival = 0  # its number among all requests
+        self.overtaken = 0  # tokens computed for later arrivals while it waited
+        self.slot = -1
+        self.num_computed = self.state_position = 0  # as in `SequenceState`, as of the last recorded step
+        self.prefill: Iterator[bool] | None = None  # each item is one chunk's work, and says whether more follow
+        self.cancelled = False
+        self.finished: Finished | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.finished is not None
+
+    def finish(self, reason: EndReason, error: BaseException | None = None) -> None:
+        self.prefill = None
+        self.finished = Finished(reason, self.result, error)
+        self.on_event(self.finished)
+
+
+class HostWork(NamedTuple):
+    """What only Python can make for a request's next step."""
+
+    drafts: list[int]
+    allowed: np.ndarray | None
+
+
+class Generation(Request):
+    result: Result
+
+    def __init__(
+        self,
+        prompt: list[int],
+        options: GenerateOptions,
+        max_length: int,
+        tokenizer: Tokenizer,
+        grammar: Grammar | None,
+    ) -> None:
+        super().__init__(list(prompt))
+        self.prompt = np.array(prompt, np.int32)
+        self.options, self.max_length, self._grammar = options, max_length, grammar
+        self.result = Result(prompt_tokens=len(prompt))
+        shared = {name: getattr(options, name) for name in SamplingParams._fields if hasattr(options, name)}
+        self.sampling = SamplingParams.of(**shared, prompt_length=len(prompt), alternatives=options.logprobs)
+        self.end_reason: EndReason | None = "length" if max_length == len(prompt) else None
+        self.drafts: list[int] = []  # for the next window
+        self.steps_in_flight = 0
+        self.host_work: Future[HostWork] | None = None  # for the next window, if it `needs_host`
+        self.clock = time.perf_counter()  # of its last step, or of getting a slot
+        self._draft_probabilities: list[float] = []
+        self._end_tokens = () if options.ignore_eos else tokenizer.end_ids
+        self._text = TextStream(tokenizer, options.stop)
+        self._experts: list[np.ndarray] = []
+
+    @property
+    def needs_host(self) -> bool:
+        return self.options.drafter is not None or self._grammar is not None
+
+    @property
+    def constrained(self) -> bool:
+        return self._grammar is not None
+
+    @property
+    def started(self) -> bool:
+        return bool(self.result.tokens)
+
+    def do_host_work(self, most_drafts: int, vocab: int) -> HostWork:
+        """On a thread of its own, between two of this request's steps."""
+        proposed = self.options.drafter(list(self.tokens)) if self.options.drafter and most_drafts else None
+        drafts = checked_ids([] if proposed is None else proposed, vocab, "what the drafter returned")[:most_drafts]
+        return HostWork(drafts, self._grammar.allowed() if self._grammar else None)
+
+    def take_drafts(self, drafts: list[int], probabilities: list[float] | None = None) -> None:
+        self.drafts = drafts
+        self._draft_probabilities = [math.nan] * len(drafts) if probabilities is None else probabilities
+
+    def _emit(self, token: Token, drafted: bool) -> None:
+        result = self.result
+        self.tokens.append(token.id)
+        text = ""
+        if token.id in self._end_tokens:
+            self.end_reason = "eos"
+        else:
+            text = self._text.push(token.id)
+            if self._text.stopped:
+                self.end_reason = "stop_string"
+            elif len(self.tokens) == self.max_length:
+                self.end_reason = "length"
+            if self._grammar:
+                self._grammar.advance(token.id)
+        if self.end_reason:
+            text += self._text.finish()
+        result.text += text
+        result.tokens.append(token.id)
+        result.pieces.append(text)
+        result.logprobs.append(token.logprob)
+        result.from_draft.append(drafted)
+        if self.options.logprobs:
+            result.top_logprobs.append(token.alternatives)
+        self.on_event(token._replace(text=text))
+
+    def _count_drafts(self, offered: int, accepted: int) -> None:
+        result = self.result
+        result.drafts_offered += offered
+        result.drafts_accepted += accepted
+        for counts, count in ((result.offered_by_position, offered), (result.accepted_by_position, accepted)):
+            counts.extend([0] * (offered - len(counts)))
+            counts[:count] = [each + 1 for each in counts[:count]]
+
+    def _count_time(self) -> float:
+        now = time.perf_counter()
+        seconds, self.clock = now - self.clock, now
+        if self.started:
+            self.result.decode_seconds += seconds
+        else:
+            self.result.prompt_seconds = seconds
+        return seconds
+
+    def record(self, step: SlotResult) -> None:
+        """Take a step's tokens, up to the first that ends the reply."""
+        result, seconds, before = self.result, self._count_time(), len(self.tokens)
+        known = len(self.tokens) - self.num_computed  # rows before the drafts: more than one only at the prompt's end
+        offered = self.drafts[: step.num_rows - known]
+        for number, row in enumerate(range(known - 1, len(step.tokens))):
+            if not math.isfinite(step.logprobs[row]):
+                raise StrataError(
+                    f"the model's logits are not finite at position {len(self.tokens)}; its weights may be damaged"
+                )
+            alternatives: list[tuple[int, float]] = []
+            if wanted := self.options.logprobs:
+                ids, values = step.top.ids[row, :wanted], step.top.values[row, :wanted]
+                alternatives = list(zip(ids.tolist(), values.tolist(), strict=True))
+            drafted = number < len(offered) and offered[number] == step.tokens[row]
+            self._emit(Token(step.tokens[row], "", step.logprobs[row], alternatives), drafted)
+            if self.end_reason:
+                break
+        made = len(self.tokens) - before
+        self.state_position, self.num_computed = self.num_computed, len(self.tokens) - 1
+        accepted = sum(result.from_draft[-made:])
+        self._count_drafts(len(offered), accepted)
+        if self.options.record:
+            probabilities = self._draft_probabilities[: len(offered)]
+            result.record.append(RoundRecord(offered, probabilities, accepted, seconds, step.experts))
+            if step.experts is not None:
+                self._experts.append(step.experts[known - 1 :][:made])
+        self.take_drafts(step.drafts, step.draft_probabilities)
+
+    def finish(self, reason: EndReason, error: BaseException | None = None) -> None:
+        self.result.finish_reason = _FINISH_REASONS.get(reason, reason)
+        if self._experts:
+            self.result.experts = np.concatenate(self._experts)
+        super().finish(reason, error)

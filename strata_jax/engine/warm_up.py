@@ -1,0 +1,55 @@
+"""Runs once each program that a request can need, so that none has to be compiled while others wait."""
+
+from collections.abc import Iterator
+
+from pallas_kernels.attention import CAPACITY_STEP
+from pallas_kernels.rows import TILE
+from strata_jax.decoding.sampling import SamplingParams
+from strata_jax.engine import prefill
+from strata_jax.engine.request import Request
+from strata_jax.options import LoadOptions
+from strata_jax.runtime.model_runner import ModelRunner, Span
+
+
+def _steps(runner: ModelRunner, options: LoadOptions, slot: int, timing: bool) -> Iterator[bool]:
+    """A step with no rows changes nothing."""
+    runner.begin(slot, [0], SamplingParams.of(), num_computed=0, state_position=0, max_length=0)
+    always_drafts = options.batch == 1 or options.batch_mtp
+    for rows in {TILE, runner.plan.window_rows}:
+        for head_drafts in {True, always_drafts}:
+            for timed in {False, runner.fuses and timing}:
+                step = runner.queue_step([], rows, head_drafts=head_drafts, timed=timed)
+                runner.pause()
+                runner.collect(step)
+                yield True
+
+
+def _chunks(runner: ModelRunner, slot: int) -> Iterator[bool]:
+    plan = runner.plan
+    span = Span(slot, [0, 0], start=0, length=1, state_position=0)
+    for rows in sorted(
+        {prefill.bucket(count, plan.chunk) for count in range(1, min(plan.chunk, plan.max_context) + 1)}
+    ):
+        residual = runner.prefill(span, rows)
+        runner.fill_drafter(span, residual)
+        for _, output in prefill.chunk_outputs(runner, span._replace(length=rows), residual):
+            runner.rate(span, output)
+        yield True
+
+
+def _snapshots(runner: ModelRunner, slot: int, memory: int) -> Iterator[bool]:
+    recurrent = runner.fetch(runner.snapshot_recurrent(slot))
+    runner.restore(slot, recurrent, None)
+    tokens = CAPACITY_STEP
+    while tokens < 2 * runner.plan.shape.capacity and runner.positional_bytes(tokens) <= memory:
+        runner.restore(slot, recurrent, runner.snapshot_positional(slot, tokens))
+        tokens *= 2
+        yield True
+
+
+def warm_up(runner: ModelRunner, request: Request, options: LoadOptions, timing: bool) -> Iterator[bool]:
+    yield from _steps(runner, options, request.slot, timing)
+    yield from _chunks(runner, request.slot)
+    if options.reuse:
+        yield from _snapshots(runner, request.slot, options.reuse_memory)
+    request.result = True

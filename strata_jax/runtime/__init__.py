@@ -1,0 +1,1 @@
+"""Where the parts of a step run, and how their inputs get there. Begin with model_runner.py."""

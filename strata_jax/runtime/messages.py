@@ -1,0 +1,108 @@
+"""Between requests and steps: what the host writes into a step's inputs, and what it reads from its output."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pallas_kernels.rows import TILE
+from strata_jax.checkpoint import ModelConfig
+from strata_jax.decoding.sampling import MOST_ALTERNATIVES, TopLogprobs
+from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, Routing, StepInputs, StepOutput, VerifyResult
+from strata_jax.decoding.step import StepConfig
+from strata_jax.runtime.executors import StepFormat
+from strata_jax.runtime.ngram_table import NgramReader
+from strata_jax.runtime.packing import Packing
+
+
+class SlotWork(NamedTuple):
+    """One request's share of a step."""
+
+    slot: int
+    max_rows: int
+    # The next three are as of the last output that was read, which with a table on disk is the last step's.
+    tokens: Sequence[int]
+    num_computed: int
+    drafts: Sequence[int]
+    own_drafts: bool = False  # whether `drafts` come from a Python drafter, and so are news to the device
+    allowed: np.ndarray | None = None  # bool[vocab], from a grammar
+
+
+class SlotResult(NamedTuple):
+    """What a step gave one request. The first three have an entry for each row that was kept."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top: TopLogprobs
+    num_rows: int  # rejected ones included
+    experts: np.ndarray | None  # int32[num_rows, layers, experts of a token]
+    drafts: list[int]  # for the next step
+    draft_probabilities: list[float]
+
+
+def step_format(config: StepConfig, model: ModelConfig, slots: int, table: NgramReader) -> StepFormat:
+    def array(*shape: int, dtype: Any = np.int32) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    drafts = DraftTokens(array(slots, MOST_DRAFTS), array(slots, MOST_DRAFTS, dtype=np.float32), array(slots))
+    inputs = StepInputs(
+        number=array(),
+        first_row=array(slots),
+        max_rows=array(slots),
+        has_drafts=array(slots),
+        drafts=drafts,
+        has_mask=array(slots),
+        ngram_rows=array(config.rows, *table.row_shape, dtype=np.uint8) if table.on_disk else None,
+        token_masks=array(slots, math.ceil(model.vocab / 32), dtype=np.uint32),
+    )
+    top = slots, TILE, min(MOST_ALTERNATIVES, model.vocab)
+    verified = VerifyResult(
+        num_rows=array(slots),
+        num_kept=array(slots),
+        tokens=array(slots, TILE),
+        logprobs=array(slots, TILE, dtype=np.float32),
+        top=TopLogprobs(array(*top, dtype=np.float32), array(*top)),
+    )
+    routing = None
+    if model.moe:
+        routing = Routing(array(config.rows, model.layers, model.moe.used), array(model.layers), array(model.layers))
+    return StepFormat(config, Packing.of(inputs), Packing.of(StepOutput(array(), verified, drafts, routing)))
+
+
+def write_inputs(format: StepFormat, window: Sequence[tuple[SlotWork, int]], table: NgramReader) -> np.ndarray:
+    """`window` has each request's work and first row. The step's number is left for the queue to write."""
+    words = np.zeros(format.inputs.size, np.int32)
+    inputs = format.inputs.view(words)
+    for work, first_row in window:
+        slot = work.slot
+        inputs.first_row[slot], inputs.max_rows[slot] = first_row, work.max_rows
+        if work.own_drafts:
+            inputs.has_drafts[slot], inputs.drafts.length[slot] = 1, len(work.drafts)
+            inputs.drafts.tokens[slot, : len(work.drafts)] = work.drafts
+        if work.allowed is not None:
+            bits = np.packbits(work.allowed, bitorder="little")
+            inputs.has_mask[slot] = 1
+            inputs.token_masks[slot].view(np.uint8)[: len(bits)] = bits
+        if table.on_disk:
+            since = max(0, work.num_computed - table.lookback)
+            known = [*work.tokens[since:], *work.drafts]
+            recent = table.recent(known, work.num_computed - since, work.max_rows)
+            inputs.ngram_rows[first_row : first_row + work.max_rows] = table.gather(recent)
+    return words if inputs.has_mask.any() else words[: format.inputs.words_of(len(format.inputs.leaves) - 1)]
+
+
+def read_slot(output: StepOutput, slot: int, first_row: int) -> SlotResult:
+    """`output` is in NumPy."""
+    verified, drafts = output.verified, output.drafts
+    num_rows, kept, proposed = int(verified.num_rows[slot]), int(verified.num_kept[slot]), int(drafts.length[slot])
+    return SlotResult(
+        tokens=verified.tokens[slot, :kept].tolist(),
+        logprobs=verified.logprobs[slot, :kept].tolist(),
+        top=TopLogprobs(verified.top.values[slot], verified.top.ids[slot]),
+        num_rows=num_rows,
+        experts=None if output.routing is None else np.asarray(output.routing.experts[first_row:][:num_rows]),
+        drafts=drafts.tokens[slot, :proposed].tolist(),
+        draft_probabilities=drafts.probabilities[slot, :proposed].tolist(),
+    )

@@ -1,0 +1,95 @@
+"""How functions become compiled programs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from strata_jax.model.transfer import zeros_on
+
+COMPILER_OPTIONS = {
+    # The compiler has no say in rounding: no wider intermediates, and no kernel chosen by timing.
+    "xla_allow_excess_precision": False,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    # A trace shows what really runs.
+    "xla_enable_command_buffers_during_profiling": True,
+}
+# For the parts of a step. A loop or a branch outside the CUDA graph makes the host wait for its condition.
+_ONE_GRAPH = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,WHILE,CONDITIONAL",
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # a step's small bookkeeping kernels then overlap
+}
+
+
+@functools.cache
+def program(function: Callable[..., Any], *, donate: tuple[int, ...] = (), static: tuple[str, ...] = ()) -> Any:
+    return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=COMPILER_OPTIONS)
+
+
+@functools.cache
+def _over_leaves(function: Callable[..., Any], structure: Any) -> Callable[..., Any]:
+    def run(leaves: list[Array], *arguments: Any, **options: Any) -> Any:
+        return function(structure.unflatten(leaves), *arguments, **options)
+
+    run.__name__ = function.__name__.lstrip("_")
+    return run
+
+
+def bind(function: Callable[..., Any], module: Any, **options: Any) -> functools.partial[Any]:
+    """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share it."""
+    leaves, structure = jax.tree.flatten(module)
+    return functools.partial(program(_over_leaves(function, structure), **options), leaves)
+
+
+@functools.cache
+def _compile_part(part: Callable[..., Any], structure: Any, static: tuple[str, ...]) -> tuple[Any, Any]:
+    """The part for tracing, and as a program whose first argument lends its buffers to the output."""
+
+    def over_leaves(leaves: list[Array], state: Any, *inputs: Any, **options: Any) -> Any:
+        return part(*structure.unflatten(leaves), state, *inputs, **options)
+
+    traced = jax.jit(over_leaves, static_argnames=static)
+
+    def run(last_output: Any, leaves: list[Array], state: Any, *inputs: Any, **options: Any) -> Any:
+        return traced(leaves, state, *inputs, **options)
+
+    run.__name__ = part.__name__
+    options = COMPILER_OPTIONS | _ONE_GRAPH
+    return traced, jax.jit(
+        run, donate_argnums=(0, 2), static_argnames=static, keep_unused=True, compiler_options=options
+    )
+
+
+class Programs:
+    """Runs the parts of a step on one device, over one role's weights.
+
+    XLA replays a CUDA graph as it is only while every buffer keeps its address. Otherwise it records the kernels again,
+    which takes the host several times as long as the card takes to run them. So the state is donated, and each output
+    is written over the same part's last one, which is then gone.
+    """
+
+    def __init__(self, device: Any, weights: Any = None) -> None:
+        self.device, self.weights = device, weights
+        self._leaves, self._structure = jax.tree.flatten(() if weights is None else (weights,))
+        self._last_outputs: dict[tuple[Any, ...], Any] = {}
+
+    def run(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> tuple[Any, Any]:
+        """`part([weights,] state, *inputs, **options)`. The options are static."""
+        traced, compiled = _compile_part(part, self._structure, tuple(options))
+        key = part, *options.values(), *(leaf.shape for leaf in jax.tree.leaves(inputs))
+        try:
+            last_output = self._last_outputs.pop(key)
+        except KeyError:
+            shapes, _ = traced.eval_shape(self._leaves, state, *inputs, **options)
+            last_output = zeros_on(self.device, shapes)
+        output, state = compiled(last_output, self._leaves, state, *inputs, **options)
+        self._last_outputs[key] = output
+        return output, state
+
+    def forget_outputs(self) -> None:
+        """After an error, which they may carry."""
+        self._last_outputs.clear()

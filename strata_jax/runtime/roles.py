@@ -1,0 +1,188 @@
+"""Each role's weights and programs, in the process of its device. The state is passed in, and returned."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.rows import TILE, Rows
+from strata_jax.decoding import stage
+from strata_jax.decoding.proposers import Draft, DrafterInputs, DrafterRows, MtpProposer
+from strata_jax.decoding.sampling import MOST_ALTERNATIVES, SamplingParams, TopLogprobs, top_k
+from strata_jax.decoding.stage import Activations, Batch, Logits, ModelOutput, Pieces
+from strata_jax.decoding.state import DraftTokens, SequenceState, StageState
+from strata_jax.model import Decoder, Residual, StateShape
+from strata_jax.model.transfer import send, zeros_on
+from strata_jax.runtime.programs import Programs, bind, program
+
+
+def _write_slot(sequences: SequenceState, slot: Array, values: SequenceState) -> SequenceState:
+    return jax.tree.map(lambda whole, one: whole.at[slot].set(one), sequences, values)
+
+
+class Ratings(NamedTuple):
+    logprobs: Array  # float32[rows]: of the token that follows each row
+    top: TopLogprobs
+
+
+def _rate(logits: Logits, following: Array) -> Ratings:
+    logprobs = logits.values - logits.logsumexp[:, None]
+    return Ratings(jnp.take_along_axis(logprobs, following[:, None], 1)[:, 0], top_k(logprobs, MOST_ALTERNATIVES))
+
+
+class Sampler(Programs):
+    """It has no weights. Its state is the sequences."""
+
+    def __init__(self, device: Any, shape: StateShape) -> None:
+        super().__init__(device)
+        self._shape = shape
+
+    def empty_state(self) -> SequenceState:
+        def build() -> SequenceState:
+            slots, capacity, _ = self._shape
+            zeros = jnp.zeros(slots, jnp.int32)
+            return SequenceState(
+                tokens=jnp.zeros((slots, capacity), jnp.int32),
+                length=zeros,
+                num_computed=zeros,
+                state_position=zeros,
+                max_length=zeros,
+                drafts=DraftTokens.none(slots),
+                sampling=jax.tree.map(lambda one: jnp.stack([one] * slots), SamplingParams.of()),
+            )
+
+        self.forget_outputs()
+        return zeros_on(self.device, jax.eval_shape(build))
+
+    def write_slot(self, sequences: SequenceState, slot: np.ndarray, values: SequenceState) -> SequenceState:
+        return program(_write_slot, donate=(0,))(sequences, slot, values)
+
+    def rate(self, logits: Logits, following: np.ndarray) -> Ratings:
+        return jax.device_get(program(_rate)(logits, following))
+
+
+def _slice_rows[T](tree: T, first: Array, *, size: int) -> T:
+    return jax.tree.map(lambda each: lax.dynamic_slice_in_dim(each, first, size), tree)
+
+
+def _as_program(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
+    if function is stage.layer:
+        return bind(function, module, donate=(2, 3))
+    return bind(function, module, static=("with_logits",) if function is stage.compute_logits else ())
+
+
+class Stage(Programs):
+    """On kernels a window is one program, and so one CUDA graph. Anything else runs a layer at a time: layers of one
+    shape then share a program, whatever the split, and XLA cannot fuse across their edges."""
+
+    def __init__(
+        self, device: Any, decoder: Decoder, shape: StateShape, new_cache: Callable[[], ExpertCache] | None
+    ) -> None:
+        super().__init__(device, decoder)
+        self._shape, self._new_cache = shape, new_cache
+        self._on_kernels = decoder.layers[0].implementation != "reference"
+        self._pieces = Pieces.of(decoder, _as_program)
+
+    def empty_state(self) -> StageState:
+        self.forget_outputs()
+        cache = self._new_cache() if self._new_cache else None
+        return StageState(zeros_on(self.device, jax.eval_shape(lambda: self.weights.empty_state(self._shape))), cache)
+
+    def run(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> tuple[Any, Any]:
+        if part is stage.verify and not self._on_kernels:
+            return stage.forward(self._pieces, state, *inputs)
+        return super().run(part, state, *inputs, **options)
+
+    def load_batch(self, recent: np.ndarray, spans: np.ndarray, ngram_rows: np.ndarray | None, *, chunk: bool) -> Batch:
+        """`spans` is int32[4, slots]: the arrays that `Rows.of` takes."""
+        lay_out = program(Rows.of, static=("size", "chunk"))
+        rows = lay_out(len(recent), *jax.device_put(list(spans), self.device), chunk=chunk)
+        return Batch(jax.device_put(recent, self.device), rows, send(ngram_rows, self.device))
+
+    def prefill(self, state: StageState, x: Batch | Activations) -> tuple[Activations, StageState]:
+        return stage.forward(self._pieces, state, x)  # type: ignore[return-value]
+
+    def hidden(self, residual: Residual) -> Array:
+        assert self._pieces.compute_logits is not None
+        return self._pieces.compute_logits(residual, with_logits=False).hidden
+
+    def compute_logits(self, residual: Residual, first: np.ndarray, *, size: int) -> ModelOutput:
+        """Of some rows of a chunk."""
+        assert self._pieces.compute_logits is not None
+        return self._pieces.compute_logits(program(_slice_rows, static=("size",))(residual, first, size=size))
+
+    def expert_bytes(self) -> np.ndarray:
+        """Of one expert of each layer."""
+        experts = [layer.ffn.experts for layer in self.weights.layers]
+        return np.array([0 if each is None else 4 * each.data.shape[1] for each in experts], np.int64)
+
+    def expert_uses(self, state: StageState) -> np.ndarray | None:
+        return None if state.expert_cache is None else np.asarray(state.expert_cache.directory.uses)
+
+
+class Drafter(Programs):
+    """The head's weights are shared by all slots; each slot owns only its part of the state."""
+
+    def __init__(self, device: Any, proposer: MtpProposer, shape: StateShape, *, one_scan: bool) -> None:
+        super().__init__(device, proposer)
+        self._shape, self._one_scan = shape, one_scan
+        self._fill = bind(MtpProposer.draft_fill, proposer, donate=(1,), static=("chunk",))
+        self._logits = bind(MtpProposer.logits, proposer, donate=(1,), static=("chunk",))
+        self._once = bind(MtpProposer.draft_once, proposer, donate=(1,))
+        self._waits = 0
+
+    def empty_state(self) -> StageState:
+        self.forget_outputs()
+        cache = jax.eval_shape(lambda: self.weights.head.layer.empty_state(self._shape))
+        return StageState([zeros_on(self.device, cache)], None)
+
+    def run(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> tuple[Any, Any]:
+        if part is MtpProposer.propose and not self._one_scan:
+            return self._propose_one_by_one(state, *inputs)
+        return super().run(part, state, *inputs, **options)
+
+    def _propose_one_by_one(self, state: StageState, seen: DrafterInputs) -> tuple[DraftTokens, StageState]:
+        """The baseline: the host waits for each draft, and stops once no slot is sure."""
+        shape = self.weights.steps, self._shape.slots
+        tokens, probabilities = np.zeros(shape, np.int32), np.full(shape, -1, np.float32)
+        for step in range(self.weights.steps):
+            (draft, rows), state = self._once(state, seen)
+            seen = seen._replace(accepted=rows)
+            (tokens[step], probabilities[step]), count = jax.device_get((draft, rows.num_rows))
+            self._waits += 1
+            if not (probabilities[: step + 1, count > 0] >= self.weights.min_p).all(0).any():
+                break
+        drafts, _ = super().run(MtpProposer.cut, None, Draft(*jax.device_put((tokens, probabilities), self.device)))
+        return drafts, state
+
+    def take_waits(self) -> int:
+        """How often that has waited since the last call."""
+        waits, self._waits = self._waits, 0
+        return waits
+
+    def fill(self, state: StageState, rows: DrafterRows) -> StageState:
+        """Extend the cache by a chunk, in one pass."""
+        return self._fill(state, rows, chunk=True)[1]
+
+    def fill_by_window(self, state: StageState, rows: DrafterRows) -> StageState:
+        """The baseline: eight rows at a time. All of `rows` but `hidden` is on the host."""
+        for first in range(0, int(rows.num_rows.sum()), TILE):
+            window = DrafterRows(
+                hidden=program(_slice_rows, static=("size",))(rows.hidden, np.int32(first), size=TILE),
+                tokens=rows.tokens[first : first + TILE],
+                first=rows.first,
+                num_rows=(rows.num_rows - first).clip(0, TILE),
+                start=rows.start + first,
+            )
+            _, state = self._fill(state, window, chunk=False)
+        return state
+
+    def logits(self, state: StageState, rows: DrafterRows, *, chunk: bool) -> tuple[Array, StageState]:
+        return self._logits(state, rows, chunk=chunk)
+
+    def token_map(self) -> np.ndarray | None:
+        return jax.device_get(self.weights.head.token_map)

@@ -1,0 +1,103 @@
+"""The host's end of the two mailboxes: it writes each step's inputs, reads its output, and keeps launches ahead."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from strata_jax.runtime.executors import Fused, Staged, StepFormat
+from strata_jax.runtime.shared_memory import SharedMailbox
+
+MOST_PENDING = 32
+_CHECK_SECONDS = 0.02  # between two looks at whether the device has stopped
+_RELAXED_POLL_SECONDS = 3e-4
+
+
+class StepProgram(NamedTuple):
+    executor: Fused | Staged
+    format: StepFormat
+
+
+class Device(NamedTuple):
+    """What the queue needs of whoever owns the state."""
+
+    launch: Callable[[StepProgram], None]
+    is_idle: Callable[[], bool]  # whether all launches have ended
+    wait: Callable[[], None]  # until they have
+    check: Callable[[], None]  # raises if an output cannot be trusted
+
+
+class StepQueue:
+    """Steps are numbered from 1, and run in order. One that has not run by a pause, or has no rows, is dropped."""
+
+    def __init__(self, largest: StepFormat, device: Device) -> None:
+        self.inbox = SharedMailbox(MOST_PENDING, largest.inputs.size)
+        self.outbox = SharedMailbox(MOST_PENDING, largest.output.size)
+        self._device = device
+        self._program: StepProgram | None = None  # of the launches since the last pause
+        self._spare = 0  # steps that those can take beyond the ones already written
+        self._written = self._resolved = 0  # the last step, and the last that has run or been dropped
+        self._outputs: dict[int, np.ndarray] = {}
+
+    def put(self, program: StepProgram, words: np.ndarray, *, launch_ahead: bool) -> int:
+        """Queue a step with these inputs, and return its number.
+
+        With `launch_ahead`, the program of the step after it is sent too, while this one runs.
+        """
+        if program != self._program or self.inbox.expired:
+            self._wait_for(self._written)
+            self.pause()
+        self._program = program
+        self._written += 1
+        words[0] = self._written
+        self.inbox.post(words)
+        self._spare -= 1
+        while self._spare < launch_ahead:
+            self._device.launch(program)
+            self._spare += program.executor.steps_per_launch
+        return self._written
+
+    def _read_outputs(self) -> None:
+        while (words := self.outbox.take()) is not None:
+            if number := int(words[0]):  # 0 is a step that had no inputs
+                self._outputs[number], self._resolved = words, number
+
+    def _wait_for(self, number: int) -> None:
+        # If a launch will next be waiting for the host, every microsecond here is the card's too.
+        urgent = number == self._written and self._spare > 0
+        next_check = time.monotonic() + _CHECK_SECONDS
+        self._read_outputs()
+        while self._resolved < number:
+            time.sleep(0 if urgent else _RELAXED_POLL_SECONDS)
+            if time.monotonic() > next_check:
+                self._device.check()
+                if self._device.is_idle():
+                    self._stop()
+                next_check = time.monotonic() + _CHECK_SECONDS
+            self._read_outputs()
+
+    def take(self, number: int) -> np.ndarray | None:
+        """Wait for a step's output. None if it was dropped."""
+        self._wait_for(number)
+        self._device.check()
+        return self._outputs.pop(number, None)
+
+    def _stop(self) -> None:
+        self.inbox.close()
+        self._device.wait()
+        self._read_outputs()
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop all steps whose output has not been read. No launch may be running."""
+        self.inbox.clear()
+        self.outbox.clear()
+        self._program, self._spare, self._resolved = None, 0, self._written
+
+    def pause(self) -> None:
+        """Free the device for other work, within a step or two."""
+        if self._program is not None and self._program.executor.steps_per_launch == 1:
+            self._wait_for(self._written)  # their programs would run even without inputs
+        if self._program is not None:
+            self._stop()

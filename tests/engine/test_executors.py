@@ -1,0 +1,117 @@
+"""Every executor runs the same step: with drafts, batches, an expert cache, a table on disk, stop strings and reuse."""
+
+import functools
+import time
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from tests.engine.support import (
+    PLAIN,
+    PROMPT,
+    SAMPLED,
+    as_on_a_gpu,
+    assert_varied,
+    bits,
+    load,
+    oracle,
+    random_ids,
+    runner_of,
+    stop_at,
+)
+
+ON_CPU = jax.default_backend() == "cpu"
+SECOND = "cpu:1" if ON_CPU else "gpu:0"
+EVERYTHING = {"suffix_draft": 0, "batch_mtp": True, "expert_cache": 16, "ngram_table": "disk", "reuse": True}
+PLACEMENTS = {
+    "fused": {},
+    "fused, table on the device": {"ngram_table": "device"},  # only then are many steps queued at once
+    "staged": {"layer_split": 2, "split_device": SECOND},
+    "drafter in a worker": {"draft_device": SECOND, "device_processes": "always"},
+    "stage in a worker": {"layer_split": 2, "split_device": SECOND, "device_processes": "always"},
+}
+REPLY = SAMPLED | {"max_new_tokens": 20}
+
+
+@pytest.fixture(scope="module")
+def baselines(flash):
+    """Plain decoding. XLA rounds the reference differently inside a loop, so on a CPU the fused loop has its own."""
+
+    @functools.cache
+    def baseline(fused):
+        engine = load(flash, **PLAIN, reuse=True, ngram_table="device")
+        return as_on_a_gpu(engine, fused=True) if fused else engine
+
+    return lambda fused: baseline(fused and ON_CPU)
+
+
+@pytest.fixture(scope="module", params=PLACEMENTS)
+def engines(request, flash, baselines):
+    fused = request.param.startswith("fused")
+    with load(flash, **EVERYTHING | PLACEMENTS[request.param]) as engine:
+        if fused:
+            as_on_a_gpu(engine, fused=True)
+        runner_of(engine).fuses = fused
+        yield engine, baselines(fused)
+
+
+@pytest.fixture
+def fresh(engines):
+    """fresh(length): a prompt that neither engine has seen in another test."""
+    for engine in engines:
+        engine._loop.scheduler.prefix_cache.clear()
+    return lambda length, seed=0: random_ids(length, seed + length)
+
+
+def test_the_heads_drafts(engines, fresh, reply):
+    result, wanted = (each.generate(PROMPT, **REPLY) for each in engines)
+    assert bits(result) == bits(wanted)
+    assert_varied(result)
+    assert result.drafts_accepted and result.expert_misses
+    assert result.tokens == reply.tokens[:20]
+    chex.assert_trees_all_close(np.float32(result.logprobs), np.float32(reply.logprobs[:20]), atol=1e-4, rtol=0)
+
+
+def test_a_batch_of_requests_with_every_kind_of_need(engines, fresh):
+    engine, plain = engines
+    requests = [
+        (fresh(3), REPLY | {"top_p": 0.9, "logprobs": 3, "frequency_penalty": 0.5}),
+        (fresh(9), REPLY | {"temperature": 0, "presence_penalty": 3, "max_new_tokens": 9}),
+        (fresh(12), REPLY | {"ignore_eos": False, "json_schema": {"type": "array", "minItems": 9}}),
+        (fresh(41), REPLY),
+    ]
+    alone = [plain.generate(prompt, **options) for prompt, options in requests]
+    prompt, options = requests[-1]
+    requests[-1] = prompt, options | {"drafter": oracle(prompt, alone[-1].tokens)}
+    together = [engine.submit(prompt, **options) for prompt, options in requests]
+    assert [bits(each.result) for each in together] == list(map(bits, alone))
+    assert together[-1].result.acceptance == 1
+
+
+def test_a_stop_string_and_then_the_same_prompt_again(engines, fresh, reply):
+    options = REPLY | {"stop": stop_at(reply, 12)}
+    stopped, wanted = (each.generate(PROMPT, **options) for each in engines)
+    assert (bits(stopped), stopped.finish_reason, len(stopped.tokens)) == (bits(wanted), "stop", 13)
+    again, wanted = (each.generate(PROMPT, **REPLY) for each in engines)
+    assert (bits(again), again.reused_tokens) == (bits(wanted), len(PROMPT) - 8)
+
+
+def test_a_conversation_that_is_saved_to_the_host_and_taken_up_again(engines, fresh):
+    def converse(engine):
+        history = fresh(40)
+        history += engine.generate(history, **REPLY | {"max_new_tokens": 8}).tokens
+        # The second finds the conversation's slot taken, and so starts from a copy.
+        return engine.generate_batch([history + fresh(12, seed) for seed in (1, 2)], **REPLY | {"max_new_tokens": 8})
+
+    turns, wanted = map(converse, engines)
+    assert [each.reused_tokens for each in turns] == [47, 47]
+    assert list(map(bits, turns)) == list(map(bits, wanted))
+
+
+def test_a_host_that_is_slower_than_the_devices_patience_changes_no_token(engines, fresh):
+    engine, plain = engines
+    prompt, options = fresh(5), REPLY | {"max_new_tokens": 6}
+    slowed = engine.submit(prompt, on_event=lambda _: time.sleep(0.15), **options)
+    assert bits(slowed.result) == bits(plain.generate(prompt, **options))

@@ -1,0 +1,96 @@
+"""The lives and deaths of worker processes."""
+
+import gc
+import logging
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from strata_jax import Engine, StrataError
+from strata_jax.placement.devices import survey
+from strata_jax.runtime import worker
+from strata_jax.runtime.worker import Worker
+from tests.engine.support import SAMPLED, bits, eventually, random_ids, runner_of
+
+OPTIONS = {"max_context": 240, "prefill": 32, "suffix_draft": 0, "device_processes": "always", "reuse": False}
+REPLY = SAMPLED | {"max_new_tokens": 12}
+# As in a notebook, there is no file and no `__main__` guard.
+SCRIPT = f"""
+import sys, time
+from strata_jax import Engine
+engine = Engine.load(sys.argv[1], **{OPTIONS})
+print(len(engine.generate([1, 2, 3], **{REPLY}).tokens), flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return tiny_model("tiny-qwen35", layers=1)
+
+
+def process_of(engine):
+    return psutil.Process(runner_of(engine).deployment.drafter.place.process.pid)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("fate", "message"),
+    [(signal.SIGKILL, "died of SIGKILL"), (signal.SIGSTOP, "hung: it gave no sign of life for 5 s")],
+    ids=["killed", "frozen"],
+)
+def test_a_lost_worker_ends_the_requests_with_its_fate(model, fate, message):
+    with Engine.load(model, **OPTIONS) as engine:
+        stream, process = engine.stream([1, 2, 3], max_new_tokens=200, **SAMPLED), process_of(engine)
+        next(stream)
+        process.send_signal(fate)
+        for request in (lambda: list(stream), lambda: engine.generate([1])):
+            with pytest.raises(StrataError, match=f"the worker process for .pu:0 {message}"):
+                request()
+        assert message in engine.stats().failure
+    assert has_ended(process)
+
+
+def test_the_engine_goes_on_after_work_fails_in_a_worker_and_a_dropped_engine_ends_it(model, caplog):
+    with caplog.at_level(logging.INFO):
+        engine = Engine.load(model, **OPTIONS)
+    assert "in this process" in caplog.text.partition("drafter on")[0]
+    assert "in a worker process" in caplog.text.partition("drafter on")[2]
+    prompt = random_ids(20)
+    wanted, process = bits(engine.generate(prompt, **REPLY)), process_of(engine)
+    runner_of(engine).state.drafter.key = (0, 0)  # which the worker does not hold
+    with pytest.raises(KeyError):
+        engine.generate([1, 2, 3], **REPLY)
+    assert bits(engine.generate(prompt, **REPLY)) == wanted
+    del engine
+    caplog.clear()  # its records refer to the error, and so to the engine
+    eventually(lambda: gc.collect() >= 0 and has_ended(process))
+
+
+def test_no_worker_outlives_a_killed_parent(model):
+    with subprocess.Popen([sys.executable, "-c", SCRIPT, model], stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            assert parent.stdout.readline() == "12\n"
+            [child] = psutil.Process(parent.pid).children()
+            child.suspend()  # so that it cannot notice by itself
+        finally:
+            parent.kill()
+    eventually(lambda: has_ended(child))
+
+
+def test_a_command_that_is_stuck_counts_as_hung(monkeypatch):
+    monkeypatch.setattr(worker, "SILENCE_SECONDS", 2)
+    place = Worker(survey()[-1])
+    with pytest.raises(StrataError, match="hung"):
+        place.ask(time.sleep, 600)
+    place.close()

@@ -1,7 +1,9 @@
 """Products of activations with dense weight matrices."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 
 import jax
@@ -16,7 +18,9 @@ from pallas_kernels.weights import PLAIN, TILE_ROWS, Layout, Matrix, unpack
 from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words
 
 Weights = Matrix | tuple[Matrix, Matrix]  # a pair is (gate, up)
+Watcher = Callable[[Layout, Array], None]
 
+_watchers: list[Watcher] = []
 _WARPS_WANTED = 1280  # fills a large card; fixed, so that every card sums in the same order
 _MULTIPROCESSORS = 132
 _WORDS_IN_FLIGHT = 40  # per lane
@@ -86,12 +90,27 @@ def dequantize(matrix: Matrix, *, implementation: Implementation) -> Array:
 _dequantize_once = jax.jit(dequantize, static_argnames="implementation")
 
 
+@contextlib.contextmanager
+def watching_activations(watcher: Watcher) -> Iterator[None]:
+    """Tell `watcher` the largest magnitude that enters each reference product, before it is rounded to float16."""
+    _watchers.append(watcher)
+    jax.clear_caches()  # programs are traced with the watchers that there are
+    try:
+        yield
+        jax.effects_barrier()
+    finally:
+        _watchers.remove(watcher)
+        jax.clear_caches()
+
+
 def reference_product(x: Array, data: Array, layout: Layout) -> Array:
     """Exact weights; activations are rounded to float16 unless the weights are plain."""
 
     def product(strips: Array) -> Array:
         return jnp.einsum("rk,nk->rn", x, unpack(strips, layout), precision=lax.Precision.HIGHEST)
 
+    for watcher in _watchers:
+        jax.debug.callback(functools.partial(watcher, layout), jnp.nanmax(jnp.abs(x)))
     if layout.type == PLAIN:
         return product(data)
     x = to_half(x).astype(jnp.float32)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.rows import TILE, Rows
+from pallas_kernels.rows import TILE, Rows, by_tile
 from pallas_kernels.simt import Implementation
 
 CHUNK_GROUP_ROWS = 32
@@ -133,3 +133,12 @@ def route(logits: Array, rows: Rows, used: int, *, implementation: Implementatio
         )
         picks, weights, groups = done.experts, done.weights, done.groups
     return Routing(picks, weights, groups or group_by_sorting(picks, experts, CHUNK_GROUP_ROWS if rows.chunk else TILE))
+
+
+def softmax_over_all(logits: Array, routing: Routing, rows: Rows) -> Array:
+    """The picked experts' weights for a model that does not rescale them to sum to 1."""
+
+    def weights(logits: Array, picks: Array) -> Array:
+        return jnp.where(picks >= 0, jnp.take_along_axis(jax.nn.softmax(logits), jnp.maximum(picks, 0), 1), 0)
+
+    return weights(logits, routing.experts) if rows.chunk else by_tile(weights, logits, routing.experts)

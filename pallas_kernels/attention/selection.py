@@ -31,14 +31,18 @@ def _reference_row(query: Array, keys: Array, length: Array, budget: int) -> Arr
 
 
 def _score(memory: SimpleNamespace, budget: int, shares: int) -> None:
-    """A warp multiplies 16 blocks' keys with the row's query heads. A common factor would change no order."""
+    """A warp multiplies 16 blocks' keys with 8 query heads at a time. A common factor would change no order."""
     _, heads, dim = memory.queries.shape
     row, share = simt.divide(simt.block_index(), shares)
     warp, lane = simt.divide(simt.thread_index(), simt.WARP)
     g, t = simt.divide(lane, 4)
     slot, complete = simt.load_one(memory.slot, row), simt.load_one(memory.length, row) >> 2
     runs = range(0, dim, 32)
-    query = [simt.load(memory.queries, row, g, 8 * t, words=4, offset=run, mask=g < heads) for run in runs]
+    own_heads = [g, *(g + first for first in range(8, heads, 8))]
+    queries = [
+        [simt.load(memory.queries, row, head, 8 * t, words=4, offset=run, mask=head < heads) for run in runs]
+        for head in own_heads
+    ]
 
     def sixteen(first: Array) -> Array:
         blocks = [first + g, first + g + 8]
@@ -49,12 +53,18 @@ def _score(memory: SimpleNamespace, budget: int, shares: int) -> None:
             ]
             for each in blocks
         )
-        dots: list[Any] = [np.float32(0)] * 4
-        for a, b, x in zip(upper, lower, query, strict=True):
-            for i in (0, 2):
-                dots = simt.mma(dots, [a[i], b[i], a[i + 1], b[i + 1]], x[i : i + 2])
-        for block, pair in zip(blocks, (dots[:2], dots[2:]), strict=True):
-            score = simt.lane_reduce(jnp.maximum(pair[0], 0.0) + jnp.maximum(pair[1], 0.0), 4)
+
+        def dots_with(query: list[list[Array]]) -> list[Any]:
+            dots: list[Any] = [np.float32(0)] * 4
+            for a, b, x in zip(upper, lower, query, strict=True):
+                for i in (0, 2):
+                    dots = simt.mma(dots, [a[i], b[i], a[i + 1], b[i + 1]], x[i : i + 2])
+            return dots
+
+        by_eight = list(map(dots_with, queries))
+        for block, place in zip(blocks, (0, 2), strict=True):
+            terms = [jnp.maximum(dot, 0.0) for dots in by_eight for dot in dots[place : place + 2]]
+            score = simt.lane_reduce(functools.reduce(jnp.add, terms), 4)
             simt.store(memory.scores, row, block, values=[jnp.abs(score)], mask=(t == 0) & (block < complete))
         return first + 64 * shares
 

@@ -15,7 +15,7 @@ from pallas_kernels.simt import Implementation
 __all__ = ["KERNEL_DIM", "KERNEL_TAPS", "DeltaInputs", "DeltaState", "DeltaWeights", "gated_delta"]
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "sigmoid_gate", "implementation"))
+@functools.partial(jax.jit, static_argnames=("eps", "sigmoid_gate", "grouped", "implementation"))
 def gated_delta(
     inputs: DeltaInputs,
     weights: DeltaWeights,
@@ -24,12 +24,15 @@ def gated_delta(
     eps: float,
     sigmoid_gate: bool,
     *,
+    grouped: bool = False,
     implementation: Implementation,
 ) -> tuple[Array, DeltaState]:
     """Returns [rows, value heads * value dim], in float16 from the kernels, and the new state.
 
     The state first takes in the accepted rows of the last window, from `rows.settled` to `rows.start`. A window's own
     rows are only noted, since some may be rejected; a chunk's rows are taken in at once.
+
+    Value head h reads key head h mod key heads. With `grouped`, neighbouring value heads share a key head instead.
     """
     if implementation != "reference":
         if (*state.memory.shape[2:], weights.conv.shape[1]) != (KERNEL_DIM, KERNEL_DIM, KERNEL_TAPS):
@@ -37,11 +40,11 @@ def gated_delta(
                 f"the kernel needs heads of {KERNEL_DIM} and {KERNEL_TAPS} taps, not {state.memory.shape[2:]}"
             )
         if not rows.chunk:
-            return kernels.window(inputs, weights, state, rows, eps, sigmoid_gate, implementation)
+            return kernels.window(inputs, weights, state, rows, eps, sigmoid_gate, grouped, implementation)
     steps, state = reference.prepare(inputs, weights, state, rows)
     if implementation == "reference":
-        read, state = reference.recur(steps, state, rows)
+        read, state = reference.recur(steps, state, rows, grouped)
     else:
-        read, state = kernels.recur_chunk(steps, state, rows, implementation)
+        read, state = kernels.recur_chunk(steps, state, rows, grouped, implementation)
     gated = reference.gate(read, inputs.gate, weights.norm, eps, sigmoid_gate)
     return gated if implementation == "reference" else to_half(gated), state

@@ -95,8 +95,23 @@ def _convolve(
     return [convolved(*each) for each in zip(channels, taps, inputs, strict=True)]
 
 
+def _key_head(head: Array, heads: int, key_heads: int, grouped: bool) -> tuple[Array, Array]:
+    """The key head that a value head reads, and the value head's rank among those that read it."""
+    if grouped:
+        return simt.divide(head, heads // key_heads)
+    rank, key_head = simt.divide(head, key_heads)
+    return key_head, rank
+
+
 def _stage_window(
-    memory: SimpleNamespace, slot: Any, head: Array, first: Array, count: Array, start: Array, settled: Array
+    memory: SimpleNamespace,
+    slot: Any,
+    head: Array,
+    first: Array,
+    count: Array,
+    start: Array,
+    settled: Array,
+    grouped: bool,
 ) -> None:
     """Two warps per row fill shared memory: one with its query and key, one with the rest and a row to replay."""
     warp, lane = simt.divide(simt.thread_index(), simt.WARP)
@@ -107,8 +122,9 @@ def _stage_window(
 
     @simt.when((job == 0) & (offset < count))
     def _() -> None:
-        channel = simt.divide(head, key_heads)[1] * KERNEL_DIM + quad
-        query, key = convolve([channel, channel + key_heads * KERNEL_DIM], head < key_heads)
+        key_head, rank = _key_head(head, memory.state.memory.shape[1], key_heads, grouped)
+        channel = key_head * KERNEL_DIM + quad
+        query, key = convolve([channel, channel + key_heads * KERNEL_DIM], rank == 0)
         for values, target, scale in ((query, memory.query, KERNEL_DIM**-0.5), (key, memory.key, 1.0)):
             inverse = lax.rsqrt(_dot(values, values, simt.WARP) + L2_EPS) * scale
             values[:] = [x * inverse for x in values]
@@ -139,7 +155,7 @@ def _stage_window(
     simt.barrier()
 
 
-def _window(memory: SimpleNamespace, eps: float, sigmoid_gate: bool) -> None:
+def _window(memory: SimpleNamespace, eps: float, sigmoid_gate: bool, grouped: bool) -> None:
     state, thread = memory.state, simt.thread_index()
     slot, head = simt.divide(simt.block_index(), state.memory.shape[1])
     first, count, start, settled = (simt.load_one(each, slot) for each in memory.spans)
@@ -152,7 +168,7 @@ def _window(memory: SimpleNamespace, eps: float, sigmoid_gate: bool) -> None:
         column = head * KERNEL_DIM + 4 * lane
         gates = simt.load(memory.inputs.gate, first + warp, column, words=4, mask=warp < count)
         gains = simt.load(memory.weights.norm, 4 * lane, words=4)
-        _stage_window(memory, slot, head, first, count, start, settled)
+        _stage_window(memory, slot, head, first, count, start, settled, grouped)
         patch = _replay(patch, memory.pending, lambda position: [position - settled], value, settled, start)
         _store_patch(state.memory, slot, head, value, patch)
 
@@ -188,11 +204,12 @@ def window(
     rows: Rows,
     eps: float,
     sigmoid_gate: bool,
+    grouped: bool,
     implementation: Implementation,
 ) -> tuple[Array, DeltaState]:
     """The whole operation in one launch, with a block per slot and head."""
     done = simt.launch(
-        functools.partial(_window, eps=eps, sigmoid_gate=sigmoid_gate),
+        functools.partial(_window, eps=eps, sigmoid_gate=sigmoid_gate, grouped=grouped),
         "delta_window",
         implementation,
         blocks=math.prod(state.memory.shape[:2]),
@@ -206,10 +223,10 @@ def window(
     return done.out, done.state
 
 
-def _chunk(memory: SimpleNamespace) -> None:
+def _chunk(memory: SimpleNamespace, grouped: bool) -> None:
     steps, thread = memory.steps, simt.thread_index()
     head, quarter = simt.divide(simt.block_index(), KERNEL_DIM // _CHUNK_VALUES)
-    key_head = simt.divide(head, steps.key.shape[1])[1]
+    key_head, _ = _key_head(head, steps.value.shape[1], steps.key.shape[1], grouped)
     slot = simt.load_one(memory.slot)
     count, start, settled = (simt.load_one(each, slot) for each in memory.spans)
     own = 2 * (thread >> 3)
@@ -256,12 +273,12 @@ def _chunk(memory: SimpleNamespace) -> None:
 
 
 def recur_chunk(
-    steps: Steps, state: DeltaState, rows: Rows, implementation: Implementation
+    steps: Steps, state: DeltaState, rows: Rows, grouped: bool, implementation: Implementation
 ) -> tuple[Array, DeltaState]:
     """The recurrence over a prompt chunk, token by token, so that where a chunk ends has no effect on it."""
     by_head = jnp.pad(jnp.stack([steps.beta.T, steps.decay.T], -1), ((0, 0), (0, -len(steps.beta) % _STAGED), (0, 0)))
     done = simt.launch(
-        _chunk,
+        functools.partial(_chunk, grouped=grouped),
         "delta_chunk",
         implementation,
         blocks=state.memory.shape[1] * KERNEL_DIM // _CHUNK_VALUES,

@@ -63,10 +63,11 @@ def prepare(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, rows:
     return steps, state._replace(inputs=remember(state.inputs, inputs.qkv, rows))
 
 
-def recur(steps: Steps, state: DeltaState, rows: Rows) -> tuple[Array, DeltaState]:
+def recur(steps: Steps, state: DeltaState, rows: Rows, grouped: bool) -> tuple[Array, DeltaState]:
     """Replayed and new rows run through one loop body, so that both round alike."""
     slots, heads, value_dim, key_dim = state.memory.shape
-    key_head = jnp.arange(heads) % steps.key.shape[1]
+    key_heads = steps.key.shape[1]
+    key_head = jnp.arange(heads) // (heads // key_heads) if grouped else jnp.arange(heads) % key_heads
 
     def one_slot(slot: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         read, memories, updates = carry

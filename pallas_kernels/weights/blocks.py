@@ -171,3 +171,9 @@ def nvfp4(blocks: Array) -> Fields:
     halved = lax.bitcast_convert_type((scales & 127).astype(jnp.uint8), jnp.float8_e4m3fn).astype(jnp.float32) / 2
     halved = jnp.where(scales == 127, 0, jnp.where(scales == 255, 240, halved))
     return {"scale": _half_bits(halved), "code": _bits(codes, 4, 8)}
+
+
+def nvfp4_f16(blocks: Array) -> Fields:
+    """NVFP4 as the loader rewrites it when the tensor has a scale of its own: four float16 scales, then the codes."""
+    scales, codes = _cut(blocks, 8)
+    return {"scale": _little_endian(scales), "code": _bits(codes, 4, 8)}

@@ -87,6 +87,7 @@ FORMATS: Mapping[str, Format] = {
     "TQ2_0": Format(256, 66, blocks.tq2_0, _fields((2,), 256), zero=1),
     "MXFP4": Format(32, 17, blocks.mxfp4, _fields((4,), 32), levels=_FP4),
     "NVFP4": Format(64, 36, blocks.nvfp4, _fields((4,), 16), levels=_FP4),
+    "NVFP4_F16": Format(64, 40, blocks.nvfp4_f16, _fields((4,), 16), levels=_FP4),
 }
 
 
@@ -135,4 +136,6 @@ def split_rows(raw: Array, kind: Format) -> blocks.Fields:
 
 def dequantize_blocks(raw: Array, type_name: str) -> Array:
     """Rows as a GGUF stores them, uint8[rows, row bytes], to float32[rows, columns]."""
+    if type_name == "F8_E4M3":  # for tables alone, so it has no tiles
+        return lax.bitcast_convert_type(raw, jnp.float8_e4m3fn).astype(jnp.float32)
     return evaluate(FORMATS[type_name], split_rows(raw, FORMATS[type_name]))

@@ -101,10 +101,12 @@ def test_the_indexer_pools_each_complete_block(implementation):
 
 
 @pytest.mark.parametrize("implementation", BOTH)
-@pytest.mark.parametrize(("budget", "starts"), [(512, (20000, 2048)), (8, (500, 2))])
-def test_selection_keeps_the_best_blocks_and_the_earliest_of_equals(budget, starts, implementation):
+@pytest.mark.parametrize(
+    ("budget", "starts", "heads", "dim"), [(512, (20000, 2048), 4, 128), (8, (500, 2), 16, 256), (8, (500, 2), 12, 64)]
+)
+def test_selection_keeps_the_best_blocks_and_the_earliest_of_equals(budget, starts, heads, dim, implementation):
     rng = np.random.default_rng(3)  # small integers make every score exact, and many equal
-    pooled, queries = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((2, 5120, 128), (8, 4, 128)))
+    pooled, queries = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((2, 5120, dim), (8, heads, dim)))
     rows = rows_of(8, (0, 3, starts[0], 0), (3, 5, starts[1], 0))
     blocks = np.asarray(select_blocks(queries, pooled, rows, budget, implementation=implementation))
     for query, slot, length, got in zip(queries, np.asarray(rows.slot), np.asarray(rows.length), blocks, strict=True):

@@ -12,14 +12,15 @@ INPUTS = DeltaInputs(*(normal(RNG, TOKENS, width) for width in (CHANNELS, HEADS 
 WEIGHTS = DeltaWeights(normal(RNG, CHANNELS, 4), -np.abs(normal(RNG, HEADS)) / 8, normal(RNG, HEADS), normal(RNG, DIM))
 
 
-def token_by_token(sigmoid_gate):
+def token_by_token(sigmoid_gate, grouped):
     padded = np.concatenate([np.zeros((3, CHANNELS)), INPUTS.qkv])
     memory, outputs = np.zeros((HEADS, DIM, DIM)), []
     for t in range(TOKENS):
         heads = silu((padded[t : t + 4].T * WEIGHTS.conv).sum(1)).reshape(-1, DIM)
         unit = heads / np.sqrt((heads**2).sum(1, keepdims=True) + 1e-6)
         for h in range(HEADS):
-            query, key = unit[h % KEY_HEADS] / np.sqrt(DIM), unit[KEY_HEADS + h % KEY_HEADS]
+            key_head = h * KEY_HEADS // HEADS if grouped else h % KEY_HEADS
+            query, key = unit[key_head] / np.sqrt(DIM), unit[KEY_HEADS + key_head]
             memory[h] *= np.exp(WEIGHTS.rate[h] * np.log1p(np.exp(INPUTS.alpha[t, h] + WEIGHTS.bias[h])))
             memory[h] += np.outer(key, (heads[2 * KEY_HEADS + h] - key @ memory[h]) / (1 + np.exp(-INPUTS.beta[t, h])))
             read = query @ memory[h]
@@ -27,7 +28,7 @@ def token_by_token(sigmoid_gate):
     return np.reshape(outputs, (TOKENS, -1)) * silu(INPUTS.gate) / (INPUTS.gate if sigmoid_gate else 1)
 
 
-def run(passes, implementation, sigmoid_gate=True, first=0):
+def run(passes, implementation, sigmoid_gate=True, grouped=False, first=0):
     """Each pass is (rows offered, rows accepted); more than 8 make a chunk. Rejected rows hold other values."""
     state = DeltaState(*(each + 7 for each in DeltaState.empty(2, CHANNELS, HEADS, DIM, DIM)))  # an old request's
     outputs, start, settled = [], 0, 0
@@ -38,7 +39,9 @@ def run(passes, implementation, sigmoid_gate=True, first=0):
         for given, true in zip(inputs, INPUTS, strict=True):
             given[row : row + accepted] = true[start : start + accepted]
         rows = rows_of(size, (0, 0, 0, 0), (row, offered, start, settled), chunk=chunk)
-        out, state = gated_delta(inputs, WEIGHTS, state, rows, 1e-6, sigmoid_gate, implementation=implementation)
+        out, state = gated_delta(
+            inputs, WEIGHTS, state, rows, 1e-6, sigmoid_gate, grouped=grouped, implementation=implementation
+        )
         outputs.append(np.asarray(out)[row : row + accepted])
         start, settled = start + accepted, start + accepted if chunk else start
     assert (np.asarray(state.memory[0]) == 7).all()
@@ -46,10 +49,10 @@ def run(passes, implementation, sigmoid_gate=True, first=0):
 
 
 @pytest.mark.parametrize("implementation", BOTH)
-@pytest.mark.parametrize("sigmoid_gate", [True, False])
-def test_windows_and_chunks_follow_the_recurrence(sigmoid_gate, implementation):
-    got = run([(2, 2), (8, 5), (35, 35), (8, 8), (4, 1), (9, 9)], implementation, sigmoid_gate)
-    assert relative_error(got, token_by_token(sigmoid_gate)) < 5e-4
+@pytest.mark.parametrize(("sigmoid_gate", "grouped"), [(True, False), (False, True)])
+def test_windows_and_chunks_follow_the_recurrence(sigmoid_gate, grouped, implementation):
+    got = run([(2, 2), (8, 5), (35, 35), (8, 8), (4, 1), (9, 9)], implementation, sigmoid_gate, grouped)
+    assert relative_error(got, token_by_token(sigmoid_gate, grouped)) < 5e-4
 
 
 @pytest.mark.parametrize("implementation", BOTH)

@@ -7,14 +7,14 @@ import pytest
 
 from pallas_kernels.matmul import dequantize, matmul
 from pallas_kernels.weights import FORMATS, Matrix, trits, unpack
-from strata_jax.checkpoint.quants import READABLE_TYPES
+from strata_jax.checkpoint.quants import READABLE_TYPES, SCALED_NVFP4
 from tests.pallas_kernels.support import BOTH, KERNEL, normal, random_matrix, relative_error, silu
 
 HALF_ROUNDING = 1e-3  # weights and their scales are each rounded to 11 bits once
 
 
 def test_every_readable_type_has_a_format():
-    assert set(FORMATS) == set(READABLE_TYPES)
+    assert set(FORMATS) == {*READABLE_TYPES, SCALED_NVFP4}
 
 
 @pytest.mark.parametrize("type_name", FORMATS)

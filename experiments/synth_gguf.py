@@ -2,8 +2,8 @@
 
     python -m experiments.synth_gguf PRESET PATH [--mtp inside|none|only] [--set layers=8,up=IQ3_S]
 
-The full-size presets (flash-next, 35b) are for timing; the tiny ones are for comparing two engines' logits. Random
-weights route almost uniformly and make drafts that are almost never accepted.
+The full-size presets are for timing; the tiny ones are for comparing two engines' logits. Random weights route almost
+uniformly and make drafts that are almost never accepted.
 """
 
 import dataclasses
@@ -21,6 +21,8 @@ import gguf
 import numpy as np
 from absl import app, flags
 
+from strata_jax.checkpoint.architectures import ARCHITECTURES
+from strata_jax.checkpoint.architectures.description import Layers
 from strata_jax.checkpoint.quants import BLOCKS, FLOAT_TYPES, READABLE_TYPES, TYPE_IDS
 from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path
@@ -48,9 +50,10 @@ class Preset:
     ffn: int = 256
     rank: int = 64
     index_heads: int = 4
+    index_head: int = 128
     budget: int = 32
     ple_row: int = 32
-    ple_size: int = 1009
+    ple_size: int = 1009  # 0 for no n-gram table
     embd: str = "Q8_0"
     out: str = "Q6_K"
     qkv: str = "Q8_0"
@@ -64,20 +67,47 @@ class Preset:
     small: str = "F32"
     table: str = "IQ4_NL"
 
+    @property
+    def kinds(self) -> Layers:
+        return ARCHITECTURES[self.architecture].layers
+
+    @property
+    def has_table(self) -> bool:
+        return self.kinds.ngram_table and self.ple_size > 0
+
+    def spelling(self, name: str) -> str:
+        """What llama.cpp's converter calls a norm of ours."""
+        form = ARCHITECTURES[self.architecture].gguf
+        assert form
+        return {ours: theirs for theirs, ours in form.renames.items()}.get(name, name)
+
 
 # fmt: off
 _FULL: dict[str, Any] = {"vocab": 248320, "head": 256, "rope": 64, "k_heads": 16, "rank": 320, "budget": 2048,
                          "ple_row": 160, "ple_size": 200_003}  # only the n-gram table is shrunk: 0.3 GB for 28.8 GB
 _Q2_PACK: dict[str, Any] = {"embd": "Q3_K", "out": "Q5_K", "qkv": "IQ4_XS", "gate": "Q3_K", "o": "Q4_K", "up": "Q2_0",
                             "down": "Q2_0", "shared": "Q4_K", "shared_down": "IQ4_NL", "hc": "BF16", "small": "BF16"}
+_QWEN3: dict[str, Any] = {"vocab": 151936, "rope": 128}
+_QWEN4: dict[str, Any] = _FULL | {"width": 2048, "layers": 40, "heads": 16, "v_heads": 32, "index_head": 256,
+                                  "ple_size": 0}
 PRESETS = {
     "flash-next": Preset("qwen4exp", width=2560, layers=48, heads=24, v_heads=48, experts=512, used=10, ffn=640,
                          **_FULL, **_Q2_PACK),
     "35b": Preset("qwen35moe", width=2048, layers=40, heads=16, v_heads=32, experts=256, used=8, ffn=512, **_FULL),
+    "8b": Preset("qwen3", width=4096, layers=36, heads=32, kv_heads=8, experts=0, ffn=12288, **_QWEN3),
+    "30b": Preset("qwen3moe", width=2048, layers=48, heads=32, kv_heads=4, experts=128, used=8, ffn=768, **_QWEN3),
+    "next-80b": Preset("qwen3next", width=2048, layers=48, heads=16, v_heads=32, experts=512, used=10, ffn=512,
+                       **_FULL | {"vocab": 151936}),
+    # Qwen4 has no GGUF form and no published sizes. These have transformers' default sizes, under Flash-Next's name.
+    "qwen4": Preset("qwen4exp", experts=0, ffn=12288, index_heads=16, **_QWEN4),
+    "qwen4-moe": Preset("qwen4exp", experts=512, used=10, ffn=512, index_heads=4, **_QWEN4),
     # With 4 index heads 1 block in 16 scores exactly 0, and engines break those ties differently.
     "tiny-qwen4exp": Preset("qwen4exp", ple_row=16, index_heads=8, table="F16", **_Q2_PACK),
     "tiny-qwen35moe": Preset("qwen35moe"),
     "tiny-qwen35": Preset("qwen35", experts=0),
+    "tiny-qwen3next": Preset("qwen3next"),
+    "tiny-qwen3moe": Preset("qwen3moe", rope=128),
+    "tiny-qwen3": Preset("qwen3", rope=128, experts=0),
 }
 # By type: ({offset of a float16 scale: its relative size}, the rms of a block of random bytes at scale 1)
 _SCALES: dict[str, tuple[dict[int, float], float]] = {
@@ -87,7 +117,7 @@ _SCALES: dict[str, tuple[dict[int, float], float]] = {
     "Q5_K": ({0: 1, 2: 15.5}, 528.5), "Q6_K": ({208: 1}, 1364.4), "MXFP4": ({}, 5.85), "NVFP4": ({}, 5.85),
     "IQ1_S": ({0: 1}, 7.3), "IQ1_M": ({}, 7.3), "IQ2_XXS": ({0: 1}, 53.5), "IQ2_XS": ({0: 1}, 56.0),
     "IQ2_S": ({0: 1}, 56.5), "IQ3_XXS": ({0: 1}, 142.4), "IQ3_S": ({0: 1}, 140.2), "IQ4_NL": ({0: 1}, 67.5),
-    "IQ4_XS": ({0: 1}, 1244.0),
+    "IQ4_XS": ({0: 1}, 1244.0), "NVFP4_F16": ({0: 1, 2: 0.5, 4: 1.25, 6: -1}, 5.85),
 }
 # fmt: on
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<think>", "</think>"]
@@ -117,6 +147,10 @@ def generate(
             raise StrataError(f"cannot set {key}={value}; the sizes and types are {', '.join(list(fields)[1:])}")
         fields[key] = value
     model = Preset(**fields)
+    if not model.kinds.delta_gate:  # of these architectures, only the hybrid ones have an MTP layer
+        if mtp == "only":
+            raise StrataError(f"{preset} has no MTP layer")
+        mtp = "none"
     keys, entries = _metadata(model, mtp != "none"), list(_entries(model, mtp))
     if shards == 1:
         write_gguf(path, keys, entries, seed)
@@ -223,13 +257,15 @@ def _mixer(m: Preset, prefix: str) -> list[Entry]:
 
 def _entries(m: Preset, mtp: str) -> Iterator[Entry]:
     top: list[Entry] = [("token_embd", (m.vocab, m.width), m.embd), ("output", (m.vocab, m.width), m.out)]
-    if m.architecture != "qwen4exp":
+    if not m.kinds.hyper_connections:
         top += [("output_norm", (m.width,), 1.0)]
     elif mtp != "only":
-        top += [*_mixer(m, "output_hc"), ("per_layer_token_embd", (16 * (m.ple_size + 30), m.ple_row), m.table)]
+        top += _mixer(m, "output_hc")
+        if m.has_table:
+            top += [("per_layer_token_embd", (16 * (m.ple_size + 30), m.ple_row), m.table)]
     yield from ((f"{name}.weight", shape, kind) for name, shape, kind in top)
     for i in range(m.layers if mtp == "only" else 0, m.layers + (mtp != "none")):
-        attends = i == m.layers or i % 4 == 3
+        attends = i == m.layers or i % 4 == 3 or not m.kinds.delta_gate
         if not attends:
             yield f"blk.{i}.ssm_a", (m.v_heads,), -0.3
             yield f"blk.{i}.ssm_dt.bias", (m.v_heads,), -1.0
@@ -237,37 +273,46 @@ def _entries(m: Preset, mtp: str) -> Iterator[Entry]:
 
 
 def _block(m: Preset, i: int, attends: bool) -> Iterator[Entry]:
-    h, f, e, wide, hyper = m.width, m.ffn, m.experts, 4 * m.width, m.architecture == "qwen4exp"
+    h, f, e, wide, hyper = m.width, m.ffn, m.experts, 4 * m.width, m.kinds.hyper_connections
     if hyper:
         for side in ("hc_attn", "hc_ffn"):
             yield from _mixer(m, side)
             yield f"{side}_inject", (4, wide), m.small
     else:
-        yield from [("attn_norm", (h,), 1.0), ("post_attention_norm", (h,), 1.0)]
+        yield from [("attn_norm", (h,), 1.0), (m.spelling("post_attention_norm"), (h,), 1.0)]
     if attends:
         q, kv = m.heads * m.head, m.kv_heads * m.head
-        yield from [("attn_q", (2 * q, h), m.qkv), ("attn_k", (kv, h), m.qkv), ("attn_v", (kv, h), m.o)]
+        yield "attn_q", (2 * q if m.kinds.gated_attention else q, h), m.qkv
+        yield from [("attn_k", (kv, h), m.qkv), ("attn_v", (kv, h), m.o)]
         yield "attn_output", (h, q), m.o
         yield from [("attn_q_norm", (m.head,), 1.0), ("attn_k_norm", (m.head,), 1.0)]
-        if hyper:
-            yield from [("indexer.q_proj", (128 * m.index_heads, h), m.small), ("indexer.k_proj", (128, h), m.small)]
-            yield from [("indexer.q_norm", (128,), 1.0), ("indexer.k_norm", (128,), 1.0)]
+        if m.kinds.index_block:
+            yield "indexer.q_proj", (m.index_head * m.index_heads, h), m.small
+            yield "indexer.k_proj", (m.index_head, h), m.small
+            yield from [("indexer.q_norm", (m.index_head,), 1.0), ("indexer.k_norm", (m.index_head,), 1.0)]
     else:
         values, channels = m.v_heads * m.state, (2 * m.k_heads + m.v_heads) * m.state
         yield from [("attn_qkv", (channels, h), m.qkv), ("attn_gate", (values, h), m.gate)]
         yield "ssm_out", (h, values), m.o
-        yield from [("ssm_alpha", (m.v_heads, h), m.small), ("ssm_beta", (m.v_heads, h), m.small)]
+        if m.kinds.grouped_value_heads:
+            yield "ssm_ba", (2 * m.v_heads, h), m.small
+        else:
+            yield from [("ssm_alpha", (m.v_heads, h), m.small), ("ssm_beta", (m.v_heads, h), m.small)]
         yield "ssm_conv1d", (channels, 4), "F32"
         yield "ssm_norm", (m.state,), 1.0
     if e:
-        yield from [("ffn_gate_inp", (e, h), m.small), ("ffn_gate_inp_shexp", (h,), "F32")]
+        shared = m.kinds.feed_forward == "experts and shared"
+        yield "ffn_gate_inp", (e, h), m.small
+        if shared:
+            yield "ffn_gate_inp_shexp", (h,), "F32"
         yield from [("ffn_gate_exps", (e, f, h), m.up), ("ffn_up_exps", (e, f, h), m.up)]
         yield "ffn_down_exps", (e, h, f), m.down
-        yield from [("ffn_gate_shexp", (f, h), m.shared), ("ffn_up_shexp", (f, h), m.shared)]
-        yield "ffn_down_shexp", (h, f), m.shared_down
+        if shared:
+            yield from [("ffn_gate_shexp", (f, h), m.shared), ("ffn_up_shexp", (f, h), m.shared)]
+            yield "ffn_down_shexp", (h, f), m.shared_down
     else:
         yield from [("ffn_gate", (f, h), m.up), ("ffn_up", (f, h), m.up), ("ffn_down", (h, f), m.down)]
-    if hyper and i == 1:
+    if m.has_table and i == 1:
         yield from [("ple_key", (wide, h), m.up), ("ple_value", (h, h), m.hc), ("ple_conv1d", (wide, 4), "F32")]
         yield from [(f"ple_norm_{part}", (wide,), 1.0) for part in ("key", "query", "conv")]
     if i == m.layers:
@@ -288,20 +333,27 @@ def _metadata(m: Preset, mtp: bool) -> dict[str, Any]:
         "ssm.conv_kernel": 4, "ssm.state_size": m.state, "ssm.group_count": m.k_heads,
         "ssm.time_step_rank": m.v_heads, "ssm.inner_size": m.v_heads * m.state,
     }
+    if not m.kinds.delta_gate:
+        hybrid = ("ssm.", "full_attention_interval", "rope.dimension_sections")
+        keys = {key: value for key, value in keys.items() if not key.startswith(hybrid)}
     if mtp:
         keys["nextn_predict_layers"] = 1
     if m.experts:
-        keys |= {"expert_count": m.experts, "expert_used_count": m.used, "expert_feed_forward_length": m.ffn,
-                 "expert_shared_feed_forward_length": m.ffn}
+        keys |= {"expert_count": m.experts, "expert_used_count": m.used, "expert_feed_forward_length": m.ffn}
+        if m.kinds.feed_forward == "experts and shared":
+            keys["expert_shared_feed_forward_length"] = m.ffn
     else:
         keys["feed_forward_length"] = m.ffn
-    if m.architecture == "qwen4exp":
-        sizes = np.uint64(m.ple_size) + 2 * np.arange(16, dtype=np.uint64)
+    if m.kinds.hyper_connections:
         keys |= {
             "hyper_connection.count": 4, "hyper_connection.low_rank": m.rank,
-            "attention.indexer.head_count": m.index_heads, "attention.indexer.key_length": 128,
+            "attention.indexer.head_count": m.index_heads, "attention.indexer.key_length": m.index_head,
             "attention.indexer.top_k": m.budget,
             "attention.compress_ratios": [4 * (i % 4 == 3 or i == m.layers) for i in range(blocks)],
+        }
+    if m.has_table:
+        sizes = np.uint64(m.ple_size) + 2 * np.arange(16, dtype=np.uint64)
+        keys |= {
             "ple.layers": [1], "ple.ngram_size": 3, "ple.heads_per_ngram": 8, "ple.conv_kernel": 4,
             "ple.eos_token_id": first_special, "embedding_length_per_layer_input": m.ple_row,
             "ple.head_vocab_sizes": sizes, "ple.head_offsets": np.cumsum(sizes) - sizes,

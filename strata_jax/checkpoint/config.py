@@ -11,14 +11,15 @@ class AttentionConfig:
     scale: float  # multiplies the scores
     rope_dims: int  # RoPE turns the pairs (j, j + rope_dims / 2)
     rope_base: float
-    rope_divisors: tuple[float, ...] | None = None  # per pair, divides its frequency (long-context llama files)
+    rope_divisors: tuple[float, ...] | None = None  # per pair, divides its frequency (for long contexts)
     gated: bool = False  # each head of attn_q is its query rows, then its gate rows
     qk_norm: bool = False
+    rope_magnitude: float = 1.0  # multiplies RoPE's cosines and sines (YaRN)
 
 
 @dataclass(frozen=True)
 class DeltaConfig:
-    """Gated DeltaNet. Value head h reads key head h mod key_heads."""
+    """Gated DeltaNet."""
 
     key_heads: int
     value_heads: int
@@ -26,6 +27,7 @@ class DeltaConfig:
     value_dim: int
     conv_taps: int
     sigmoid_gate: bool  # SiLU otherwise
+    grouped: bool = False  # neighbouring value heads share a key head; otherwise head h reads h mod key_heads
 
     @property
     def channels(self) -> int:
@@ -38,6 +40,7 @@ class MoeConfig:
     used: int
     width: int
     shared_width: int  # 0 without a shared expert
+    renormalized: bool = True  # the chosen experts' weights sum to 1; otherwise all experts' do
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,12 @@ class NgramConfig:
     multipliers: tuple[int, ...]
     head_sizes: tuple[int, ...]
     head_offsets: tuple[int, ...]
+    table_scale: float = 1.0  # multiplies the table's values
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    architecture: str  # as in GGUF: qwen4exp, qwen35moe, qwen35, llama or granitemoe
+    architecture: str  # the name of a file in architectures/
     vocab: int
     width: int
     context_length: int

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.quants import quantize
 from strata_jax.checkpoint.tensor import Tensor
@@ -32,7 +33,15 @@ class Checkpoint:
     tensors: Mapping[str, Tensor] = field(repr=False)  # GGUF names without ".weight"; see layout.py
     vocabulary: Vocabulary
     draft: DraftCheckpoint | None = None
-    sampling: dict[str, float] = field(default_factory=dict)  # the publisher's temperature, top_p and top_k
+    sampling: dict[str, float] = field(default_factory=dict)  # the publisher's, as options of `Engine.generate`
+
+    @property
+    def call_format(self) -> str | None:
+        """What the model writes inside <tool_call>: "tags" or "json". Models of one architecture differ in that."""
+        template = self.vocabulary.tool_template or self.vocabulary.chat_template or ""
+        if "<tool_call>" in template:
+            return "tags" if "<function=" in template else "json"
+        return ARCHITECTURES[self.config.architecture].reply.calls
 
     @cached_property
     def fingerprint(self) -> str:

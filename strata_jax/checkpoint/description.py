@@ -26,6 +26,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "parts": {part: _sizes(tensors) for part, tensors in parts.items()},
         "end_ids": list(vocabulary.end_ids),
         "chat_template": vocabulary.chat_template is not None,
+        "call_format": checkpoint.call_format,
         "sampling": dict(checkpoint.sampling),
         "draft": _draft(checkpoint.draft) if checkpoint.draft else None,
     }
@@ -35,6 +36,7 @@ def format_description(description: Mapping[str, Any]) -> str:
     config, draft = description["config"], description["draft"]
     recurrent, sparse = sum(config["recurrent"]), sum(config["sparse"])
     kinds = {"DeltaNet": recurrent, "sparse attention": sparse, "attention": description["layers"] - recurrent - sparse}
+    total = format_size(description["bytes"])
     rows = {
         "model": description["name"],
         "architecture": description["architecture"],
@@ -48,14 +50,15 @@ def format_description(description: Mapping[str, Any]) -> str:
         "n-grams": _settings(config["ngram"], ("layer", "size", "heads_per_ngram", "row_width")),
         "end tokens": ", ".join(map(str, description["end_ids"])),
         "chat template": "yes" if description["chat_template"] else "no",
+        "tool calls": description["call_format"],
         "sampling": _settings(description["sampling"], description["sampling"]),
-        "weights": f"{description['parameters']:,} in {description['tensors']} tensors, {_size(description['bytes'])}",
+        "weights": f"{description['parameters']:,} in {description['tensors']} tensors, {total}",
         **{f"  {part}": _size_and_types(sizes) for part, sizes in description["parts"].items()},
         "draft head": draft["source"] if draft else "none",
     }
     if draft:
         rows["  layer"] = _size_and_types(draft)
-        rows["  output"] = f"{draft['head_rows']} rows of {draft['head_type']}, {_size(draft['head_bytes'])}"
+        rows["  output"] = f"{draft['head_rows']} rows of {draft['head_type']}, {format_size(draft['head_bytes'])}"
     return "\n".join(f"{label:<19}{text}" for label, text in rows.items() if text)
 
 
@@ -88,9 +91,11 @@ def _settings(values: Mapping[str, Any] | None, keys: Iterable[str]) -> str:
 
 
 def _size_and_types(sizes: Mapping[str, Any]) -> str:
-    return f"{_size(sizes['bytes'])}: " + ", ".join(f"{type} {_size(size)}" for type, size in sizes["types"].items())
+    return f"{format_size(sizes['bytes'])}: " + ", ".join(
+        f"{type} {format_size(size)}" for type, size in sizes["types"].items()
+    )
 
 
-def _size(count: int) -> str:
+def format_size(count: int) -> str:
     unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
     return f"{count / unit:.1f} {name}"

@@ -41,6 +41,9 @@ class Fields:
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._checked(key, default, "a positive number", _is_positive))
 
+    def switch(self, key: str, default: bool) -> bool:
+        return bool(self._checked(key, default, "true or false", lambda value: value in (True, False)))
+
     def numbers(self, **keys: str) -> dict[str, float]:
         """Those of the optional `keys` that hold a number, under new names."""
         found = {name: self.get(key) for name, key in keys.items()}

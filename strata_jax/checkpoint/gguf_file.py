@@ -3,16 +3,16 @@
 The gguf package's reader takes many seconds over a large vocabulary and refuses Q2_0, so headers are parsed here.
 """
 
-import mmap
 import re
 import struct
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from strata_jax.checkpoint import quants
 from strata_jax.checkpoint.fields import Fields
+from strata_jax.checkpoint.storage import Folder, LocalFolder, StoredFile
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
 
@@ -20,6 +20,7 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _TYPE_NAMES = {number: name for name, number in quants.TYPE_IDS.items()}
 _MAX_ENTRIES, _MAX_ITEMS, _MAX_STRING = 1 << 18, 1 << 22, 1 << 26
+_LEAST_READ = 1 << 16
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
@@ -28,26 +29,42 @@ class GgufFile(NamedTuple):
     tensors: dict[str, Tensor]  # under the names that the file gives them
 
 
+def shard_names(name: str) -> list[str]:
+    """All the files of the model that `name` belongs to, going by that name alone."""
+    shard = _SHARD_NAME.fullmatch(name)
+    if not shard:
+        return [name]
+    return [f"{shard[1]}-{number:05}-of-{shard[3]}.gguf" for number in range(1, int(shard[3]) + 1)] or [name]
+
+
+def model_name(name: str) -> str:
+    """A file's name without its folder, its shard number and its suffix."""
+    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", PurePosixPath(name).name)
+
+
 def read_gguf(path: Path) -> GgufFile:
+    return read_shards(LocalFolder(path.parent), path.name)
+
+
+def read_shards(folder: Folder, name: str) -> GgufFile:
     """Read the header of a file and, if it is a shard, of all its siblings."""
-    given = _read_one(path)
+    given = _read_one(folder.open(name))
     count = given.metadata.integer("split.count", 1, low=0, high=99999)
     if count <= 1:
         return given
-    name = _SHARD_NAME.fullmatch(path.name)
-    if not name or int(name[3]) != count:
+    siblings = shard_names(name)
+    if len(siblings) != count:
         raise StrataError(f"this is one of {count} shards, but its name does not end in -NNNNN-of-{count:05}.gguf")
     shards = []
-    for index in range(count):
-        sibling = path.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}.gguf")
-        if not sibling.exists():
-            raise StrataError(f"shard {sibling.name} is missing")
+    for index, sibling in enumerate(siblings):
+        if not folder.holds(sibling):
+            raise StrataError(f"shard {sibling} is missing")
         try:
-            shards.append(given if sibling == path else _read_one(sibling))
+            shards.append(given if sibling == name else _read_one(folder.open(sibling)))
         except StrataError as error:
-            raise StrataError(f"shard {sibling.name}: {error}") from error
+            raise StrataError(f"shard {sibling}: {error}") from error
         if (shards[-1].metadata.get("split.no"), shards[-1].metadata.get("split.count")) != (index, count):
-            raise StrataError(f"the header of {sibling.name} does not say that it is shard {index + 1} of {count}")
+            raise StrataError(f"the header of {sibling} does not say that it is shard {index + 1} of {count}")
     tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
     listed = sum(len(shard.tensors) for shard in shards)
     promised = shards[0].metadata.integer("split.tensors.count", listed, low=0)
@@ -63,21 +80,17 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _read_one(path: Path) -> GgufFile:
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise StrataError("not a GGUF file: it does not start with 'GGUF'")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            header = _Header(data)
-            try:
-                metadata, entries = header.parse()
-            except struct.error as error:
-                raise StrataError(f"the file is cut off inside its header, after {len(data)} bytes") from error
-            return GgufFile(metadata, _locate(path, entries, metadata, header.position, len(data)))
+def _read_one(file: StoredFile) -> GgufFile:
+    if file.size < 4:
+        raise StrataError(f"not a GGUF file: it has {file.size} bytes")
+    header = _Header(file)
+    metadata, entries = header.parse()
+    return GgufFile(metadata, _locate(file, entries, metadata, header.position))
 
 
-def _locate(path: Path, entries: list[_Entry], metadata: Fields, header_end: int, size: int) -> dict[str, Tensor]:
+def _locate(file: StoredFile, entries: list[_Entry], metadata: Fields, header_end: int) -> dict[str, Tensor]:
     """Check that the tensors tile the data section: a type id with another layout would show as a gap or overlap."""
+    size = file.size
     alignment = metadata.integer("general.alignment", 32)
     start = header_end + -header_end % alignment
     entries = sorted(entries)
@@ -90,7 +103,7 @@ def _locate(path: Path, entries: list[_Entry], metadata: Fields, header_end: int
             raise StrataError(f"tensor {name} is listed twice")
         if not quants.fits(shape[-1], tensor_type):
             raise StrataError(f"tensor {name} has rows of {shape[-1]} values, which do not fit {tensor_type} blocks")
-        tensor = tensors[name] = Tensor.from_file(path, start + offset, shape, tensor_type)
+        tensor = tensors[name] = Tensor.from_file(file, start + offset, shape, tensor_type)
         if start + offset + tensor.nbytes > size and (end >= size - start):
             needed = start + offset + tensor.nbytes
             raise StrataError(f"the file is cut off: it has {size} bytes, and tensor {name} ends at byte {needed}")
@@ -106,11 +119,32 @@ def _locate(path: Path, entries: list[_Entry], metadata: Fields, header_end: int
 class _Header:
     """A cursor over the header. Counts are checked before anything is allocated for them."""
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.position = data, 4
+    def __init__(self, file: StoredFile) -> None:
+        self.file = file
+        self.data = bytearray()  # the file's beginning, as far as it has been read
+        self.position = 0
+
+    def read_to(self, end: int) -> None:
+        """Reads ahead by a share of what it has, since each read of a file on the hub is a request."""
+        have = len(self.data)
+        if end > self.file.size:
+            raise StrataError(f"the file is cut off inside its header, after {self.file.size} bytes")
+        if end > have:
+            ahead = min(max(end, have + max(have // 2, _LEAST_READ)), self.file.size)
+            self.data += self.file.read(have, ahead - have).data
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        start = self.position
+        self.position += struct.calcsize("<" + layout)
+        self.read_to(self.position)
+        return struct.unpack_from("<" + layout, self.data, start)
 
     def parse(self) -> tuple[Fields, list[_Entry]]:
+        if self.scalar("4s") != b"GGUF":
+            raise StrataError("not a GGUF file: it does not start with 'GGUF'")
         version = self.scalar("I")
+        if version in (2 << 24, 3 << 24):
+            raise StrataError("this GGUF is for big-endian machines; convert the model without --bigendian")
         if version not in (2, 3):
             raise StrataError(f"GGUF version {version} is not supported (little-endian versions 2 and 3 are)")
         tensors, keys = self.count("tensors", _MAX_ENTRIES), self.count("metadata keys", _MAX_ENTRIES)
@@ -121,9 +155,7 @@ class _Header:
         return Fields(metadata), [self.entry() for _ in range(tensors)]
 
     def scalar(self, code: str) -> Any:
-        (value,) = struct.unpack_from("<" + code, self.data, self.position)
-        self.position += struct.calcsize("<" + code)
-        return value
+        return self.unpack(code)[0]
 
     def count(self, what: str, limit: int, code: str = "Q") -> int:
         count = self.scalar(code)
@@ -137,13 +169,15 @@ class _Header:
     def strings(self, count: int) -> list[str]:
         data, position, length_at, out = self.data, self.position, struct.Struct("<Q").unpack_from, []
         for _ in range(count):  # half a million turns for a large vocabulary, hence the local names
+            if position + 8 > len(data):
+                self.read_to(position + 8)
             (length,) = length_at(data, position)
             if length > _MAX_STRING:
                 raise StrataError(f"the header is damaged: it gives an absurd count of {length} bytes in a string")
             position += 8 + length
+            if position > len(data):
+                self.read_to(position)
             out.append(data[position - length : position].decode(errors="replace"))
-        if position > len(data):
-            raise struct.error
         self.position = position
         return out
 
@@ -158,9 +192,7 @@ class _Header:
             if kind == _STRING:
                 return self.strings(count)
             if kind in _SCALARS:
-                layout = struct.Struct(f"<{count}{_SCALARS[kind]}")
-                self.position += layout.size
-                return list(layout.unpack_from(self.data, self.position - layout.size))
+                return list(self.unpack(f"{count}{_SCALARS[kind]}"))
         raise StrataError(f"the header is damaged: key {key[:80]!r} has the unknown value type {kind}")
 
     def entry(self) -> _Entry:
@@ -172,6 +204,6 @@ class _Header:
         if not shape or 0 in shape:
             raise StrataError(f"tensor {name} is empty: its shape is {list(shape)}")
         number = self.scalar("I")
-        if _TYPE_NAMES.get(number) not in quants.READABLE_TYPES:
+        if _TYPE_NAMES.get(number) not in (*quants.READABLE_TYPES, quants.FP8):
             raise StrataError(f"tensor {name} has type {number} ({_TYPE_NAMES.get(number, 'unknown')}), not supported")
         return _Entry(self.scalar("Q"), name, _TYPE_NAMES[number], shape)

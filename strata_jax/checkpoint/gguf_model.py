@@ -1,121 +1,102 @@
-"""A model in GGUF files: its tensors under our names, its tokenizer and its MTP layer."""
+"""A model in GGUF files: its configuration, its tensors, its tokenizer and its MTP layer."""
 
-import re
+import logging
 from collections.abc import Mapping
-from pathlib import Path
 
-import numpy as np
-
-from strata_jax.checkpoint import layout, views
+from strata_jax.checkpoint import architectures, companions, layout
 from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
 from strata_jax.checkpoint.fields import Fields
 from strata_jax.checkpoint.gguf_config import config_from_gguf
-from strata_jax.checkpoint.gguf_file import read_gguf
+from strata_jax.checkpoint.gguf_file import model_name, read_shards
+from strata_jax.checkpoint.gguf_tensors import layer_of, normalise
+from strata_jax.checkpoint.gguf_vocabulary import vocabulary_from_gguf
+from strata_jax.checkpoint.keys import check_keys
+from strata_jax.checkpoint.storage import Folder
 from strata_jax.checkpoint.tensor import Tensor
-from strata_jax.checkpoint.vocabulary import QWEN_END_TOKENS, Vocabulary
 from strata_jax.errors import StrataError
 
-_BLOCK = re.compile(r"(blk\.(\d{1,9})\.)?(.*)")
+logger = logging.getLogger(__name__)
+
+_TABLE = f"{layout.TABLE}.weight"
+_SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
-def open_gguf(path: Path) -> tuple[Checkpoint, DraftLayer | None]:
-    metadata, stored = read_gguf(path)
-    if any("nextn." in name or name.startswith("mtp.") for name in stored) and not any("blk.0." in n for n in stored):
-        raise StrataError("this is a draft head, not a model; pass it with --mtp")
-    config = config_from_gguf(metadata, stored)
+def open_gguf(folder: Folder, name: str, source: str, type: str | None) -> tuple[Checkpoint, DraftLayer | None]:
+    """`source` is what messages call the file, and `type` is the user's --quantize."""
+    if type:
+        raise StrataError("--quantize applies to Hugging Face models; a GGUF keeps the types that it has")
+    metadata, stored = read_shards(folder, name)
+    _require_model(metadata, stored)
+    architecture = architectures.by_gguf_name(metadata.text("general.architecture"))
+    check_keys(metadata, architecture.name)
+    if metadata.get(f"{architecture.name}.ple.layers") and _TABLE not in stored:
+        stored |= _separate_table(folder, name, metadata)
+    if any(tensor.startswith("mtp.") for tensor in stored):
+        logger.info("the file's mtp.* tensors are not used, as it does not say how they are stored; --mtp takes a head")
+        stored = {key: tensor for key, tensor in stored.items() if not key.startswith("mtp.")}
+    config = config_from_gguf(architecture, metadata, stored)
     tensors = normalise(stored, config)
-    trunk = {name: tensor for name, tensor in tensors.items() if _layer_of(name) < config.layers}
+    trunk = {key: tensor for key, tensor in tensors.items() if layer_of(key) < config.layers}
     checkpoint = Checkpoint(
-        name=re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", path.name),
+        name=model_name(name),
         config=config,
         tensors=layout.checked_trunk(trunk, config),
-        vocabulary=_vocabulary(metadata.under("tokenizer."), config),
-        sampling=metadata.under("general.sampling.").numbers(temperature="temp", top_p="top_p", top_k="top_k"),
+        vocabulary=vocabulary_from_gguf(metadata, config.vocab, architecture.reply.end_tokens),
+        sampling=metadata.under("general.sampling.").numbers(**_SAMPLING),
     )
-    return checkpoint, draft_layer(metadata, tensors, config, str(path))
+    return checkpoint, draft_layer(metadata, tensors, config, source)
 
 
 def draft_layer(metadata: Fields, tensors: Mapping[str, Tensor], config: ModelConfig, source: str) -> DraftLayer | None:
     """The block after the trunk's last, if there is one."""
     prefix = f"blk.{config.layers}."
     block = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    ratios = metadata.items(f"{config.architecture}.attention.compress_ratios", int, default=[])
-    return DraftLayer(block, source, dense=ratios[config.layers : config.layers + 1] == [0]) if block else None
+    ratios = metadata.get(f"{config.architecture}.attention.compress_ratios")
+    # Ratios that are all 0 say nothing about any layer.
+    dense = isinstance(ratios, list) and any(ratios) and ratios[config.layers : config.layers + 1] == [0]
+    return DraftLayer(block, source, dense=dense) if block else None
 
 
-def normalise(stored: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    """One spelling for every architecture and converter: unfused, and with RoPE pairs half a head apart."""
-    attention, fused, out = config.attention, _fused_names(config), {}
-    for full_name, tensor in stored.items():
-        match = _BLOCK.fullmatch(full_name.removesuffix(".weight"))
-        assert match
-        prefix, name = match[1] or "", match[3]
-        if name in fused:
-            first, second, rows = fused[name]
-            out[prefix + first], out[prefix + second] = views.split_rows(full_name, tensor, rows)
-        elif name in ("attn_q", "attn_k") and config.architecture in ("llama", "granitemoe"):
-            out[prefix + name] = _separate_rope_pairs(tensor, attention.head_dim, attention.rope_dims)
-        elif name != "rope_freqs":  # it is in the configuration
-            out[prefix + ("post_attention_norm" if name == "ffn_norm" else name)] = tensor
-    return out
+def _require_model(metadata: Fields, stored: Mapping[str, Tensor]) -> None:
+    """The converter also writes parts of a model."""
+    if metadata.get("general.type", "model") != "model":
+        raise StrataError(f"this is not a language model: its general.type is {metadata.get('general.type')!r:.80}")
+    if not stored:
+        raise StrataError("this file holds no tensors, only settings or a vocabulary")
+    if any("blk.0." in name for name in stored):
+        return
+    if any("nextn." in name or name.startswith("mtp.") for name in stored):
+        raise StrataError("this is a draft head, not a model; pass it with --mtp")
+    if _TABLE in stored:
+        raise StrataError("this is an n-gram table, not a model; name the model's file, and keep this one beside it")
 
 
-def _layer_of(name: str) -> int:
-    match = _BLOCK.fullmatch(name)
-    return int(match[2]) if match and match[2] else -1
-
-
-def _fused_names(config: ModelConfig) -> dict[str, tuple[str, str, int]]:
-    """Fused name: its two parts, and the rows of the first."""
-    fused = {}
-    if config.moe:
-        fused["ffn_gate_up_exps"] = ("ffn_gate_exps", "ffn_up_exps", config.moe.width)
-    if config.delta:
-        fused["attn_qkv_gate"] = ("attn_qkv", "attn_gate", config.delta.channels)
-        fused["ssm_beta_alpha"] = ("ssm_beta", "ssm_alpha", config.delta.value_heads)
-    if config.hyper:
-        for side in ("hc_attn", "hc_ffn"):
-            fused[f"{side}_down_inject"] = (f"{side}_down", f"{side}_inject", config.hyper.rank)
-    return fused
-
-
-def _separate_rope_pairs(tensor: Tensor, head_dim: int, rope_dims: int) -> Tensor:
-    """These files pair rows (2j, 2j + 1) of each head."""
-
-    def source(rows: np.ndarray) -> np.ndarray:
-        order = np.r_[0:rope_dims:2, 1:rope_dims:2, rope_dims:head_dim]
-        return rows - rows % head_dim + order[rows % head_dim]
-
-    return views.pick_rows(tensor, tensor.shape[:-1], source)
-
-
-def _vocabulary(tokenizer: Fields, config: ModelConfig) -> Vocabulary:
-    keys = tokenizer.under("ggml.")
-    tokens = keys.items("tokens", str, default=[])
-    types, scores = keys.items("token_type", int, default=[]), keys.items("scores", float, default=[])
-    if len(tokens) > config.vocab:
-        raise StrataError(f"the tokenizer has {len(tokens)} tokens, but the embedding only {config.vocab} rows")
-    if {len(types), len(scores)} - {0, len(tokens)}:
-        raise StrataError(f"the tokenizer has {len(tokens)} tokens, {len(types)} types and {len(scores)} scores")
-
-    def ids(*kinds: str) -> list[int]:
-        named = [f"{kind}_token_id" for kind in kinds]
-        return [keys.integer(key, low=0, high=config.vocab - 1) for key in named if key in keys]
-
-    ends = ids("eos", "eot", "eom")
-    if config.architecture.startswith("qwen"):
-        ends += [tokens.index(token) for token in QWEN_END_TOKENS if token in tokens]
-    model, pre = keys.text("model", ""), keys.text("pre", "")
-    return Vocabulary(
-        model=model,
-        pre=pre,
-        tokens=tokens,
-        token_types=types,
-        merges=keys.items("merges", str, default=[]),
-        scores=scores,
-        bos_id=next(iter(ids("bos")), None),
-        end_ids=tuple(dict.fromkeys(ends)),
-        add_bos=bool(keys.get("add_bos_token", model == "llama" or pre in ("llama3", "llama-v3", "llama-bpe"))),
-        chat_template=tokenizer.text("chat_template", "") or None,
-    )
+def _separate_table(folder: Folder, model: str, metadata: Fields) -> dict[str, Tensor]:
+    """The n-gram table from a file of its own."""
+    candidates = companions.tables_for(model, folder.names())
+    if not candidates:
+        raise StrataError(
+            f"tensor {layout.TABLE} is missing; if the n-gram table has a file of its own,"
+            " put that, or a link to it, beside the model as ple-NAME.gguf"
+        )
+    if len(candidates) > 1:
+        raise StrataError(f"its n-gram table could be any of {', '.join(candidates)}; keep only one beside it")
+    [name] = candidates
+    try:
+        table = read_shards(folder, name)
+        if _TABLE not in table.tensors or not all(tensor.startswith(layout.TABLE) for tensor in table.tensors):
+            raise StrataError(f"it should hold the tensor {layout.TABLE} alone")
+        for key, value in table.metadata.values.items():
+            if ".ple." in key and metadata.get(key, value) != value:
+                raise StrataError(f"it was made for another model: its {key} differs")
+    except StrataError as error:
+        raise StrataError(f"n-gram table {name}: {error}") from error
+    logger.info("n-gram table from %s", name)
+    return table.tensors

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from strata_jax.checkpoint import layout
+from strata_jax.checkpoint import architectures, layout, rope
+from strata_jax.checkpoint.architectures import Architecture
 from strata_jax.checkpoint.config import (
     AttentionConfig,
     DeltaConfig,
@@ -18,12 +19,18 @@ from strata_jax.checkpoint.fields import MAX_LAYERS, Fields
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
 
-_ARCHITECTURES = {
-    "qwen4_exp": "qwen4exp",
-    "qwen3_5_moe": "qwen35moe",
-    "qwen3_5": "qwen35",
-    "llama": "llama",
-    "granitemoe": "granitemoe",
+# Settings that would change the answers, with the values at which they do not.
+_NEUTRAL = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "use_sliding_window": (False,),
+    "mlp_only_layers": ([],),
+    "decoder_sparse_step": (1,),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "indexer_kv_heads": (1,),
+    "output_gate_type": ("sigmoid", "silu", "swish"),
 }
 
 
@@ -33,40 +40,41 @@ def text_settings(settings: Fields) -> Fields:
     return Fields({**settings.values, **inner})
 
 
-def architecture_of(keys: Fields) -> str:
-    model_type = keys.text("model_type").removesuffix("_text")
-    if model_type not in _ARCHITECTURES:
-        raise StrataError(f"unknown architecture {model_type!r}; supported are {', '.join(_ARCHITECTURES)}")
+def architecture_of(keys: Fields) -> Architecture:
+    architecture = architectures.by_model_type(keys.text("model_type"))
     if "quantization_config" in keys:
         raise StrataError("quantised safetensors (quantization_config) are not supported; use a GGUF")
-    return _ARCHITECTURES[model_type]
+    return architecture
 
 
-def config_from_hf(keys: Fields, stored: Mapping[str, Tensor]) -> ModelConfig:
-    architecture = architecture_of(keys)
-    qwen, hyper = architecture.startswith("qwen"), architecture == "qwen4exp"
-    keys.only("hidden_act", "silu", "swish")
-    keys.only("norm_topk_prob", True)
-    for key in ("attention_bias", "mlp_bias", "sliding_window", "mlp_only_layers"):
-        keys.only(key, False, [])
-    layers = keys.integer("num_hidden_layers", high=MAX_LAYERS)
-    recurrent = _recurrent_layers(keys, layers) if qwen else (False,) * layers
-    moe, indexer = _moe(keys, architecture), _indexer(keys) if hyper and "indexer_n_heads" in keys else None
+def config_from_hf(settings: Fields, stored: Mapping[str, Tensor]) -> ModelConfig:
+    architecture = architecture_of(settings)
+    kinds = architecture.layers
+    given = {key: value for key, value in settings.values.items() if value is not None}
+    keys = Fields({**architecture.transformers.defaults, **given})
+    for key, neutral in _NEUTRAL.items():
+        keys.only(key, *neutral)
+    if "use_sliding_window" not in keys:
+        keys.only("sliding_window", 0)
+    recurrent = _recurrent_layers(keys, hybrid=kinds.delta_gate is not None)
+    moe = _moe(keys, architecture)
+    indexer = _indexer(keys) if kinds.index_block and "indexer_n_heads" in keys else None
+    attention, scaled_context = _attention(keys, architecture)
     config = ModelConfig(
-        architecture=architecture,
+        architecture=architecture.name,
         vocab=keys.integer("vocab_size"),
         width=keys.integer("hidden_size"),
-        context_length=keys.integer("max_position_embeddings", high=1 << 31),
+        context_length=max(keys.integer("max_position_embeddings", high=1 << 31), scaled_context),
         eps=keys.number("rms_norm_eps", 1e-6),
         recurrent=recurrent,
         sparse=tuple(indexer is not None and not skip for skip in recurrent),
-        attention=_attention(keys, architecture),
+        attention=attention,
         ffn_width=0 if moe else keys.integer("intermediate_size"),
-        delta=_delta(keys, hyper) if qwen else None,
+        delta=_delta(keys, architecture) if kinds.delta_gate else None,
         moe=moe,
-        hyper=HyperConfig(keys.integer("hc_count", 4), keys.integer("hc_lowrank", 320)) if hyper else None,
+        hyper=HyperConfig(keys.integer("hc_count"), keys.integer("hc_lowrank")) if kinds.hyper_connections else None,
         indexer=indexer,
-        ngram=_ngram(keys, stored) if hyper and keys.get("ple_layer_ids") else None,
+        ngram=_ngram(keys, stored) if kinds.ngram_table and keys.get("ple_layer_ids") else None,
         embedding_scale=keys.number("embedding_multiplier", 1.0),
         residual_scale=keys.number("residual_multiplier", 1.0),
         logit_scale=1 / keys.number("logits_scaling", 1.0),
@@ -79,74 +87,104 @@ def token_ids(keys: Fields, key: str) -> list[int]:
     return [keys.get(key)] if type(keys.get(key)) is int else keys.items(key, int, default=[])
 
 
-def _recurrent_layers(keys: Fields, layers: int) -> tuple[bool, ...]:
+def _recurrent_layers(keys: Fields, hybrid: bool) -> tuple[bool, ...]:
+    layers = keys.integer("num_hidden_layers", high=MAX_LAYERS)
     if "layer_types" not in keys:
-        interval = keys.integer("full_attention_interval", 4)
+        interval = keys.integer("full_attention_interval", 4) if hybrid else 1
         return tuple((layer + 1) % interval != 0 for layer in range(layers))
     kinds = keys.items("layer_types", str)
-    if len(kinds) != layers or set(kinds) - {"linear_attention", "full_attention", "indexed_attention"}:
+    known = {"linear_attention", "full_attention", "indexed_attention"} if hybrid else {"full_attention"}
+    if len(kinds) != layers or set(kinds) - known:
         raise StrataError(f"layer_types has {len(kinds)} entries of {sorted(set(kinds))} for {layers} layers")
     return tuple(kind == "linear_attention" for kind in kinds)
 
 
-def _attention(keys: Fields, architecture: str) -> AttentionConfig:
-    qwen, heads = architecture.startswith("qwen"), keys.integer("num_attention_heads")
-    head_dim = keys.integer("head_dim", 256 if qwen else max(1, keys.integer("hidden_size") // heads))
-    # Older files keep RoPE's settings at the top level and in rope_scaling.
-    rope = Fields({**keys.values, **keys.child("rope_parameters").values, **keys.child("rope_scaling").values})
-    share = rope.number("partial_rotary_factor", 0.25 if architecture.startswith("qwen35") else 1.0)
-    rope_dims, base = int(head_dim * min(share, 2)), rope.number("rope_theta", 10000.0)
-    return AttentionConfig(
+def _attention(keys: Fields, architecture: Architecture) -> tuple[AttentionConfig, int]:
+    """Also returns the context that RoPE's scaling reaches."""
+    heads = keys.integer("num_attention_heads")
+    head_dim = keys.integer("head_dim", max(1, keys.integer("hidden_size") // heads))
+    # Older files keep RoPE's settings at the top level and in rope_scaling, where the method may be called "type".
+    older = dict(keys.child("rope_scaling").values)
+    if "type" in older:
+        older.setdefault("rope_type", older["type"])
+    rope_keys = Fields({**keys.values, **keys.child("rope_parameters").values, **older})
+    rope_dims = int(head_dim * min(rope_keys.number("partial_rotary_factor", 1.0), 2))
+    base = rope_keys.number("rope_theta", 10000.0)
+    scaling = _rope_scaling(rope_keys, rope_dims, base)
+    attention = AttentionConfig(
         heads=heads,
         kv_heads=keys.integer("num_key_value_heads", heads),
         head_dim=head_dim,
-        scale=keys.number("attention_multiplier", 1.0) if architecture == "granitemoe" else head_dim**-0.5,
+        scale=keys.number("attention_multiplier", head_dim**-0.5),
         rope_dims=rope_dims,
         rope_base=base,
-        rope_divisors=_rope_divisors(rope, rope_dims, base),
-        gated=qwen,
-        qk_norm=qwen,
+        rope_divisors=scaling.static_divisors,
+        gated=architecture.layers.gated_attention,
+        qk_norm=architecture.layers.qk_norm,
+        rope_magnitude=scaling.magnitude,
+    )
+    return attention, scaling.context_length
+
+
+def _rope_scaling(keys: Fields, dims: int, base: float) -> rope.Scaling:
+    method_key = "rope_type" if "rope_type" in keys else "type"
+    keys.only(method_key, "default", "mrope", "linear", "llama3", "yarn")
+    method = keys.get(method_key)
+    if method not in ("llama3", "yarn"):
+        return rope.linear(dims, keys.number("factor") if method == "linear" else 1.0)
+    context = keys.integer("max_position_embeddings", high=1 << 31)
+    original = keys.integer("original_max_position_embeddings", context, high=1 << 31)
+    if method == "llama3":
+        low, high = keys.number("low_freq_factor"), keys.number("high_freq_factor")
+        return rope.llama3(dims, base, keys.number("factor"), original, low, high)
+    keys.only("attn_factor", 1)  # vLLM follows these two, and transformers does not
+    keys.only("extrapolation_factor", 1)
+    factor = keys.number("factor", context / original)
+    magnitude = rope.yarn_magnitude(factor)
+    if keys.get("mscale") and keys.get("mscale_all_dim"):
+        own, shared = (rope.yarn_magnitude(factor, keys.number(key)) for key in ("mscale", "mscale_all_dim"))
+        magnitude = own / shared
+    return rope.yarn(
+        dims,
+        base,
+        factor,
+        original,
+        beta_fast=keys.number("beta_fast", 32.0),
+        beta_slow=keys.number("beta_slow", 1.0),
+        truncate=keys.switch("truncate", True),
+        magnitude=keys.number("attention_factor", magnitude),
     )
 
 
-def _rope_divisors(rope: Fields, dims: int, base: float) -> tuple[float, ...] | None:
-    key = "rope_type" if "rope_type" in rope else "type"
-    rope.only(key, "default", "mrope", "linear", "llama3")
-    if rope.get(key) == "linear":
-        return (rope.number("factor"),) * (dims // 2)
-    if rope.get(key) != "llama3":
-        return None
-    # Pairs that turn often within the original context keep their frequency; slow ones are slowed by `factor`.
-    turns = rope.number("original_max_position_embeddings") * base ** (-np.arange(0, dims, 2) / dims) / (2 * np.pi)
-    kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
-    return tuple((1 / (kept + (1 - kept) / rope.number("factor"))).tolist())
-
-
-def _delta(keys: Fields, chooses_gate: bool) -> DeltaConfig:
-    keys.only("output_gate_type", "sigmoid", "silu", "swish")
+def _delta(keys: Fields, architecture: Architecture) -> DeltaConfig:
+    chooses_gate = "output_gate_type" in architecture.transformers.defaults
+    gate = keys.get("output_gate_type") if chooses_gate else architecture.layers.delta_gate
     return DeltaConfig(
         key_heads=keys.integer("linear_num_key_heads"),
         value_heads=keys.integer("linear_num_value_heads"),
         key_dim=keys.integer("linear_key_head_dim"),
         value_dim=keys.integer("linear_value_head_dim"),
         conv_taps=keys.integer("linear_conv_kernel_dim"),
-        sigmoid_gate=chooses_gate and keys.get("output_gate_type") == "sigmoid",
+        sigmoid_gate=gate == "sigmoid",
+        grouped=architecture.layers.grouped_value_heads,
     )
 
 
-def _moe(keys: Fields, architecture: str) -> MoeConfig | None:
-    if architecture in ("llama", "qwen35"):
+def _moe(keys: Fields, architecture: Architecture) -> MoeConfig | None:
+    kind = architecture.layers.feed_forward
+    if kind == "dense":
         return None
-    used = keys.integer("num_experts_per_tok")
-    if architecture == "granitemoe":
-        return MoeConfig(keys.integer("num_local_experts"), used, keys.integer("intermediate_size"), 0)
-    widths = keys.integer("moe_intermediate_size"), keys.integer("shared_expert_intermediate_size")
-    return MoeConfig(keys.integer("num_experts"), used, *widths)
+    return MoeConfig(
+        experts=keys.integer("num_local_experts" if "num_local_experts" in keys else "num_experts"),
+        used=keys.integer("num_experts_per_tok"),
+        width=keys.integer(architecture.transformers.expert_width_key),
+        shared_width=keys.integer("shared_expert_intermediate_size") if kind == "experts and shared" else 0,
+        renormalized=keys.switch("norm_topk_prob", True),
+    )
 
 
 def _indexer(keys: Fields) -> IndexerConfig:
     keys = keys.under("indexer_")
-    keys.only("kv_heads", 1)
     return IndexerConfig(*(keys.integer(key) for key in ("n_heads", "head_dim", "compress_ratio", "budget")))
 
 

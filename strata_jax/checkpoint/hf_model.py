@@ -3,16 +3,23 @@
 import logging
 from pathlib import Path
 
+from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
 from strata_jax.checkpoint.fields import Fields, parse_json, read_json
 from strata_jax.checkpoint.hf_config import architecture_of, config_from_hf, text_settings, token_ids
 from strata_jax.checkpoint.hf_tensors import draft_from_hf, quantized, trunk_from_hf
 from strata_jax.checkpoint.safetensors_file import read_safetensors, weight_files
-from strata_jax.checkpoint.vocabulary import QWEN_END_TOKENS, Vocabulary
+from strata_jax.checkpoint.storage import Folder
+from strata_jax.checkpoint.vocabulary import Vocabulary
 from strata_jax.errors import StrataError
 
 logger = logging.getLogger(__name__)
+
+ROTATION = "hadamard_packing.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
+_DECLINED_SAMPLING = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "no_repeat_ngram_size")
 
 
 def read_settings(folder: Path) -> Fields:
@@ -25,9 +32,12 @@ def read_settings(folder: Path) -> Fields:
     return settings
 
 
-def open_folder(folder: Path, name: str, type: str | None) -> tuple[Checkpoint, DraftLayer | None]:
+def open_folder(folder: Path, weights: Folder, name: str, type: str | None) -> tuple[Checkpoint, DraftLayer | None]:
+    """`folder` has the settings and the tokenizer. The `weights` lie there too, or are still on the hub."""
     settings, generation = read_settings(folder), read_json(folder / "generation_config.json")
-    stored = read_safetensors(*(folder / file for file in weight_files(folder)))
+    stored = read_safetensors(weights, weight_files(folder, weights))
+    if (folder / ROTATION).exists():
+        raise StrataError(f"{ROTATION} is not supported: it asks for Hadamard-rotated weights")
     config = config_from_hf(settings, stored)
     tensors = trunk_from_hf(stored, config)
     if settings.get("tie_word_embeddings"):
@@ -39,10 +49,16 @@ def open_folder(folder: Path, name: str, type: str | None) -> tuple[Checkpoint, 
         config=config,
         tensors=quantized(tensors, type),
         vocabulary=_vocabulary(folder, config, settings, generation),
-        sampling=generation.numbers(temperature="temperature", top_p="top_p", top_k="top_k"),
+        sampling=_sampling(generation),
     )
     draft = quantized(draft_from_hf(stored, config), type)
     return checkpoint, DraftLayer(draft, name) if draft else None
+
+
+def _sampling(generation: Fields) -> dict[str, float]:
+    for key in filter(generation.get, _DECLINED_SAMPLING):
+        logger.warning("%s in generation_config.json is not supported; sampling goes on without it", key)
+    return generation.numbers(**{key: key for key in _SAMPLING})
 
 
 def _vocabulary(folder: Path, config: ModelConfig, settings: Fields, generation: Fields) -> Vocabulary:
@@ -64,9 +80,11 @@ def _vocabulary(folder: Path, config: ModelConfig, settings: Fields, generation:
     return Vocabulary(
         tokenizer_json=source,
         bos_id=next(iter(ids("bos")), None),
-        end_ids=tuple(ids("eos", *(QWEN_END_TOKENS if config.architecture.startswith("qwen") else ()))),
+        end_ids=tuple(ids("eos", *ARCHITECTURES[config.architecture].reply.end_tokens)),
         add_bos=bool(options.get("add_bos_token", _starts_with_special(tokenizer.child("post_processor")))),
-        chat_template=_optional_text(folder / "chat_template.jinja") or _chat_template(folder, options),
+        chat_template=_optional_text(folder / "chat_template.jinja") or _chat_template(folder, options, "default"),
+        tool_template=_optional_text(folder / TOOL_TEMPLATE) or _chat_template(folder, options, "tool_use"),
+        add_eos=options.switch("add_eos_token", False),
     )
 
 
@@ -76,13 +94,13 @@ def _starts_with_special(processor: Fields) -> bool:
     return any("SpecialToken" in piece for step in steps for piece in step.items("single", dict, default=[])[:1])
 
 
-def _chat_template(folder: Path, options: Fields) -> str | None:
+def _chat_template(folder: Path, options: Fields, name: str) -> str | None:
     if "chat_template" not in options:
         options = read_json(folder / "chat_template.json")
     if not isinstance(options.get("chat_template"), list):
-        return options.text("chat_template", "") or None
+        return (options.text("chat_template", "") or None) if name == "default" else None
     named = map(Fields, options.items("chat_template", dict))
-    return next((entry.text("template") for entry in named if entry.get("name") == "default"), None)
+    return next((entry.text("template") for entry in named if entry.get("name") == name), None)
 
 
 def _optional_text(path: Path) -> str | None:

@@ -7,66 +7,24 @@ from collections.abc import Mapping
 import numpy as np
 
 from strata_jax.checkpoint import layout, quants, views
+from strata_jax.checkpoint.architectures import ARCHITECTURES, names
 from strata_jax.checkpoint.config import DeltaConfig, ModelConfig
+from strata_jax.checkpoint.fused import unfused
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
-
-
-def _mixer(module: str, prefix: str) -> dict[str, str]:
-    parts = {"hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up"}
-    return {
-        f"{module}.{part}": f"{prefix}_{ours}" for part, ours in (parts | {"block_inject_weight": "inject"}).items()
-    }
-
-
-def _ffn(module: str, suffix: str) -> dict[str, str]:
-    return {f"{module}.{part}_proj": f"ffn_{part}{suffix}" for part in ("gate", "up", "down")}
-
 
 _TRUNK_NAMES = {
     "embed_tokens": "token_embd",
     "lm_head": "output",
     "norm": "output_norm",
-    **_mixer("hyper_connection_mixer", "output_hc"),
+    **names.mixer("hyper_connection_mixer", "output_hc"),
 }
 _DRAFT_NAMES = {
     "fc": "nextn.eh_proj",
     "pre_fc_norm_embedding": "nextn.enorm",
     "pre_fc_norm_hidden": "nextn.hnorm",
     "norm": "nextn.shared_head_norm",
-    **_mixer("hyper_connection_mixer", "nextn.hc_head"),
-}
-_BLOCK_NAMES = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "post_attention_norm",
-    **_mixer("attn_hyper_connection", "hc_attn"),
-    **_mixer("mlp_hyper_connection", "hc_ffn"),
-    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
-    **{f"self_attn.indexer.{part}_layernorm": f"indexer.{part}_norm" for part in "qk"},
-    "self_attn.o_proj": "attn_output",
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.in_proj_a": "ssm_alpha",
-    "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "linear_attn.conv1d": "ssm_conv1d",
-    "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": "ssm_out",
-    **_ffn("mlp", ""),
-    **_ffn("mlp.experts", "_exps"),
-    **_ffn("mlp.shared_expert", "_shexp"),
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "block_sparse_moe.router": "ffn_gate_inp",
-    "block_sparse_moe.router.layer": "ffn_gate_inp",
-    "block_sparse_moe.output_linear": "ffn_down_exps",
-    "block_sparse_moe.experts.down_proj": "ffn_down_exps",
-    "ple.key_proj": "ple_key",
-    "ple.value_proj": "ple_value",
-    "ple.conv1d": "ple_conv1d",
-    **{f"ple.norm_{part}": f"ple_norm_{part}" for part in ("key", "query", "conv")},
+    **names.mixer("hyper_connection_mixer", "nextn.hc_head"),
 }
 # Pictures are not read, and these buffers are either in the configuration or computed from it.
 _UNUSED = re.compile(r"visual\.|inv_freq$|ple_embedding\.(layer_multipliers|ngram_heads_)")
@@ -82,7 +40,7 @@ def trunk_from_hf(stored: Mapping[str, Tensor], config: ModelConfig) -> dict[str
         if name.startswith("mtp.") or _UNUSED.search(name):
             continue
         if name.endswith("ngram_embedding"):
-            out["per_layer_token_embd"] = tensor
+            out[layout.TABLE] = tensor
         elif layer := re.fullmatch(r"layers\.(\d+)\.(.*)", name):
             out |= {f"blk.{layer[1]}.{ours}": part for ours, part in _renamed(layer[2], tensor, config).items()}
         else:
@@ -137,23 +95,18 @@ def _joined(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _renamed(name: str, tensor: Tensor, config: ModelConfig) -> dict[str, Tensor]:
-    """One tensor of a block; two if it was fused. An unknown name passes through, for the layout check to refuse."""
-    if config.moe and name.endswith((".experts.gate_up_proj", ".input_linear")):
-        gate, up = views.split_rows(name, tensor, config.moe.width)
-        return {"ffn_gate_exps": gate, "ffn_up_exps": up}
-    if config.indexer and name == "self_attn.indexer.index_qk_proj":
-        queries, keys = views.split_rows(name, tensor, config.indexer.heads * config.indexer.dim)
-        return {"indexer.q_proj": queries, "indexer.k_proj": keys}
-    return {_BLOCK_NAMES.get(name, name): tensor}
+    """One tensor of a block; more if it was fused. An unknown name passes through, for the layout check to refuse."""
+    ours = ARCHITECTURES[config.architecture].transformers.block_names.get(name, name)
+    return unfused(ours, tensor, config, recurrent=name.startswith("linear_attn."))
 
 
 def _transformed(name: str, tensor: Tensor, config: ModelConfig) -> Tensor:
     name = re.sub(r"^blk\.\d+\.", "", name)
-    if config.delta:
+    if config.delta and not config.delta.grouped:
         tensor = _tiled(name, tensor, config.delta)
     if name == "ssm_a":
         return views.convert(tensor, "F32", lambda logs: -np.exp(logs))
-    if "norm" in name and name != "ssm_norm" and config.architecture.startswith("qwen"):
+    if "norm" in name and name != "ssm_norm" and ARCHITECTURES[config.architecture].transformers.zero_centered_norms:
         return views.convert(tensor, "F32", lambda weights: 1 + weights)
     return views.convert(tensor, "F32") if len(tensor.shape) == 1 or "conv1d" in name else tensor
 

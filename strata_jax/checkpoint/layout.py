@@ -9,6 +9,8 @@ from strata_jax.errors import StrataError
 
 type Shapes = dict[str, tuple[int, ...]]
 
+TABLE = "per_layer_token_embd"  # the n-gram table
+
 
 def check_config(config: ModelConfig) -> ModelConfig:
     """Refuse sizes that contradict each other."""
@@ -48,8 +50,8 @@ def checked_trunk(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[st
     shapes |= _mixer(config, "output_hc") if config.hyper else {"output_norm": (config.width,)}
     if ngram := config.ngram:
         used = max(offset + size for offset, size in zip(ngram.head_offsets, ngram.head_sizes, strict=True))
-        table = tensors.get("per_layer_token_embd")  # padded to any length
-        shapes["per_layer_token_embd"] = (max(used, table.shape[0] if table else 0), ngram.row_width)
+        table = tensors.get(TABLE)  # padded to any length
+        shapes[TABLE] = (max(used, table.shape[0] if table else 0), ngram.row_width)
     for layer, (recurrent, sparse) in enumerate(zip(config.recurrent, config.sparse, strict=True)):
         block = _norms(config) | (_delta(config) if recurrent else _attention(config, sparse))
         block |= _experts(config) if config.moe else _dense(config, config.ffn_width)
@@ -60,6 +62,8 @@ def checked_trunk(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[st
 
 def checked_draft(tensors: Mapping[str, Tensor], config: ModelConfig, sparse: bool) -> dict[str, Tensor]:
     width = config.width
+    if not sparse:  # a head that attends densely may still carry an indexer
+        tensors = {name: tensor for name, tensor in tensors.items() if "indexer." not in name}
     shapes = _norms(config) | _attention(config, sparse)
     if config.moe and "ffn_gate" not in tensors:
         shapes |= _experts(config)
@@ -84,11 +88,11 @@ def _checked(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, Tensor]
         if [n for n in tensor.shape[:-1] if n != 1] == [n for n in shape[:-1] if n != 1]:
             tensor = views.reshape(tensor, *shape[:-1])  # formats differ in the unit axes that they keep
         check_shape(name, tensor, shape)
-        if tensor.type not in quants.READABLE_TYPES:
+        if tensor.type not in quants.MODEL_TYPES:
             raise StrataError(f"tensor {name} has type {tensor.type}, not supported")
         out[name] = tensor
     for name in tensors:
-        if name not in shapes and "indexer." not in name:  # a layer that attends densely may still carry an indexer
+        if name not in shapes:
             raise StrataError(f"tensor {name} is not supported, and ignoring it would change the model's answers")
     return out
 

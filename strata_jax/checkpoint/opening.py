@@ -2,18 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from strata_jax.checkpoint import quants
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
 from strata_jax.checkpoint.draft import attach_draft, checked_token_ids, read_token_ids
 from strata_jax.checkpoint.gguf_model import open_gguf
 from strata_jax.checkpoint.hf_model import open_folder
-from strata_jax.checkpoint.hub import hub_folder, is_hub_id
+from strata_jax.checkpoint.hub_names import HubName
 from strata_jax.checkpoint.sidecar import packaged_head, read_sidecar
+from strata_jax.checkpoint.storage import LocalFolder
 from strata_jax.errors import StrataError
+from strata_jax.files import user_path
+
+if TYPE_CHECKING:
+    from strata_jax.checkpoint.hub_model import HubSession
 
 type PathLike = str | os.PathLike[str]
 
@@ -27,60 +34,89 @@ def open_checkpoint(
     mtp: PathLike | None = None,
     draft_vocab: PathLike | None = None,
     draft_head_type: str | None = None,
+    download: bool = True,
 ) -> Checkpoint:
-    """Open a GGUF (any shard), a Hugging Face folder or a hub id.
+    """Open a GGUF (any shard), a Hugging Face folder, or owner/repo, owner/repo:TAG or owner/repo/FILE.gguf on the hub.
 
     Args:
         quantize: q8_0, q4_0 or none; what safetensors matrices become as they are read.
         mtp: a draft head's file or folder, or "none". By default the model's own, else a packaged one made for it.
         draft_vocab: a file of the token ids that the head may draft.
         draft_head_type: the type that the draft head's output rows are requantised to.
+        download: without it, weights stay on the hub, which is enough to describe a model and to plan its memory.
     """
     if quantize.lower() not in _QUANTIZE:
         raise StrataError(f"--quantize is {quantize!r}; the choices are {', '.join(_QUANTIZE)}")
-    type = _QUANTIZE[quantize.lower()]
     head_type = quants.writable_type(draft_head_type) if draft_head_type else None
-    with _blaming(model):
-        checkpoint, layer = _open_model(model, type)
-    if mtp == "none":
-        layer = None
-    elif mtp is not None:
-        with _blaming(mtp):
-            layer = read_sidecar(_existing(mtp), checkpoint, type)
-    elif layer is None:
-        layer = packaged_head(checkpoint)
-    if layer is None:
-        if draft_vocab is not None or head_type:
-            raise StrataError("--draft-vocab and --draft-head-type need a draft head, and there is none")
-        return checkpoint
-    token_ids = None
-    if draft_vocab is not None:
-        with _blaming(draft_vocab):
-            token_ids = read_token_ids(_existing(draft_vocab))
-            checked_token_ids(token_ids, checkpoint.config.vocab)
-    with _blaming(layer.source):
-        return dataclasses.replace(checkpoint, draft=attach_draft(checkpoint, layer, token_ids, head_type))
+    opener = _Opener(model, _QUANTIZE[quantize.lower()], mtp, draft_vocab, head_type)
+    checkpoint = opener.open()  # whatever the headers can refuse is refused before the download
+    if download and opener.uses_hub:
+        with _blaming(model):
+            opener.hub.download()
+    return checkpoint
 
 
-def _open_model(model: PathLike, type: str | None) -> tuple[Checkpoint, DraftLayer | None]:
-    if isinstance(model, str) and not os.path.exists(model) and is_hub_id(model):
-        return open_folder(hub_folder(model), model, type)
-    path = _existing(model)
-    if path.is_dir():
-        return open_folder(path, path.resolve().name, type)
-    if path.suffix in (".safetensors", ".json"):
-        raise StrataError("not a GGUF file; to run a Hugging Face model, name its folder")
-    if type:
-        raise StrataError("--quantize applies to Hugging Face models; a GGUF keeps the types that it has")
-    return open_gguf(path)
+@dataclasses.dataclass
+class _Opener:
+    model: PathLike
+    type: str | None
+    mtp: PathLike | None
+    draft_vocab: PathLike | None
+    head_type: str | None
+
+    @property
+    def uses_hub(self) -> bool:
+        return any(map(HubName.parse, (self.model, self.mtp)))
+
+    @functools.cached_property
+    def hub(self) -> "HubSession":
+        from strata_jax.checkpoint.hub_model import HubSession  # slow to import, and most runs do not need it
+
+        return HubSession()
+
+    def open(self) -> Checkpoint:
+        with _blaming(self.model):
+            checkpoint, layer = self._model()
+        if self.mtp == "none":
+            layer = None
+        elif self.mtp is not None:
+            with _blaming(self.mtp):
+                layer = self._sidecar(self.mtp, checkpoint)
+        elif layer is None:
+            layer = packaged_head(checkpoint)
+        if layer is None:
+            if self.draft_vocab is not None or self.head_type:
+                raise StrataError("--draft-vocab and --draft-head-type need a draft head, and there is none")
+            return checkpoint
+        token_ids = None
+        if self.draft_vocab is not None:
+            with _blaming(self.draft_vocab):
+                token_ids = read_token_ids(_existing(self.draft_vocab))
+                checked_token_ids(token_ids, checkpoint.config.vocab)
+        with _blaming(layer.source):
+            return dataclasses.replace(checkpoint, draft=attach_draft(checkpoint, layer, token_ids, self.head_type))
+
+    def _model(self) -> tuple[Checkpoint, DraftLayer | None]:
+        if name := HubName.parse(self.model):
+            return self.hub.open_model(name, self.type, with_sidecar=self.mtp is None)
+        path = _existing(self.model)
+        if path.is_dir():
+            return open_folder(path, LocalFolder(path), path.resolve().name, self.type)
+        if path.suffix in (".safetensors", ".json"):
+            raise StrataError("not a GGUF file; to run a Hugging Face model, name its folder")
+        return open_gguf(LocalFolder(path.parent), path.name, str(path), self.type)
+
+    def _sidecar(self, mtp: PathLike, target: Checkpoint) -> DraftLayer:
+        if name := HubName.parse(mtp):
+            return self.hub.open_draft(name, target)
+        return read_sidecar(_existing(mtp), target, self.type)
 
 
 def _existing(name: PathLike) -> Path:
     """Links stay unresolved: a shard's siblings are found by the name that it was given."""
-    path = os.path.expanduser(name)
-    if not os.path.exists(path):
+    if not os.fspath(name) or not os.path.exists(user_path(name)):
         raise StrataError("no such file or folder")
-    return Path(path)
+    return user_path(name)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,18 @@
 """GGUF tensor types: their block sizes, and conversion to and from float32."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 from strata_jax.errors import StrataError
 
-# Q2_0 is newer than the gguf package, so it is added here.
-TYPE_IDS = {kind.name: kind.value for kind in gguf.GGMLQuantizationType} | {"Q2_0": 42}
-BLOCKS = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18)}  # weights, bytes
+FP8 = "F8_E4M3"  # only an n-gram table stays in this type
+SCALED_NVFP4 = "NVFP4_F16"  # in no file: NVFP4 with float16 block scales, into which the tensor's scale is multiplied
+
+# Q2_0 and FP8 are newer than the gguf package, so they are added here.
+TYPE_IDS = {kind.name: kind.value for kind in gguf.GGMLQuantizationType} | {"Q2_0": 42, FP8: 43}
+BLOCKS = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}  # weights, bytes
+BLOCKS |= {"Q2_0": (64, 18), FP8: (1, 1), SCALED_NVFP4: (64, 40)}
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 WRITABLE_TYPES = (*FLOAT_TYPES, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "MXFP4", "TQ2_0", "TQ1_0")
@@ -16,6 +21,7 @@ READABLE_TYPES = (
     *("Q2_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "NVFP4"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
 )
+MODEL_TYPES = (*READABLE_TYPES, FP8, SCALED_NVFP4)  # that the tensors of an opened model may have
 
 
 def fits(width: int, type: str) -> bool:
@@ -39,8 +45,8 @@ def writable_type(name: str) -> str:
 
 def dequantize(raw: np.ndarray, type: str) -> np.ndarray:
     """uint8[..., row_bytes] -> float32[..., width]."""
-    if type not in READABLE_TYPES:
-        raise StrataError(f"cannot dequantise {type}; the known types are {', '.join(READABLE_TYPES)}")
+    if type not in MODEL_TYPES:
+        raise StrataError(f"cannot dequantise {type}; the known types are {', '.join(MODEL_TYPES)}")
     raw = np.ascontiguousarray(raw)
     weights, size = BLOCKS[type]
     shape = (*raw.shape[:-1], raw.shape[-1] // size * weights)
@@ -51,9 +57,25 @@ def dequantize(raw: np.ndarray, type: str) -> np.ndarray:
         scales = blocks[:, :2].copy().view(np.float16).astype(np.float32)
         codes = (blocks[:, 2:, None] >> np.array([0, 2, 4, 6], np.uint8)) & 3
         return ((codes.reshape(-1, weights).astype(np.float32) - 1) * scales).reshape(shape)
+    if type == FP8:
+        return raw.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    if type == SCALED_NVFP4:
+        blocks = raw.reshape(-1, size)
+        scales = blocks[:, :8].copy().view(np.float16).astype(np.float32)
+        pairs = blocks[:, 8:].reshape(-1, 4, 8)
+        levels = np.array(gguf.quants.NVFP4.kvalues, np.float32)[np.concatenate([pairs & 15, pairs >> 4], -1)]
+        return (levels * scales[..., None]).reshape(shape)
     if not raw.size:
         return np.empty(shape, np.float32)
     return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[type])
+
+
+def scale_nvfp4(raw: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """NVFP4 rows times float32[rows], as `SCALED_NVFP4`. Each block's product is rounded to float16."""
+    blocks = raw.reshape(len(raw), raw.shape[1] // 36, 36)
+    own = gguf.quants.NVFP4.ue4m3_to_fp32(np.arange(256, dtype=np.uint8))[blocks[..., :4]]
+    products = (own * scales[:, None, None]).astype(np.float16)
+    return np.concatenate([products.view(np.uint8), blocks[..., 4:]], -1).reshape(len(raw), blocks.shape[1] * 40)
 
 
 def quantize(values: np.ndarray, type: str) -> np.ndarray:

@@ -1,9 +1,11 @@
 """The safetensors container. Its header is read here because the library does not tell where a tensor lies."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from strata_jax.checkpoint import quants
 from strata_jax.checkpoint.fields import parse_json, read_json
+from strata_jax.checkpoint.storage import Folder, StoredFile
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
 
@@ -11,9 +13,9 @@ INDEX = "model.safetensors.index.json"
 _MAX_HEADER = 100_000_000  # the format's own limit
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold a folder's weights, whether they are there or not."""
-    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
+def weight_files(folder: Path, weights: Folder) -> list[str]:
+    """The names of the files that hold the weights, whether they are there or not. `folder` has their index."""
+    if weights.holds("model.safetensors") or not (folder / INDEX).exists():
         return ["model.safetensors"]
     files = read_json(folder / INDEX).child("weight_map")
     names = sorted({files.text(tensor) for tensor in files.values})
@@ -22,27 +24,26 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def read_safetensors(*paths: Path) -> dict[str, Tensor]:
+def read_safetensors(folder: Folder, names: Iterable[str]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for path in paths:
-        if not path.exists():
-            raise StrataError(f"{path.name} is missing")
+    for name in names:
+        if not folder.holds(name):
+            raise StrataError(f"{name} is missing")
         try:
-            tensors |= _read_one(path)
+            tensors |= _read_one(folder.open(name))
         except StrataError as error:
-            raise StrataError(f"{path.name}: {error}") from error
+            raise StrataError(f"{name}: {error}") from error
     return tensors
 
 
-def _read_one(path: Path) -> dict[str, Tensor]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > _MAX_HEADER:
-            raise StrataError(f"not a safetensors file: its header would have an absurd {length} bytes")
-        if 8 + length > size:
-            raise StrataError(f"the file is cut off inside its header, after {size} bytes")
-        header = parse_json(file.read(length), "the header")
+def _read_one(file: StoredFile) -> dict[str, Tensor]:
+    size = file.size
+    length = int.from_bytes(file.read(0, min(size, 8)).tobytes(), "little")
+    if length > _MAX_HEADER:
+        raise StrataError(f"not a safetensors file: its header would have an absurd {length} bytes")
+    if 8 + length > size:
+        raise StrataError(f"the file is cut off inside its header, after {size} bytes")
+    header = parse_json(file.read(8, length).tobytes(), "the header")
     tensors = {}
     for name in header.values.keys() - {"__metadata__"}:
         entry = header.child(name)
@@ -51,7 +52,7 @@ def _read_one(path: Path) -> dict[str, Tensor]:
             raise StrataError(f"tensor {name} has type {dtype}, not supported")
         if len(span) != 2 or span[0] < 0 or min(shape) < 1:
             raise StrataError(f"tensor {name} has shape {shape} and offsets {span}")
-        tensor = tensors[name] = Tensor.from_file(path, 8 + length + span[0], shape, dtype)
+        tensor = tensors[name] = Tensor.from_file(file, 8 + length + span[0], shape, dtype)
         if span[1] - span[0] != tensor.nbytes:
             raise StrataError(f"tensor {name} takes {tensor.nbytes} bytes, but the offsets give it {span[1] - span[0]}")
         if (end := 8 + length + span[1]) > size:

@@ -9,12 +9,16 @@ import gguf
 import numpy as np
 
 from strata_jax.checkpoint import quants
+from strata_jax.checkpoint.architectures import by_gguf_name
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
 from strata_jax.checkpoint.draft import attach_draft, read_token_ids
 from strata_jax.checkpoint.gguf_file import GgufFile, read_gguf
-from strata_jax.checkpoint.gguf_model import draft_layer, normalise
+from strata_jax.checkpoint.gguf_model import draft_layer
+from strata_jax.checkpoint.gguf_tensors import normalise
 from strata_jax.checkpoint.hf_tensors import draft_from_hf, quantized
+from strata_jax.checkpoint.keys import check_keys
 from strata_jax.checkpoint.safetensors_file import read_safetensors, weight_files
+from strata_jax.checkpoint.storage import LocalFolder
 from strata_jax.checkpoint.strata_head import read_strata_directory
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
@@ -31,12 +35,13 @@ def read_sidecar(path: Path, target: Checkpoint, type: str | None) -> DraftLayer
         return DraftLayer(read_strata_directory(path, target.config), str(path), token_ids=ids)
     if path.is_dir():
         # The MTP layer lies in a few of a model's shards, so a folder may hold only those.
-        files = [path / name for name in weight_files(path) if (path / name).exists()]
-        stored = read_safetensors(*(files or sorted(path.glob("*.safetensors"))))
+        folder = LocalFolder(path)
+        listed = list(filter(folder.holds, weight_files(path, folder)))
+        stored = read_safetensors(folder, listed or [name for name in folder.names() if name.endswith(".safetensors")])
     elif path.suffix == ".safetensors":
-        stored = read_safetensors(path)
+        stored = read_safetensors(LocalFolder(path.parent), [path.name])
     else:
-        return _from_gguf(read_gguf(path), target, str(path))
+        return draft_from_gguf(read_gguf(path), target, str(path))
     if not (tensors := draft_from_hf(stored, target.config)):
         raise StrataError("there is no draft head here: neither mtp.* safetensors nor a dense.txt")
     return DraftLayer(quantized(tensors, type), str(path))
@@ -50,7 +55,7 @@ def packaged_head(target: Checkpoint) -> DraftLayer | None:
             file.metadata.get("general.architecture") == target.config.architecture
             and file.metadata.get("strata.target_fingerprint") == target.fingerprint
         ):
-            return _from_gguf(file, target, str(path))
+            return draft_from_gguf(file, target, str(path))
     return None
 
 
@@ -84,7 +89,7 @@ def write_draft_head(
         writer.close()
 
 
-def _from_gguf(file: GgufFile, target: Checkpoint, source: str) -> DraftLayer:
+def draft_from_gguf(file: GgufFile, target: Checkpoint, source: str) -> DraftLayer:
     config, (metadata, stored) = target.config, file
     if "strata.format_version" in metadata:
         return _from_our_gguf(file, target, source)
@@ -95,6 +100,7 @@ def _from_gguf(file: GgufFile, target: Checkpoint, source: str) -> DraftLayer:
         return DraftLayer(draft_from_hf(stored, config), source)
     if not any(".nextn." in name for name in stored):
         raise StrataError("there is no draft head here: the file has no nextn tensors")
+    check_keys(metadata, by_gguf_name(architecture).name)
     tensors = normalise(stored, config)
     layer = draft_layer(metadata, tensors, config, source)
     if layer is None or "nextn.eh_proj" not in layer.tensors:
@@ -102,11 +108,12 @@ def _from_gguf(file: GgufFile, target: Checkpoint, source: str) -> DraftLayer:
     if "token_embd" in tensors and (found := tensors["token_embd"].shape) != (config.vocab, config.width):
         raise StrataError(f"this draft head was made for another model: one whose embedding has shape {list(found)}")
     block = dict(layer.tensors)
-    if config.hyper and "nextn.shared_head_norm" in block:  # an early spelling of the head's own mixer
-        block["nextn.hc_head_norm"] = block.pop("nextn.shared_head_norm")
-        block |= {
-            f"nextn.hc_head_{p}": tensors[f"output_hc_{p}"] for p in ("down", "up") if f"output_hc_{p}" in tensors
-        }
+    if config.hyper:  # some publishers keep the head's own mixer under the names of the model's
+        if "nextn.shared_head_norm" in block:
+            block["nextn.hc_head_norm"] = block.pop("nextn.shared_head_norm")
+        for part in ("norm", "down", "up"):
+            if f"output_hc_{part}" in tensors:
+                block.setdefault(f"nextn.hc_head_{part}", tensors[f"output_hc_{part}"])
     elif "output_norm" in tensors:
         block.setdefault("nextn.shared_head_norm", tensors["output_norm"])
     return dataclasses.replace(layer, tensors=block)

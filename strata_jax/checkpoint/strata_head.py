@@ -7,20 +7,21 @@ import numpy as np
 from strata_jax.checkpoint import quants
 from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.hf_tensors import draft_from_hf
+from strata_jax.checkpoint.storage import LocalFile
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
 
 
 def read_strata_directory(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
-    if config.architecture != "qwen4exp":
-        raise StrataError(f"this draft head was made for another model: qwen4exp, not {config.architecture}")
+    if not (config.hyper and config.moe):
+        raise StrataError(f"this draft head was made for another model: Flash-Next, not {config.architecture}")
     return draft_from_hf(_dense(folder), config, offset=False) | _experts(folder / "experts.bin", config)
 
 
 def _dense(folder: Path) -> dict[str, Tensor]:
     """dense.txt lists the tensors of dense.bin, one `name kind rows columns offset bytes` a line."""
-    data, tensors = folder / "dense.bin", {}
-    size = data.stat().st_size
+    data, tensors = LocalFile(folder / "dense.bin"), {}
+    size = data.size
     for line in (folder / "dense.txt").read_text(encoding="utf-8-sig", errors="replace").splitlines():
         match line.split():
             case []:

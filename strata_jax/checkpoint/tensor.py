@@ -1,9 +1,6 @@
 """A tensor that stays in its file, in its stored type, until somebody reads it."""
 
-import functools
 import math
-import mmap
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from strata_jax.checkpoint import quants
-from strata_jax.errors import StrataError
+from strata_jax.checkpoint.storage import LocalFile, StoredFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,40 +61,12 @@ class Tensor:
         return cls(tuple(shape), type, lambda start, stop: rows[start:stop].copy(), rows.__getitem__)
 
     @classmethod
-    def from_file(cls, path: Path, offset: int, shape: Sequence[int], type: str) -> "Tensor":
-        path, size = path.absolute(), quants.row_bytes(shape[-1], type)
+    def from_file(cls, path: Path | StoredFile, offset: int, shape: Sequence[int], type: str) -> "Tensor":
+        """The rows that begin at `offset`. A path is opened now, and stays open for as long as the tensor lives."""
+        file = LocalFile(path) if isinstance(path, Path) else path
+        size = quants.row_bytes(shape[-1], type)
 
         def read_rows(start: int, stop: int) -> np.ndarray:
-            return _read_bytes(path, offset + start * size, (stop - start) * size).reshape(-1, size)
+            return file.read(offset + start * size, (stop - start) * size).reshape(-1, size)
 
-        @functools.cache
-        def mapped() -> np.ndarray:
-            return _map_bytes(path, offset, math.prod(shape[:-1]) * size).reshape(-1, size)
-
-        return cls(tuple(shape), type, read_rows, lambda rows: mapped()[rows])
-
-
-def _read_bytes(path: Path, offset: int, count: int) -> np.ndarray:
-    """Plain reads: the pages of a memory map would count as this process's memory."""
-    out, done = np.empty(count, np.uint8), 0
-    try:
-        with path.open("rb", buffering=0) as file:
-            while done < count:
-                got = os.preadv(file.fileno(), [out[done:].data], offset + done)
-                if not got:
-                    raise StrataError(f"{path} was cut off after it was opened")
-                done += got
-    except OSError as error:
-        raise StrataError(f"cannot read {path}: {error.strerror}") from error
-    return out
-
-
-def _map_bytes(path: Path, offset: int, count: int) -> np.ndarray:
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    try:
-        with path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), lead + count, access=mmap.ACCESS_READ, offset=offset - lead)
-    except (OSError, ValueError) as error:
-        raise StrataError(f"cannot map {path}: {error}") from error
-    pages.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch 128 kB for a 90-byte row
-    return np.frombuffer(pages, np.uint8, count, lead)
+        return cls(tuple(shape), type, read_rows, lambda rows: file.gather(offset + rows * size, size))

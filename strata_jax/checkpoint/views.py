@@ -109,3 +109,34 @@ def convert(tensor: Tensor, type: str, change: ArrayFunction | None = None) -> T
         lambda start, stop: converted(stop - start, lambda low, high: tensor.read_rows(start + low, start + high)),
         lambda rows: converted(len(rows), lambda low, high: tensor.take_rows(rows[low:high])),
     )
+
+
+def scaled(tensor: Tensor, scales: np.ndarray) -> Tensor:
+    """Each matrix of a stack times its own scale. NVFP4 keeps its codes, F32 its type, and the rest become F16."""
+    rows_each = tensor.rows // len(scales)
+    type = {"NVFP4": quants.SCALED_NVFP4, "F32": "F32"}.get(tensor.type, "F16")
+
+    def multiplied(raw: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        by_row = scales[rows // rows_each]
+        if tensor.type == "NVFP4":
+            return quants.scale_nvfp4(raw, by_row)
+        return quants.quantize(quants.dequantize(raw, tensor.type) * by_row[:, None], type)
+
+    return Tensor(
+        tensor.shape,
+        type,
+        lambda start, stop: multiplied(tensor.read_rows(start, stop), np.arange(start, stop)),
+        lambda rows: multiplied(tensor.take_rows(rows), rows),
+    )
+
+
+def deinterleave_rows(name: str, tensor: Tensor, groups: int, runs: Sequence[int]) -> list[Tensor]:
+    """A matrix that is `groups` times a run of rows of each part in turn, as those parts."""
+    period = sum(runs)
+    if tensor.shape[:-1] != (groups * period,):
+        raise StrataError(f"tensor {name} has shape {list(tensor.shape)}; it should have {groups * period} rows")
+
+    def part(start: int, count: int) -> Tensor:
+        return pick_rows(tensor, (groups * count,), lambda rows: rows // count * period + start + rows % count)
+
+    return [part(sum(runs[:index]), count) for index, count in enumerate(runs)]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # GGUF token types; 1 is an ordinary token
-QWEN_END_TOKENS = ("<|im_end|>", "<|endoftext|>")  # both end a reply, though most files name only one
 
 
 @dataclass(frozen=True)
@@ -22,3 +21,8 @@ class Vocabulary:
     end_ids: tuple[int, ...] = ()  # every end token that the files name, the main one first
     add_bos: bool = False
     chat_template: str | None = field(default=None, repr=False)
+    tool_template: str | None = field(default=None, repr=False)  # replaces the chat template when there are tools
+    add_eos: bool = False  # raw text is followed by the main end token
+    unknown_id: int | None = None  # for text that SentencePiece has no token for
+    add_space_prefix: bool = True  # SentencePiece puts a space before the text
+    nfc: bool | None = None  # whether text is first normalised; None leaves that to the split rule

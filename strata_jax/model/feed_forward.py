@@ -12,7 +12,7 @@ from pallas_kernels.expert_cache import ExpertCache
 from pallas_kernels.experts import apply_experts
 from pallas_kernels.matmul import matmul
 from pallas_kernels.residual import Update
-from pallas_kernels.routing import Groups, route
+from pallas_kernels.routing import Groups, route, softmax_over_all
 from pallas_kernels.rows import Rows
 from pallas_kernels.weights import Experts
 from strata_jax.checkpoint import ModelConfig
@@ -24,6 +24,7 @@ class FeedForward(nnx.Module):
         """With a `cache_layer`, its number within an expert cache, the experts stay in host RAM."""
         self.implementation = source.implementation
         self.used = config.moe.used if config.moe and "ffn_gate_inp" in source else 0
+        self.renormalized = config.moe is None or config.moe.renormalized
         dense = [f"ffn_{part}{'_shexp' if self.used else ''}" for part in ("gate", "up", "down")]
         self.dense: Any = nnx.data(tuple(source.matrix(name) for name in dense if name in source))
         self.gates = nnx.data(
@@ -51,7 +52,10 @@ class FeedForward(nnx.Module):
         outputs = matmul(x, *self.gates, *([self.dense[:2]] if self.dense else []), implementation=how, trim=False)
         if not self.used:
             return Update(matmul(outputs[0], self.dense[2], implementation=how)[0]), None, cache
-        routing = route(outputs[0][:, : self.gates[0].layout.rows], rows, self.used, implementation=how)
+        logits = outputs[0][:, : self.gates[0].layout.rows]
+        routing = route(logits, rows, self.used, implementation=how)
+        if not self.renormalized:
+            routing = routing._replace(weights=softmax_over_all(logits, routing, rows))
         experts, groups, cache = self._on_device(routing.groups, cache, rows.chunk)
         shared = (outputs[-1], self.dense[2]) if self.dense else None
         routed, dense = apply_experts(x, experts, groups, self.used, shared, implementation=how)

@@ -82,6 +82,13 @@ class DeltaNet(nnx.Module):
         how = self.implementation
         inputs = DeltaInputs(*matmul(x, *self.projections, implementation=how))
         read, state = gated_delta(
-            inputs, self.weights, state, step.rows, self.eps, self.delta.sigmoid_gate, implementation=how
+            inputs,
+            self.weights,
+            state,
+            step.rows,
+            self.eps,
+            self.delta.sigmoid_gate,
+            grouped=self.delta.grouped,
+            implementation=how,
         )
         return matmul(read, self.output, implementation=how)[0], state

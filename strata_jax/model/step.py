@@ -17,6 +17,11 @@ class Step(NamedTuple):
 
     @classmethod
     def of(cls, config: ModelConfig, rows: Rows, ngram_rows: Array | None = None) -> "Step":
-        rope = config.attention.rope_dims, config.attention.rope_base, config.attention.rope_divisors
-        block_turns = rope_turns(rows.position - (INDEX_BLOCK - 1), *rope) if config.indexer else None
-        return cls(rows, rope_turns(rows.position, *rope), block_turns, ngram_rows)
+        heads = config.attention
+
+        def turns(position: Array) -> Array:
+            unit = rope_turns(position, heads.rope_dims, heads.rope_base, heads.rope_divisors)
+            return unit if heads.rope_magnitude == 1 else unit * heads.rope_magnitude
+
+        block_turns = turns(rows.position - (INDEX_BLOCK - 1)) if config.indexer else None
+        return cls(rows, turns(rows.position), block_turns, ngram_rows)

@@ -40,13 +40,19 @@ class ChatTemplate:
 
     def mentions(self, variable: str) -> bool:
         """Whether the template's source has this name, without which the variable can have no effect."""
-        return variable in (self._vocabulary.chat_template or "")
+        return any(
+            variable in (each or "") for each in (self._vocabulary.chat_template, self._vocabulary.tool_template)
+        )
 
     @functools.cached_property
     def _template(self) -> Template:
         if not self._vocabulary.chat_template:
             raise StrataError("the model's files hold no chat template; give the prompt as raw text (--raw)")
         return Template(self._vocabulary.chat_template)
+
+    @functools.cached_property
+    def _tool_template(self) -> Template:
+        return Template(self._vocabulary.tool_template) if self._vocabulary.tool_template else self._template
 
     @functools.cached_property
     def _control(self) -> "_Marker":
@@ -57,7 +63,7 @@ class ChatTemplate:
         return _Marker([*self._tokenizer.control_tokens, *filter(_TAG.fullmatch, self._tokenizer.user_defined_tokens)])
 
     def _render_marked(self, messages: Messages, tools: Messages | None, variables: dict[str, Any]) -> str:
-        template = self._template
+        template = self._tool_template if tools else self._template
         numbered = normalize_messages(messages)
         check_tools(() if tools is None else tools)
         named = {"bos_token": self._vocabulary.bos_id, "eos_token": next(iter(self._tokenizer.end_ids), None)}

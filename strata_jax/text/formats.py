@@ -111,12 +111,13 @@ def _byte_level_rules(vocabulary: Vocabulary, ids: dict[str, int]) -> Json:
             f"the tokenizer's split rule {vocabulary.pre!r} (tokenizer.ggml.pre) is not one of "
             f"{', '.join(sorted(_SPLIT_RULES))}; give the prompt as token ids"
         )
+    nfc = rule.nfc if vocabulary.nfc is None else vocabulary.nfc
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": not rule.pattern}
     steps: list[Json] = [{"type": "Digits", "individual_digits": True}] if rule.digits_first else []
     if rule.pattern:
         steps.append({"type": "Split", "pattern": {"Regex": rule.pattern}, "behavior": "Isolated", "invert": False})
     return {
-        "normalizer": {"type": "NFC"} if rule.nfc else None,
+        "normalizer": {"type": "NFC"} if nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, to_bytes]},
         "model": {"type": "BPE", "vocab": ids, "merges": list(vocabulary.merges), "ignore_merges": rule.whole_words},
         "decoder": to_bytes,
@@ -136,10 +137,14 @@ def _sentencepiece_rules(vocabulary: Vocabulary, table: TokenTable, ids: dict[st
                 halves = ((word[:cut], word[cut:]) for cut in range(1, len(word)))
                 yield from ((left, right) for left, right in halves if left in ids and right in ids)
 
-    spaces = [{"type": "Prepend", "prepend": SPACE}, {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
-    unknown = "<unk>" if "<unk>" in ids else None
+    steps: list[Json] = [{"type": "NFC"}] if vocabulary.nfc else []
+    if vocabulary.add_space_prefix:
+        steps.append({"type": "Prepend", "prepend": SPACE})
+    steps.append({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})
+    unknown_id = ids.get("<unk>") if vocabulary.unknown_id is None else vocabulary.unknown_id
+    unknown = table.spellings[unknown_id] if unknown_id is not None and unknown_id < len(table.spellings) else None
     model = {"type": "BPE", "vocab": ids, "merges": list(merges()), "unk_token": unknown, "fuse_unk": True}
     return {
-        "normalizer": {"type": "Sequence", "normalizers": spaces},
+        "normalizer": {"type": "Sequence", "normalizers": steps},
         "model": {**model, "byte_fallback": "<0x00>" in ids},
     }

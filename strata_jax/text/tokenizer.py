@@ -57,9 +57,11 @@ class Tokenizer:
         self._vocabulary = vocabulary
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """The ids of raw text, after a BOS if the file asks for one. `special=False` reads control tokens as text."""
+        """The ids of raw text, with a BOS and an EOS if the file asks. `special=False` reads control tokens as text."""
         require_unicode(text)
         ids = self._encode(text, self._any_added if special else self._any_user_defined)
+        if self._vocabulary.add_eos:
+            ids += self._vocabulary.end_ids[:1]
         bos = self._vocabulary.bos_id
         return [bos, *ids] if self._vocabulary.add_bos and bos is not None and ids[:1] != [bos] else ids
 

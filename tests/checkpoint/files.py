@@ -16,7 +16,7 @@ PRESETS = ("tiny-qwen4exp", "tiny-qwen35moe", "tiny-qwen35")
 # Small enough to rewrite in every test. The n-gram rows must add up to the width.
 SMALL = {"vocab": 320, "width": 64, "head": 32, "rope": 16, "state": 16, "experts": 4, "used": 2, "ffn": 128}
 SMALL |= {"rank": 8, "index_heads": 2, "ple_row": 4, "ple_size": 11}
-Q2_0 = enum.IntEnum("NewType", {"Q2_0": 42}).Q2_0
+Q2_0, FP8 = enum.IntEnum("NewType", {"Q2_0": 42, "F8_E4M3": 43})
 
 
 def load_gguf(path):
@@ -30,7 +30,7 @@ def save_gguf(path, metadata, arrays):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
     for key, value in metadata.items():
         if key != "general.architecture":
-            wide = isinstance(value, list) and isinstance(value[0], int) and max(value) >= 1 << 31
+            wide = isinstance(value, list) and type(value[0]) is int and max(value) >= 1 << 31
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.get_type(value), gguf.GGUFValueType.UINT64 if wide else None
             )

@@ -1,5 +1,4 @@
 import json
-import logging
 import subprocess
 import sys
 
@@ -97,13 +96,16 @@ def test_tokenizer_sampling_and_a_tied_head(tmp_path, small):
     assert model.draft.head is model.tensors["token_embd"]
 
 
-def test_ratios_of_zero_mean_dense_attention_and_a_warning(tmp_path, small, caplog):
+def test_ratios_of_zero_mean_dense_attention_only_without_an_indexer(tmp_path, small, caplog):
     metadata, arrays = load_gguf(small())
-    path = save_gguf(tmp_path / "m.gguf", metadata | {"qwen4exp.attention.compress_ratios": [0] * 5}, arrays)
-    with caplog.at_level(logging.WARNING):
-        model = open_checkpoint(path)
-    assert "densely" in caplog.text
+    metadata["qwen4exp.attention.compress_ratios"] = [0] * 5
+    model = open_checkpoint(save_gguf(tmp_path / "zero.gguf", metadata, arrays))
+    assert (model.config, model.draft.sparse) == (open_checkpoint(small()).config, True)
+    assert "using the architecture's ratio, 4" in caplog.text
+    bare = {name: array for name, array in arrays.items() if "indexer" not in name}
+    model = open_checkpoint(save_gguf(tmp_path / "dense.gguf", metadata, bare))
     assert (any(model.config.sparse), model.config.indexer, model.draft.sparse) == (False, None, False)
+    assert "densely" in caplog.text
 
 
 def as_llama_gguf(architecture, hf, **keys):

@@ -3,7 +3,6 @@ import shutil
 
 import chex
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 
@@ -144,7 +143,12 @@ def test_the_tokenizer_files(tmp_path):
     [
         ({"model_type": "gpt2"}, {}, "unknown architecture 'gpt2'"),
         ({"quantization_config": {"bits": 4}}, {}, "quantised safetensors"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, {}, "yarn.* not supported"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, {}, "dynamic.* not supported"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4, "attn_factor": 0.9}}, {}, "attn_factor.* not supported"),
+        ({"use_sliding_window": True}, {}, "use_sliding_window.* not supported"),
+        ({"sliding_window": 64}, {}, "sliding_window.* not supported"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, {}, "sliding_attention"),
+        ({"decoder_sparse_step": 2}, {}, "decoder_sparse_step.* not supported"),
         ({"attention_bias": True}, {}, "attention_bias.* not supported"),
         ({"hidden_act": "gelu"}, {}, "gelu.* not supported"),
         ({"hidden_size": None}, {}, "hidden_size is missing"),
@@ -198,53 +202,3 @@ def test_fuzzed_settings_open_or_raise_strata_error(tmp_path):
             except StrataError:
                 refusals += 1
     assert len(settings) < refusals < 4 * len(settings)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A stand-in for the hub client with one model, me/tiny. Returns its folder and the files fetched from it."""
-    remote, cache, fetched = save_folder(tmp_path / "remote", *load_folder(GOLDEN / "hf-llama"), 2), tmp_path / "c", []
-    for name in ("tokenizer.json", "tokenizer_config.json", "pytorch_model.bin", "consolidated.safetensors"):
-        (remote / name).write_text("{}")
-
-    def snapshot_download(repo, allow_patterns):
-        fetched.append(repo)
-        if repo != "me/tiny":
-            raise OSError("404 Client Error\nand advice")
-        cache.mkdir(exist_ok=True)
-        fetched.extend(shutil.copy(file, cache / file.name).name for p in allow_patterns for file in remote.glob(p))
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, name: cache.exists() and str(cache / name))
-    monkeypatch.chdir(tmp_path)
-    return remote, fetched
-
-
-def test_a_hub_model_is_fetched_once_and_only_what_is_needed(hub):
-    remote, fetched = hub
-    assert open_checkpoint("me/tiny").name == "me/tiny"
-    assert {file.name for file in remote.iterdir()} - set(fetched) == {"pytorch_model.bin", "consolidated.safetensors"}
-    fetched.clear()
-    assert open_checkpoint("me/tiny").config.layers == 2
-    assert not fetched
-
-
-def test_the_weights_of_an_unknown_architecture_are_not_fetched(hub):
-    remote, fetched = hub
-    (remote / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(StrataError, match="unknown architecture"):
-        open_checkpoint("me/tiny")
-    assert not [name for name in fetched if name.endswith(".safetensors")]
-
-
-def test_an_unknown_hub_id_gets_one_line(hub):
-    with pytest.raises(StrataError, match=r"^me/other: no such file, and the .* hub .*404 Client Error$"):
-        open_checkpoint("me/other")
-
-
-@pytest.mark.parametrize("typo", ["model", "models/m.gguf", "./me/tiny", "/me/tiny", "a/b/c", "remote/tiny", ""])
-def test_a_mistyped_path_is_no_hub_request(hub, typo):
-    with pytest.raises(StrataError, match="no such file or folder"):
-        open_checkpoint(typo)
-    assert not hub[1]

@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import chex
@@ -65,14 +66,34 @@ def test_a_row_out_of_range_does_not_wrap(tmp_path, row):
         on_disk(tmp_path / "a", random(7, 32)).take(np.array([row]))
 
 
-def test_a_file_that_shrinks_or_goes_after_opening_is_named(tmp_path):
-    tensor = on_disk(tmp_path / "a", random(7, 32))
-    (tmp_path / "a").write_bytes(bytes(4200))
-    with pytest.raises(StrataError, match="a was cut off"):
-        tensor.read()
+def test_a_file_that_is_replaced_or_deleted_keeps_its_values(tmp_path):
+    array = random(7, 32)
+    tensor = on_disk(tmp_path / "a", array)
+    on_disk(tmp_path / "b", -array)
+    (tmp_path / "b").replace(tmp_path / "a")
+    assert_holds(tensor, array)
     (tmp_path / "a").unlink()
-    with pytest.raises(StrataError, match="cannot read"):
-        tensor.read()
+    assert_holds(tensor, array)
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+@pytest.mark.parametrize(("size", "cause"), [(4200, "cut off"), (1 << 20, "changed")])
+def test_a_file_that_is_written_into_is_an_error_and_no_signal(tmp_path, used_before, size, cause):
+    array = random(700, 32)
+    (tmp_path / "a").write_bytes(array.tobytes())
+    os.utime(tmp_path / "a", (0, 0))
+    tensor = Tensor.from_file(tmp_path / "a", 0, array.shape, "F32")
+    if used_before:
+        assert_holds(tensor, array)
+    (tmp_path / "a").write_bytes(bytes(size))
+    for read in (tensor.read, lambda: tensor.take(np.array([3, 699]))):
+        with pytest.raises(StrataError, match=f"a was {cause} after it was opened"):
+            read()
+
+
+def test_more_rows_than_one_system_call_takes(tmp_path):
+    array, rows = random(700, 3), np.random.default_rng(0).integers(700, size=2500)
+    chex.assert_trees_all_equal(on_disk(tmp_path / "a", array).take(rows), array[rows].view(np.uint8))
 
 
 @pytest.mark.parametrize("shape", [(9, 8), (3, 9, 8), (3, 9, 8192)])  # the last is read run by run

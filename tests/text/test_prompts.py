@@ -8,7 +8,8 @@ from strata_jax.text import parse_ids, read_prompt_file
 @pytest.mark.parametrize("bom", ["", "\ufeff"], ids=["plain", "bom"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, bom, newline):
-    for text in ("Hi", "Grüße 😀\n\n  two\n", "一个问题。\n", "Привет, мир"):
+    told_apart = bom or encoding == "utf-8"
+    for text in ("Hi", "Grüße 😀\n\n  two\n", *(["一个问题。\n", "Привет, мир"] if told_apart else [])):
         (tmp_path / "prompt").write_bytes((bom + text.replace("\n", newline)).encode(encoding))
         assert read_prompt_file(tmp_path / "prompt") == text
 
@@ -20,7 +21,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, bom, new
         (b"\xff\xfea\x00b", "not valid UTF-16"),
         (b"GGUF\x03\0\0\0\0\0\0\0", "control characters"),
         ("Привет".encode("utf-16-le"), "control characters"),
-        ("一个".encode("utf-16-le"), "control characters"),  # as good a text in the other byte order
+        ("一个".encode("utf-16-le"), "unclear"),  # as good a text in the other byte order
+        ("一个问题。\n".encode("utf-16-be"), "unclear"),
         (None, "No such file"),
     ],
 )

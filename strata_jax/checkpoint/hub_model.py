@@ -1,0 +1,79 @@
+"""Models and draft heads that are named on the Hugging Face hub."""
+
+import functools
+from pathlib import Path
+
+from strata_jax.checkpoint import companions, hub
+from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
+from strata_jax.checkpoint.gguf_file import read_shards
+from strata_jax.checkpoint.gguf_model import open_gguf
+from strata_jax.checkpoint.hf_model import ROTATION, TOOL_TEMPLATE, open_folder
+from strata_jax.checkpoint.hub_names import HubName, total_size
+from strata_jax.checkpoint.safetensors_file import INDEX, weight_files
+from strata_jax.checkpoint.sidecar import draft_from_gguf
+from strata_jax.checkpoint.storage import LocalFolder
+from strata_jax.errors import StrataError
+
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", INDEX, ROTATION),
+    *("chat_template.jinja", "chat_template.json", TOOL_TEMPLATE, "tokenizer.json", "tokenizer_config.json"),
+)
+
+
+class HubSession:
+    """Opens names on the hub from their headers. `download` then fetches every file that this has touched."""
+
+    def __init__(self) -> None:
+        self._repositories: dict[str, hub.Repository] = {}
+
+    def open_model(self, name: HubName, type: str | None, with_sidecar: bool) -> tuple[Checkpoint, DraftLayer | None]:
+        whole_repository = not (name.tag or name.file)
+        if whole_repository and (folder := _cached_folder(name.repo)):
+            return open_folder(folder, LocalFolder(folder), name.repo, type)
+        repository = self._repository(name.repo)
+        has_safetensors = repository.holds("model.safetensors") or repository.holds(INDEX)
+        if whole_repository and has_safetensors and repository.holds("config.json"):
+            for small_file in filter(repository.holds, _SMALL_FILES):
+                repository.download(small_file)
+            return open_folder(repository.snapshot, repository, name.repo, type)
+        model = _choose(name, repository)
+        checkpoint, layer = open_gguf(repository, model, f"{name.repo}/{model}", type)
+        if layer is None and with_sidecar and (sidecars := companions.sidecars_for(model, repository.names())):
+            smallest = min(sidecars, key=functools.partial(total_size, sizes=repository.sizes))
+            try:
+                layer = self.open_draft(HubName(name.repo, file=smallest), checkpoint)
+            except StrataError as error:
+                raise StrataError(f"sidecar {smallest}: {error}; --mtp names another, or none") from error
+        return checkpoint, layer
+
+    def open_draft(self, name: HubName, target: Checkpoint) -> DraftLayer:
+        if not name.file:
+            raise StrataError("no such file or folder; a draft head on the hub is named owner/repo/FILE.gguf")
+        repository = self._repository(name.repo)
+        return draft_from_gguf(read_shards(repository, name.file), target, f"{name.repo}/{name.file}")
+
+    def download(self) -> None:
+        hub.download_pending(self._repositories.values())
+
+    def _repository(self, repo: str) -> hub.Repository:
+        if repo not in self._repositories:
+            self._repositories[repo] = hub.Repository(repo)
+        return self._repositories[repo]
+
+
+def _choose(name: HubName, repository: hub.Repository) -> str:
+    try:
+        return name.choose_gguf(repository.sizes)
+    except StrataError as error:
+        if repository.offline:
+            raise StrataError(f"{repository.offline}; in the cache, {error}") from error
+        raise
+
+
+def _cached_folder(repo: str) -> Path | None:
+    """A model in safetensors that is complete in the cache needs no network."""
+    for folder in reversed(hub.snapshots(repo)):
+        needed = ("config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(folder, LocalFolder(folder)))
+        if all((folder / name).exists() for name in needed):
+            return folder
+    return None

@@ -1,0 +1,116 @@
+"""Where a model's bytes lie: a file that stays open, and the folder that holds its siblings."""
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from strata_jax.errors import StrataError
+
+_pwritev = ctypes.CDLL(None).pwritev
+_pwritev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64]
+_pwritev.restype = ctypes.c_ssize_t
+_ROWS_IN_A_CALL = os.sysconf("SC_IOV_MAX")
+
+
+class StoredFile(Protocol):
+    size: int
+
+    def read(self, offset: int, count: int) -> np.ndarray:
+        """uint8[count]."""
+
+    def gather(self, offsets: np.ndarray, count: int) -> np.ndarray:
+        """uint8[len(offsets), count]: the bytes from each offset on."""
+
+
+class Folder(Protocol):
+    """Names are relative, and may lead into subfolders."""
+
+    def names(self) -> list[str]: ...
+
+    def holds(self, name: str) -> bool: ...
+
+    def open(self, name: str) -> StoredFile: ...
+
+
+class LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self._path))
+
+    def holds(self, name: str) -> bool:
+        return (self._path / name).exists()
+
+    def open(self, name: str) -> StoredFile:
+        return LocalFile(self._path / name)
+
+
+class LocalFile:
+    """The file as it was when opened. Replacing or deleting it changes nothing; writing into it is an error."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened = os.fstat(self._descriptor)
+        self.size = self._opened.st_size
+
+    def read(self, offset: int, count: int) -> np.ndarray:
+        """Plain reads: the pages of a memory map would count as this process's memory."""
+        out = np.empty(count, np.uint8)
+        done = 0
+        try:
+            while done < count and (got := os.preadv(self._descriptor, [out[done:].data], offset + done)):
+                done += got
+        except OSError as error:
+            raise StrataError(f"cannot read {self._path}: {error.strerror}") from error
+        self._check(complete=done == count)
+        return out
+
+    def gather(self, offsets: np.ndarray, count: int) -> np.ndarray:
+        """Linux copies the rows out of a memory map, many in one system call.
+
+        A page that has left the file then fails that call. Read directly, it would kill the process with SIGBUS.
+        """
+        out = np.empty((len(offsets), count), np.uint8)
+        vectors = np.empty((len(offsets), 2), np.int64)  # struct iovec
+        vectors[:, 0] = offsets + self._mapped.ctypes.data
+        vectors[:, 1] = count
+        done = 0
+        scratch = os.memfd_create("rows")
+        try:
+            for first in range(0, len(offsets), _ROWS_IN_A_CALL):
+                batch = vectors[first : first + _ROWS_IN_A_CALL]
+                written = _pwritev(scratch, batch.ctypes.data, len(batch), 0)
+                os.preadv(scratch, [out[first : first + _ROWS_IN_A_CALL].data], 0)
+                done += written
+        finally:
+            os.close(scratch)
+        self._check(complete=done == out.size)
+        return out
+
+    @functools.cached_property
+    def _mapped(self) -> np.ndarray:
+        self._check()
+        try:
+            pages = mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise StrataError(f"cannot map {self._path}: {error}") from error
+        pages.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch 128 kB for a 90-byte row
+        return np.frombuffer(pages, np.uint8)
+
+    def _check(self, complete: bool = True) -> None:
+        now = os.fstat(self._descriptor)
+        if now.st_size < self.size:
+            raise StrataError(f"{self._path} was cut off after it was opened; load the model again")
+        if now.st_mtime_ns != self._opened.st_mtime_ns:
+            raise StrataError(f"{self._path} was changed after it was opened; load the model again")
+        if not complete:
+            raise StrataError(f"cannot read {self._path}: some of its bytes did not arrive")

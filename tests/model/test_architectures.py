@@ -1,0 +1,100 @@
+"""The architectures and settings whose oracles are tiny folders and their conversions (tests/golden/README.md)."""
+
+import json
+import shutil
+
+import chex
+import numpy as np
+import pytest
+
+from strata_jax import Engine
+from strata_jax.checkpoint import open_checkpoint
+from tests.checkpoint.files import GOLDEN, load_gguf, save_gguf, values_of
+
+FLOAT32 = {"kv": "f32", "kernels": "reference", "main_device": "cpu:0", "max_context": 96, "prefill": 48}
+FLOAT32 |= {"suffix_draft": 0, "reuse": False}
+SAMPLED = {"max_new_tokens": 24, "ignore_eos": True, "temperature": 1.0, "seed": 7}
+
+
+def assert_close(logits, wanted):
+    chex.assert_trees_all_close(logits, wanted, atol=1e-4, rtol=0)
+
+
+def variant(name, folder):
+    """A golden, and the folder that it was computed from."""
+    golden = np.load(GOLDEN / f"hf-{name}.npz")
+    shutil.copytree(GOLDEN / f"hf-{golden['base']}", folder, dirs_exist_ok=True)
+    settings = json.loads((folder / "config.json").read_text()) | json.loads(str(golden["changes"]))
+    (folder / "config.json").write_text(json.dumps(settings))
+    return golden, folder
+
+
+@pytest.fixture(scope="module", params=["qwen3", "qwen3moe", "qwen3next", "qwen4", "qwen4moe"])
+def loaded(request):
+    with Engine.load(GOLDEN / f"hf-{request.param}", batch=2, spec=4, **FLOAT32) as engine:
+        yield engine, np.load(GOLDEN / f"hf-{request.param}.npz")
+
+
+def test_logits_equal_transformers(loaded):
+    engine, golden = loaded
+    assert_close(engine.logits(golden["ids"]), golden["logits"])
+
+
+def test_drafts_and_neighbours_change_no_bit(loaded):
+    engine, golden = loaded
+    prompt = golden["ids"][:30].tolist()
+    plain = engine.generate(prompt, drafter=lambda _: [], **SAMPLED)
+    assert plain.rounds == 24 and len(set(plain.tokens)) > 12
+
+    def sometimes_right(history):
+        drafts = (prompt + plain.tokens)[len(history) :][:3]
+        return [token ^ (index == len(history) % 4) for index, token in enumerate(drafts)]
+
+    drafted = engine.generate(prompt, drafter=sometimes_right, **SAMPLED)
+    assert 0 < drafted.drafts_accepted < drafted.drafts_offered
+    _, batched = engine.generate_batch([prompt[3:8], prompt], **SAMPLED)
+    for result in (drafted, batched, engine.generate(prompt, **SAMPLED)):
+        assert (result.tokens, result.logprobs) == (plain.tokens, plain.logprobs)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3moe", "qwen3next", "yarn"])
+def test_a_converted_file_equals_llama_cpp(name):
+    golden = np.load(GOLDEN / f"converted-{name}.npz")
+    with Engine.load(GOLDEN / f"converted-{name}.gguf", batch=2, spec=4, **FLOAT32) as engine:
+        assert_close(engine.logits(golden["ids"]), golden["logits"])
+        if name == "qwen3next":
+            assert_close(engine.draft_logits(golden["ids"]), golden["draft_logits"])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3moe", "qwen3next"])
+def test_a_converted_file_equals_its_folder(name, caplog):
+    converted, folder = open_checkpoint(GOLDEN / f"converted-{name}.gguf"), open_checkpoint(GOLDEN / f"hf-{name}")
+    assert (converted.config, converted.fingerprint) == (folder.config, folder.fingerprint)
+    chex.assert_trees_all_close(values_of(converted.tensors), values_of(folder.tensors), rtol=1e-6)
+    if name == "qwen3next":
+        chex.assert_trees_all_equal(values_of(converted.draft.tensors), values_of(folder.draft.tensors))
+    assert not caplog.records  # the converter writes no key that we do not know
+
+
+@pytest.mark.parametrize("name", ["yarn-tuned", "yarn-attention-factor", "yarn-indexer", "unnormalised-experts"])
+def test_other_settings_equal_transformers(tmp_path, name):
+    golden, folder = variant(name, tmp_path)
+    assert np.abs(golden["logits"] - np.load(GOLDEN / f"hf-{golden['base']}.npz")["logits"]).max() > 0.01
+    with Engine.load(folder, spec=1, **FLOAT32) as engine:
+        assert_close(engine.logits(golden["ids"]), golden["logits"])
+
+
+def test_yarn_reads_alike_from_both_formats_and_extends_the_context(tmp_path):
+    metadata, arrays = load_gguf(GOLDEN / "converted-yarn.gguf")
+    tuning = {"yarn_beta_fast": 8.0, "yarn_beta_slow": 2.0, "yarn_truncate": False}
+    metadata |= {f"qwen3.rope.scaling.{key}": value for key, value in tuning.items()} | {"qwen3.context_length": 128}
+    config = open_checkpoint(save_gguf(tmp_path / "m.gguf", metadata, arrays)).config
+    assert config == open_checkpoint(variant("yarn-tuned", tmp_path / "hf")[1]).config
+    assert config.context_length == 4 * 128
+
+
+def test_the_call_format_is_the_templates_or_else_the_architectures(tmp_path):
+    metadata, arrays = load_gguf(GOLDEN / "converted-qwen3moe.gguf")
+    coder = save_gguf(tmp_path / "m.gguf", metadata | {"tokenizer.chat_template": "<tool_call><function="}, arrays)
+    models = (GOLDEN / "hf-qwen3moe", coder, GOLDEN / "hf-qwen4", GOLDEN / "hf-llama")
+    assert [open_checkpoint(each).call_format for each in models] == ["json", "tags", "tags", None]

@@ -3,8 +3,9 @@
     pip install llama-cpp-python
     python -m experiments.check_model --model M.gguf --out DIR [load flags]
 
-Compares tokenisation and logits, then measures how many drafts are accepted. llama.cpp runs first, on the CPU, and is
-closed before the engine loads. Writes DIR/report.md; the exit status is 1 if the two disagree.
+Compares tokenisation and logits, then measures the largest activation and how many drafts are accepted. llama.cpp runs
+first, on the CPU, and is closed before the engine loads. Writes DIR/report.md; the exit status is 1 if the two disagree
+or an activation does not fit float16.
 """
 
 import contextlib
@@ -17,10 +18,11 @@ from typing import NamedTuple
 import numpy as np
 from absl import flags
 
-from experiments import acceptance, divergence, runner, texts
+from experiments import acceptance, activation_peak, divergence, runner, texts
 from strata_jax import Engine, StrataError
 from strata_jax.checkpoint import Checkpoint, describe, format_description
 from strata_jax.engine.loading import open_model, plan_for
+from strata_jax.files import user_path
 from strata_jax.options import LoadOptions
 from strata_jax.text import Tokenizer
 
@@ -85,6 +87,7 @@ def check_model(
     model: str, load: runner.Load, out: Path, *, text: str | None, questions: str | None, max_new: int
 ) -> bool:
     samples, chats = {"the text": texts.passage(text), **_AWKWARD_TEXTS}, texts.chats(questions)
+    model = str(user_path(model))
     if not Path(model).is_file():
         raise StrataError(f"{model} is not a file; llama.cpp needs a GGUF")
     options = LoadOptions.of(**load)
@@ -100,12 +103,13 @@ def check_model(
             for label, window in (("as a prompt", None), ("by the decoding program", 8))
         }
         results = [engine.chat(chat, max_new_tokens=max_new) for chat in chats]
+    peak = activation_peak.measure(model, load, ids)
     token_rows = [
         [name, len(own), _token_verdict(own, other)]
         for name, own, other in zip(samples, tokens, peer.tokens, strict=True)
     ]
     logit_rows = [[label, *each.cells(), _logit_verdict(each)] for label, each in found.items()]
-    passed = all(row[-1] == "PASS" for rows in (token_rows, logit_rows) for row in rows)
+    passed = peak.fits and all(row[-1] == "PASS" for rows in (token_rows, logit_rows) for row in rows)
     runner.publish(
         out,
         f"# Model check: {'PASS' if passed else 'FAIL'}",
@@ -118,6 +122,8 @@ def check_model(
         f"A pass needs a mean KL up to {MOST_KL} and the same top token at {LEAST_TOP1:.0%} of positions. "
         f"llama.cpp's perplexity is {divergence.Divergence.of(peer.logits, peer.logits, ids).perplexity:.2f}.",
         runner.markdown_table(["text read", *divergence.COLUMNS, "verdict"], logit_rows),
+        "## Activations",
+        str(peak),
         "## Drafts",
         f"{len(chats)} greedy answers of up to {max_new} tokens"
         + ("." if engine.plan.draft_device else ", without a draft head."),

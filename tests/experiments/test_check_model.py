@@ -3,10 +3,13 @@
 import sys
 import types
 
+import numpy as np
 import pytest
 
+from experiments import activation_peak
 from experiments.check_model import check_model
 from strata_jax import Engine, StrataError
+from tests.checkpoint.files import GOLDEN, load_gguf, save_gguf
 
 
 @pytest.fixture
@@ -33,6 +36,20 @@ def test_agreement_passes_and_the_report_names_no_folder(check, tmp_path):
     assert check()
     written = (tmp_path / "report.md").read_text()
     assert written.startswith("# Model check: PASS") and "qwen35moe" in written and str(tmp_path.parent) not in written
+    assert "The largest activation is" in written
+
+
+@pytest.mark.parametrize(("gain", "fits"), [(500, True), (50_000, False)])
+def test_the_peak_is_the_largest_activation(tmp_path, gain, fits):
+    """Every token is one unit vector, which the first norm turns into 8 times its weight."""
+    metadata, arrays = load_gguf(GOLDEN / "converted-qwen3.gguf")
+    arrays["token_embd.weight"] = np.tile(np.eye(64)[0], (128, 1))
+    arrays["blk.0.attn_norm.weight"] = np.full(64, gain)
+    arrays["blk.0.attn_v.weight"] /= gain
+    model = save_gguf(tmp_path / "m.gguf", metadata, arrays)
+    peak = activation_peak.measure(model, {"max_context": 64, "prefill": 8}, list(range(8)))
+    assert peak.value == pytest.approx(8 * gain, rel=1e-3)
+    assert (peak.fits, peak.matrix[1]) == (fits, 64)
 
 
 def test_other_logits_fail(check, report):

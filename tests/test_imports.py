@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     {"pallas_kernels"},
     {"errors"},
-    {"files", "options"},
+    {"files", "options", "compilation_cache"},
     {"checkpoint"},
     {"text", "model"},
     {"decoding", "placement"},

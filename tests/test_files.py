@@ -1,0 +1,63 @@
+"""Paths as users write them, and a compilation cache after a full disk."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from strata_jax import Engine, StrataError
+from strata_jax.checkpoint import open_checkpoint
+from strata_jax.files import write_text
+from strata_jax.text import read_prompt_file
+from tests.checkpoint.files import GOLDEN
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    for name in ("home", "work"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path / "work")
+    yield tmp_path / "home"
+    assert not os.listdir(tmp_path / "work")
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(home):
+    (home / "m.gguf").symlink_to(GOLDEN / "converted-qwen3next.gguf")
+    write_text("~/ids", "5, 3")
+    assert (home / "ids").read_text() == read_prompt_file("~/ids") == "5, 3"
+    assert open_checkpoint("~/m.gguf", mtp="~/m.gguf", draft_vocab="~/ids").draft.token_map.tolist() == [5, 3]
+    with pytest.raises(StrataError, match="not an expert profile"):  # so it was found
+        Engine.load("~/m.gguf", expert_profile="~/ids")
+    with Engine.load("~/m.gguf", mtp="none") as engine, engine.profile("~/trace"):
+        pass
+    assert list((home / "trace").rglob("*.xplane.pb"))
+
+
+def test_a_file_is_written_through_its_link(home):
+    (home / "link").symlink_to("target")
+    write_text(home / "link", "new")
+    assert ((home / "link").is_symlink(), (home / "target").read_text()) == (True, "new")
+
+
+def test_a_cut_off_program_is_replaced_once(tmp_path):
+    script = f"""
+import jax
+from strata_jax.compilation_cache import drop_damaged_entries
+drop_damaged_entries({str(tmp_path)!r})
+for power in (2, 3):
+    jax.jit(lambda x: x**power)(1.5)
+"""
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+
+    def start():
+        return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True).stderr
+
+    start()
+    cut, kept = tmp_path.glob("*lambda*-cache")
+    whole, written = cut.stat().st_size, kept.stat().st_mtime_ns
+    os.truncate(cut, whole // 2)
+    assert b"was cut off" in start()
+    assert (cut.stat().st_size > 0.9 * whole, kept.stat().st_mtime_ns) == (True, written)
+    assert b"cache" not in start()

@@ -71,6 +71,7 @@ def _parse(argv: list[str]) -> list[str]:
 
 
 def make_folder(path: str | os.PathLike[str]) -> Path:
+    path = os.path.expanduser(path)
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:

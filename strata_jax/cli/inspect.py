@@ -37,7 +37,8 @@ def _plan_as_json(plan: "Plan") -> dict[str, Any]:
 def run(given: Given) -> None:
     load_flags = chosen(given, LoadOptions)
     options = LoadOptions.of(**load_flags)
-    checkpoint = open_checkpoint(given["model"], **{name: getattr(options, name) for name in _OF_THE_FILES})
+    files = {name: getattr(options, name) for name in _OF_THE_FILES}
+    checkpoint = open_checkpoint(given["model"], download=False, **files)
     description, plan = describe(checkpoint), None
     if given.get("plan", bool(load_flags.keys() - _OF_THE_FILES)):
         from strata_jax.engine.loading import plan_for  # only a plan needs JAX

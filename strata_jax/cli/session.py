@@ -10,6 +10,7 @@ from strata_jax.cli.flags import Given, chosen
 from strata_jax.engine import loading
 from strata_jax.engine.engine import Engine, Prompt, encode_prompt
 from strata_jax.errors import StrataError
+from strata_jax.files import user_path
 from strata_jax.options import GenerateOptions, LoadOptions
 from strata_jax.text import ChatTemplate, Tokenizer
 
@@ -50,7 +51,7 @@ def _check_profile(path: Path, model: str, options: LoadOptions) -> None:
 def loaded(given: Given) -> Iterator[Engine]:
     options, profile = chosen(given, LoadOptions), given.get("save_expert_profile")
     if profile is not None:
-        _check_profile(Path(profile), given["model"], LoadOptions.of(**options))
+        _check_profile(user_path(profile), given["model"], LoadOptions.of(**options))
     with Engine.load(given["model"], **options) as engine:
         yield engine
         if profile is not None:

@@ -256,6 +256,7 @@ class Engine:
 
         Each part of a step runs as its own program meanwhile, as a trace shows only one pass of a fused loop.
         """
+        folder = os.path.expanduser(folder)
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
         try:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
+from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.errors import StrataError
 from strata_jax.options import LoadOptions
 from strata_jax.placement.devices import dispatch_in_threads, start_runtime, survey
@@ -54,6 +55,7 @@ def use_compilation_cache(choice: Any) -> None:
         compilation_cache.reset_cache()  # JAX reads these settings once
         return
     if choice == "auto" and jax.config.jax_compilation_cache_dir:
+        drop_damaged_entries(jax.config.jax_compilation_cache_dir)
         return
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata-jax" / "programs"
     folder = default if choice == "auto" else Path(choice).expanduser()
@@ -64,6 +66,7 @@ def use_compilation_cache(choice: Any) -> None:
             raise StrataError(f"--compilation-cache {folder}: {error.strerror}") from error
         logger.warning("compiled programs will not be kept: cannot make %s (%s)", folder, error.strerror)
         return
+    drop_damaged_entries(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if choice != "auto":

@@ -78,6 +78,8 @@ class NgramEmbedding(nnx.Module):
         assert step.ngram_rows is not None
         rows, taps = step.rows, self.ngram.conv_taps
         embedded = dequantize_blocks(step.ngram_rows.reshape(len(streams), -1), self.table_type)
+        if self.ngram.table_scale != 1:
+            embedded *= self.ngram.table_scale
         operands = streams, *matmul(embedded, *self.projections, implementation=self.implementation)
         gated, normed = self._gate(*operands) if rows.chunk else by_tile(self._gate, *operands)
         earlier = [look_back(ring, normed, rows, (taps - 1 - j) * self.ngram.size) for j in range(taps)]

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 
 from pallas_kernels.expert_cache import Directory, ExpertCache, fetch
 from strata_jax.errors import StrataError
-from strata_jax.files import write_text
+from strata_jax.files import user_path, write_text
 from strata_jax.model import Decoder
 from strata_jax.model.transfer import zeros_on
 from strata_jax.placement.plan import StagePlan, slot_bytes
@@ -25,7 +24,7 @@ _fetch_in_place = jax.jit(fetch, static_argnames="implementation", donate_argnum
 
 def read_profile(path: str | os.PathLike[str], layers: int, experts: int) -> Order:
     try:
-        stored = json.loads(Path(path).read_bytes())
+        stored = json.loads(user_path(path).read_bytes())
     except OSError as error:
         raise StrataError(f"--expert-profile {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:

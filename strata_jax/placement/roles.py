@@ -114,7 +114,7 @@ def _kernel_gap(config: ModelConfig, matrices: Mapping[str, Tensor]) -> str | No
         "this DeltaNet's heads": not delta
         or (delta.key_dim, delta.value_dim, delta.conv_taps) == (*[deltanet.KERNEL_DIM] * 2, deltanet.KERNEL_TAPS),
         "this indexer": not indexer
-        or (indexer.dim in attention.KERNEL_HEAD_DIMS and indexer.heads <= 8 and indexer.budget < 16384),
+        or (indexer.dim in attention.KERNEL_HEAD_DIMS and indexer.heads <= 16 and indexer.budget < 16384),
         "this number of streams": config.streams in (1, hyper.KERNEL_STREAMS),
         "so many experts": not config.moe or (config.moe.experts <= 1024 and config.moe.used <= 16),
     }

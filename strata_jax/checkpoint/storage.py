@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 import os
+import threading
 import weakref
 from pathlib import Path
 from typing import Protocol
@@ -75,24 +76,12 @@ class LocalFile:
         return out
 
     def gather(self, offsets: np.ndarray, count: int) -> np.ndarray:
-        """Linux copies the rows out of a memory map, many in one system call.
-
-        A page that has left the file then fails that call. Read directly, it would kill the process with SIGBUS.
-        """
         out = np.empty((len(offsets), count), np.uint8)
-        vectors = np.empty((len(offsets), 2), np.int64)  # struct iovec
-        vectors[:, 0] = offsets + self._mapped.ctypes.data
-        vectors[:, 1] = count
+        addresses = offsets + self._address
         done = 0
-        scratch = os.memfd_create("rows")
-        try:
-            for first in range(0, len(offsets), _ROWS_IN_A_CALL):
-                batch = vectors[first : first + _ROWS_IN_A_CALL]
-                written = _pwritev(scratch, batch.ctypes.data, len(batch), 0)
-                os.preadv(scratch, [out[first : first + _ROWS_IN_A_CALL].data], 0)
-                done += written
-        finally:
-            os.close(scratch)
+        for first in range(0, len(offsets), _ROWS_IN_A_CALL):
+            batch = slice(first, first + _ROWS_IN_A_CALL)
+            done += _copier.copy(addresses[batch], out[batch])
         self._check(complete=done == out.size)
         return out
 
@@ -106,6 +95,10 @@ class LocalFile:
         pages.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch 128 kB for a 90-byte row
         return np.frombuffer(pages, np.uint8)
 
+    @functools.cached_property
+    def _address(self) -> int:
+        return self._mapped.ctypes.data
+
     def _check(self, complete: bool = True) -> None:
         now = os.fstat(self._descriptor)
         if now.st_size < self.size:
@@ -114,3 +107,29 @@ class LocalFile:
             raise StrataError(f"{self._path} was changed after it was opened; load the model again")
         if not complete:
             raise StrataError(f"cannot read {self._path}: some of its bytes did not arrive")
+
+
+class _RowCopier(threading.local):
+    """Has Linux copy rows out of a memory map, by writing them to a file in memory and reading that back.
+
+    A page that has left the mapped file then fails the system call. Read directly, it would kill the process with
+    SIGBUS; and a `pread` for each row takes ten times as long.
+    """
+
+    def __init__(self) -> None:
+        self._vectors = np.empty((_ROWS_IN_A_CALL, 2), np.int64)  # struct iovec
+        self._vectors_address = self._vectors.ctypes.data
+        self._scratch = os.memfd_create("rows")
+        weakref.finalize(self._vectors, os.close, self._scratch)  # when this thread ends
+
+    def copy(self, addresses: np.ndarray, out: np.ndarray) -> int:
+        """Returns the number of bytes copied, or -1."""
+        rows, row_bytes = out.shape
+        self._vectors[:rows, 0] = addresses
+        self._vectors[:rows, 1] = row_bytes
+        written = _pwritev(self._scratch, self._vectors_address, rows, 0)
+        os.preadv(self._scratch, [out.data], 0)
+        return written
+
+
+_copier = _RowCopier()

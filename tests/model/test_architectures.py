@@ -1,5 +1,6 @@
 """The architectures and settings whose oracles are tiny folders and their conversions (tests/golden/README.md)."""
 
+import itertools
 import json
 import shutil
 
@@ -46,9 +47,11 @@ def test_drafts_and_neighbours_change_no_bit(loaded):
     plain = engine.generate(prompt, drafter=lambda _: [], **SAMPLED)
     assert plain.rounds == 24 and len(set(plain.tokens)) > 12
 
+    first_wrong = itertools.cycle([1, 3, 0, 2])
+
     def sometimes_right(history):
-        drafts = (prompt + plain.tokens)[len(history) :][:3]
-        return [token ^ (index == len(history) % 4) for index, token in enumerate(drafts)]
+        drafts, wrong = (prompt + plain.tokens)[len(history) :][:3], next(first_wrong)
+        return [token ^ (index == wrong) for index, token in enumerate(drafts)]
 
     drafted = engine.generate(prompt, drafter=sometimes_right, **SAMPLED)
     assert 0 < drafted.drafts_accepted < drafted.drafts_offered

@@ -19,13 +19,6 @@ from strata_jax.errors import StrataError
 logger = logging.getLogger(__name__)
 
 _TABLE = f"{layout.TABLE}.weight"
-_SAMPLING = {
-    "temperature": "temp",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
 
 
 def open_gguf(folder: Folder, name: str, source: str, type: str | None) -> tuple[Checkpoint, DraftLayer | None]:
@@ -49,7 +42,7 @@ def open_gguf(folder: Folder, name: str, source: str, type: str | None) -> tuple
         config=config,
         tensors=layout.checked_trunk(trunk, config),
         vocabulary=vocabulary_from_gguf(metadata, config.vocab, architecture.reply.end_tokens),
-        sampling=metadata.under("general.sampling.").numbers(**_SAMPLING),
+        sampling=_sampling(metadata.under("general.sampling.")),
     )
     return checkpoint, draft_layer(metadata, tensors, config, source)
 
@@ -62,6 +55,13 @@ def draft_layer(metadata: Fields, tensors: Mapping[str, Tensor], config: ModelCo
     # Ratios that are all 0 say nothing about any layer.
     dense = isinstance(ratios, list) and any(ratios) and ratios[config.layers : config.layers + 1] == [0]
     return DraftLayer(block, source, dense=dense) if block else None
+
+
+def _sampling(keys: Fields) -> dict[str, float]:
+    sampling = keys.numbers(temperature="temp", top_p="top_p", top_k="top_k", min_p="min_p")
+    if keys.get("penalty_last_n") != 0:  # which turns the penalty off
+        sampling |= keys.numbers(repetition_penalty="penalty_repeat")
+    return sampling
 
 
 def _require_model(metadata: Fields, stored: Mapping[str, Tensor]) -> None:

@@ -96,7 +96,8 @@ def _joined(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _renamed(name: str, tensor: Tensor, config: ModelConfig) -> dict[str, Tensor]:
     """One tensor of a block; more if it was fused. An unknown name passes through, for the layout check to refuse."""
-    ours = ARCHITECTURES[config.architecture].transformers.block_names.get(name, name)
+    known = {**names.DENSE, **ARCHITECTURES[config.architecture].transformers.block_names}  # any head may be dense
+    ours = known.get(name, name)
     return unfused(ours, tensor, config, recurrent=name.startswith("linear_attn."))
 
 

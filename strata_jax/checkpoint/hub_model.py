@@ -1,6 +1,7 @@
 """Models and draft heads that are named on the Hugging Face hub."""
 
 import functools
+import logging
 from pathlib import Path
 
 from strata_jax.checkpoint import companions, hub
@@ -13,6 +14,8 @@ from strata_jax.checkpoint.safetensors_file import INDEX, weight_files
 from strata_jax.checkpoint.sidecar import draft_from_gguf
 from strata_jax.checkpoint.storage import LocalFolder
 from strata_jax.errors import StrataError
+
+logger = logging.getLogger(__name__)
 
 _SMALL_FILES = (
     *("config.json", "generation_config.json", INDEX, ROTATION),
@@ -28,9 +31,15 @@ class HubSession:
 
     def open_model(self, name: HubName, type: str | None, with_sidecar: bool) -> tuple[Checkpoint, DraftLayer | None]:
         whole_repository = not (name.tag or name.file)
-        if whole_repository and (folder := _cached_folder(name.repo)):
+        if whole_repository and (folder := _cached_folder(name.repo, "tokenizer.json", "tokenizer_config.json")):
             return open_folder(folder, LocalFolder(folder), name.repo, type)
-        repository = self._repository(name.repo)
+        try:
+            repository = self._repository(name.repo)
+        except StrataError as error:
+            if not (whole_repository and (folder := _cached_folder(name.repo))):
+                raise
+            logger.warning("%s: using only the cache, as %s", name.repo, error.__cause__)
+            return open_folder(folder, LocalFolder(folder), name.repo, type)
         has_safetensors = repository.holds("model.safetensors") or repository.holds(INDEX)
         if whole_repository and has_safetensors and repository.holds("config.json"):
             for small_file in filter(repository.holds, _SMALL_FILES):
@@ -70,10 +79,9 @@ def _choose(name: HubName, repository: hub.Repository) -> str:
         raise
 
 
-def _cached_folder(repo: str) -> Path | None:
-    """A model in safetensors that is complete in the cache needs no network."""
+def _cached_folder(repo: str, *also: str) -> Path | None:
+    """The snapshot that has the settings and the safetensors of a model, and `also` these files."""
     for folder in reversed(hub.snapshots(repo)):
-        needed = ("config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(folder, LocalFolder(folder)))
-        if all((folder / name).exists() for name in needed):
+        if all((folder / name).exists() for name in ("config.json", *also, *weight_files(folder, LocalFolder(folder)))):
             return folder
     return None

@@ -111,7 +111,7 @@ KEYS: dict[Rule, tuple[str, ...]] = {
         *("tokenizer.ggml.remove_extra_whitespaces", "tokenizer.ggml.clean_spaces", "tokenizer.ggml.dna_auto_tags"),
     ),
     Declined((0,)): ("general.sampling.mirostat", "general.sampling.xtc_probability"),
-    Declined((-1,)): ("general.sampling.penalty_last_n",),  # our penalty looks at the whole text
+    Declined((-1, 0)): ("general.sampling.penalty_last_n",),  # our penalty looks at the whole text, or is off
     Inert("it tunes a sampler that is declined"): ("general.sampling.mirostat_*", "general.sampling.xtc_threshold"),
     Declined(): ("general.sampling.*",),
     Inert("it describes the file"): ("general.*", "quantize.*", "ARCH.nextn_shared_target_tensors"),

@@ -218,6 +218,14 @@ def test_safetensors_are_fetched_once_and_only_what_is_needed(folder):
     assert not folder.requests
 
 
+def test_safetensors_without_a_tokenizer_open_offline(folder, caplog):
+    del folder.files["tokenizer.json"]
+    open_checkpoint("me/pack")
+    folder.stop()
+    assert open_checkpoint("me/pack").config.layers == 2
+    assert "using only the cache" in caplog.text
+
+
 def test_the_weights_of_an_unknown_architecture_are_not_fetched(folder):
     folder.files["config.json"] = b'{"model_type": "gpt2"}'
     with pytest.raises(StrataError, match="unknown architecture"):

@@ -32,6 +32,7 @@ def test_the_honoured_keys_are_those_that_the_loader_reads(tmp_path, small, monk
     for path in (small(), sentencepiece, GOLDEN / "converted-yarn.gguf"):
         open_checkpoint(path)
     read_elsewhere = {"split.no", "split.tensors.count", "ARCH.rope.scaling.finetuned"}  # in shards, and for Granite
+    read.remove("general.sampling.penalty_last_n")  # honoured in part
     assert set(KEYS[Honoured()]) == {key for key in read if not key.startswith("strata.")} | read_elsewhere
 
 
@@ -73,6 +74,7 @@ def test_sampling_is_honoured_or_declined_by_name(opened_with, caplog):
     model = opened_with({f"general.sampling.{key}": value for key, value in given.items()})
     assert model.sampling == {"min_p": 0.05, "repetition_penalty": 1.1}
     assert caplog.messages == ["general.sampling.xtc_probability = 0.5 is not supported; sampling goes on without it"]
+    assert opened_with({"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 0}).sampling == {}
 
 
 def test_the_tokenizers_switches(opened_with):

@@ -1,15 +1,19 @@
 """The architectures and settings whose oracles are tiny folders and their conversions (tests/golden/README.md)."""
 
+import ast
 import itertools
 import json
 import shutil
+from pathlib import Path
 
 import chex
 import numpy as np
 import pytest
 
+import strata_jax
 from strata_jax import Engine
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.checkpoint.architectures import ARCHITECTURES
 from tests.checkpoint.files import GOLDEN, load_gguf, save_gguf, values_of
 
 FLOAT32 = {"kv": "f32", "kernels": "reference", "main_device": "cpu:0", "max_context": 96, "prefill": 48}
@@ -101,3 +105,16 @@ def test_the_call_format_is_the_templates_or_else_the_architectures(tmp_path):
     coder = save_gguf(tmp_path / "m.gguf", metadata | {"tokenizer.chat_template": "<tool_call><function="}, arrays)
     models = (GOLDEN / "hf-qwen3moe", coder, GOLDEN / "hf-qwen4", GOLDEN / "hf-llama")
     assert [open_checkpoint(each).call_format for each in models] == ["json", "tags", "tags", None]
+
+
+def test_only_an_architectures_own_file_spells_its_name():
+    names = {name for each in ARCHITECTURES.values() for name in (each.name, each.transformers.model_type)}
+    names = names - {"llama"} | {"qwen"}  # GGUF also calls SentencePiece "llama"
+    package = Path(strata_jax.__file__).parent
+    spelled = {
+        path.relative_to(package).parent.as_posix()
+        for path in package.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Constant) and node.value in names and path.name != "formats.py"  # names split rules
+    }
+    assert spelled == {"checkpoint/architectures"}

@@ -82,10 +82,11 @@ def test_a_long_row_depends_on_neither_its_place_nor_the_capacity(implementation
 
 
 @pytest.mark.parametrize("implementation", BOTH)
-def test_the_indexer_pools_each_complete_block(implementation):
+@pytest.mark.parametrize(("heads", "dim"), [(4, 128), (16, 256)])
+def test_the_indexer_pools_each_complete_block(heads, dim, implementation):
     rng, tokens = np.random.default_rng(2), 40
-    projected, keys, norms = normal(rng, tokens, 4, 128), normal(rng, tokens, 128), (normal(rng, 128), normal(rng, 128))
-    cache = IndexCache.empty(2, 256, 128, "bf16")
+    projected, keys, norms = normal(rng, tokens, heads, dim), normal(rng, tokens, dim), tuple(normal(rng, 2, dim))
+    cache = IndexCache.empty(2, 256, dim, "bf16")
     for positions, first, rows in passes(tokens):
         q, k = (spread(each, positions, first, len(rows.slot)) for each in (projected, keys))
         turns = tuple(rope_turns(rows.position - back, 64, 1e4) for back in (0, 3))
@@ -96,7 +97,7 @@ def test_the_indexer_pools_each_complete_block(implementation):
             )
             < 5e-4
         )
-    want = turned(keys.reshape(-1, 4, 128).mean(1, keepdims=True), norms[1], np.arange(0, tokens, 4), 64)
+    want = turned(keys.reshape(-1, 4, dim).mean(1, keepdims=True), norms[1], np.arange(0, tokens, 4), 64)
     assert relative_error(cache.pooled[1, : tokens // 4], want[:, 0]) < 5e-4
 
 

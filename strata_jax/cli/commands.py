@@ -33,7 +33,7 @@ _REQUEST_DEFAULTS = [
     if name not in ("max_new_tokens", "stop", "ignore_eos", "seed")
 ]
 
-_MODEL = Flag("model", "A GGUF (any shard), a Hugging Face folder or a hub id.")
+_MODEL = Flag("model", "A GGUF (any shard), a Hugging Face folder, or owner/repo[:QUANT] on the hub.")
 _JSON = Flag("json", "Print one JSON object.", Kind.SWITCH)
 _SYSTEM = Flag("system", "A system message.")
 _THINKING = Flag("thinking", "Whether the model reasons first, if its chat template has that switch.", Kind.SWITCH)

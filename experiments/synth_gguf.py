@@ -22,7 +22,7 @@ import numpy as np
 from absl import app, flags
 
 from strata_jax.checkpoint.architectures import ARCHITECTURES
-from strata_jax.checkpoint.architectures.description import Layers
+from strata_jax.checkpoint.architectures.terms import Layers
 from strata_jax.checkpoint.quants import BLOCKS, FLOAT_TYPES, READABLE_TYPES, TYPE_IDS
 from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path
@@ -88,6 +88,7 @@ _FULL: dict[str, Any] = {"vocab": 248320, "head": 256, "rope": 64, "k_heads": 16
 _Q2_PACK: dict[str, Any] = {"embd": "Q3_K", "out": "Q5_K", "qkv": "IQ4_XS", "gate": "Q3_K", "o": "Q4_K", "up": "Q2_0",
                             "down": "Q2_0", "shared": "Q4_K", "shared_down": "IQ4_NL", "hc": "BF16", "small": "BF16"}
 _QWEN3: dict[str, Any] = {"vocab": 151936, "rope": 128}
+_NEXT: dict[str, Any] = _FULL | {"vocab": 151936}
 _QWEN4: dict[str, Any] = _FULL | {"width": 2048, "layers": 40, "heads": 16, "v_heads": 32, "index_head": 256,
                                   "ple_size": 0}
 PRESETS = {
@@ -97,7 +98,7 @@ PRESETS = {
     "8b": Preset("qwen3", width=4096, layers=36, heads=32, kv_heads=8, experts=0, ffn=12288, **_QWEN3),
     "30b": Preset("qwen3moe", width=2048, layers=48, heads=32, kv_heads=4, experts=128, used=8, ffn=768, **_QWEN3),
     "next-80b": Preset("qwen3next", width=2048, layers=48, heads=16, v_heads=32, experts=512, used=10, ffn=512,
-                       **_FULL | {"vocab": 151936}),
+                       **_NEXT),
     # Qwen4 has no GGUF form and no published sizes. These have transformers' default sizes, under Flash-Next's name.
     "qwen4": Preset("qwen4exp", experts=0, ffn=12288, index_heads=16, **_QWEN4),
     "qwen4-moe": Preset("qwen4exp", experts=512, used=10, ffn=512, index_heads=4, **_QWEN4),

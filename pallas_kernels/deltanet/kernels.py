@@ -98,8 +98,9 @@ def _convolve(
 def _key_head(head: Array, heads: int, key_heads: int, grouped: bool) -> tuple[Array, Array]:
     """The key head that a value head reads, and the value head's rank among those that read it."""
     if grouped:
-        return simt.divide(head, heads // key_heads)
-    rank, key_head = simt.divide(head, key_heads)
+        key_head, rank = simt.divide(head, heads // key_heads)
+    else:
+        rank, key_head = simt.divide(head, key_heads)
     return key_head, rank
 
 

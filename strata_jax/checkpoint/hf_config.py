@@ -20,7 +20,7 @@ from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
 
 # Settings that would change the answers, with the values at which they do not.
-_NEUTRAL = {
+_NEUTRAL: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),

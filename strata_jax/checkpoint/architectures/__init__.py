@@ -12,7 +12,7 @@ from strata_jax.checkpoint.architectures import (
     qwen35,
     qwen35moe,
 )
-from strata_jax.checkpoint.architectures.description import Architecture
+from strata_jax.checkpoint.architectures.terms import Architecture
 from strata_jax.errors import StrataError
 
 _MODULES = (qwen4exp, qwen4moe, qwen4, qwen35moe, qwen35, qwen3next, qwen3moe, qwen3, llama, granitemoe)

@@ -1,12 +1,7 @@
 """Granite 3 with experts. Its files give constant factors for the embedding, scores, residual and logits."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    GgufForm,
-    Layers,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, Layers, TransformersForm
 
 _EXPERTS = {
     "block_sparse_moe.router": "ffn_gate_inp",

@@ -1,12 +1,7 @@
 """Llama and its kin, such as SmolLM2."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    GgufForm,
-    Layers,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, Layers, TransformersForm
 
 ARCHITECTURE = Architecture(
     name="llama",

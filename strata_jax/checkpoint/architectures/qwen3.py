@@ -1,13 +1,7 @@
 """Qwen3's dense models: Llama's layers, with a norm on each query and key head."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    GgufForm,
-    Layers,
-    ReplyFormat,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, Layers, ReplyFormat, TransformersForm
 
 ARCHITECTURE = Architecture(
     name="qwen3",

@@ -1,13 +1,7 @@
 """Qwen3.5 and 3.6, dense: gated DeltaNet layers with gated attention between them."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    GgufForm,
-    Layers,
-    ReplyFormat,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, Layers, ReplyFormat, TransformersForm
 
 ARCHITECTURE = Architecture(
     name="qwen35",

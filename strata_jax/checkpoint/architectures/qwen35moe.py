@@ -1,13 +1,7 @@
 """Qwen3.5 and 3.6 with routed experts and a gated shared one, such as Qwen3.6-35B-A3B."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    GgufForm,
-    Layers,
-    ReplyFormat,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, Layers, ReplyFormat, TransformersForm
 
 ARCHITECTURE = Architecture(
     name="qwen35moe",

@@ -1,13 +1,7 @@
 """Qwen3-30B-A3B and Qwen3-Coder: Qwen3 with routed experts and no shared one."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    GgufForm,
-    Layers,
-    ReplyFormat,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, Layers, ReplyFormat, TransformersForm
 
 ARCHITECTURE = Architecture(
     name="qwen3moe",

@@ -1,13 +1,7 @@
 """Qwen3-Next: Qwen3.5's layers, with DeltaNet's heads in their order of training and its projections interleaved."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    GgufForm,
-    Layers,
-    ReplyFormat,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, Layers, ReplyFormat, TransformersForm
 
 _INTERLEAVED = {"linear_attn.in_proj_qkvz": "ssm_in", "linear_attn.in_proj_ba": "ssm_ba"}
 

@@ -1,12 +1,7 @@
 """Qwen4, dense: Flash-Next's layers without experts or an n-gram table, and with more and wider index heads."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    Layers,
-    ReplyFormat,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, Layers, ReplyFormat, TransformersForm
 
 _INDEXER = {"indexer_n_heads": 16, "indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
 

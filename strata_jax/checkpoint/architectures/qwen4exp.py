@@ -1,13 +1,7 @@
 """Qwen3.8-Flash-Next: Qwen3.5's layers with hyper-connections, sparse attention and an n-gram table."""
 
 from strata_jax.checkpoint.architectures import names
-from strata_jax.checkpoint.architectures.description import (
-    Architecture,
-    GgufForm,
-    Layers,
-    ReplyFormat,
-    TransformersForm,
-)
+from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, Layers, ReplyFormat, TransformersForm
 
 _MIXERS = names.HYPER_CONNECTIONS | names.ATTENTION | names.INDEXER | names.DELTANET
 

@@ -96,12 +96,11 @@ def _convolve(
 
 
 def _key_head(head: Array, heads: int, key_heads: int, grouped: bool) -> tuple[Array, Array]:
-    """The key head that a value head reads, and the value head's rank among those that read it."""
+    """The key head that a value head reads, and whether it is the first value head to read that one."""
     if grouped:
         key_head, rank = simt.divide(head, heads // key_heads)
-    else:
-        rank, key_head = simt.divide(head, key_heads)
-    return key_head, rank
+        return key_head, rank == 0
+    return simt.divide(head, key_heads)[1], head < key_heads
 
 
 def _stage_window(
@@ -123,9 +122,9 @@ def _stage_window(
 
     @simt.when((job == 0) & (offset < count))
     def _() -> None:
-        key_head, rank = _key_head(head, memory.state.memory.shape[1], key_heads, grouped)
+        key_head, owner = _key_head(head, memory.state.memory.shape[1], key_heads, grouped)
         channel = key_head * KERNEL_DIM + quad
-        query, key = convolve([channel, channel + key_heads * KERNEL_DIM], rank == 0)
+        query, key = convolve([channel, channel + key_heads * KERNEL_DIM], owner)
         for values, target, scale in ((query, memory.query, KERNEL_DIM**-0.5), (key, memory.key, 1.0)):
             inverse = lax.rsqrt(_dot(values, values, simt.WARP) + L2_EPS) * scale
             values[:] = [x * inverse for x in values]

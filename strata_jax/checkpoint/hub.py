@@ -11,7 +11,7 @@ from pathlib import Path
 
 import huggingface_hub
 import numpy as np
-from huggingface_hub import constants, errors, file_download, utils
+from huggingface_hub import constants, errors, file_download, hf_api, utils
 
 from strata_jax.checkpoint.description import format_size
 from strata_jax.checkpoint.gguf_file import shard_names
@@ -39,7 +39,7 @@ class Repository:
                 api = huggingface_hub.HfApi()
                 self._commit = str(api.model_info(repo, timeout=_SECONDS_TO_ANSWER).sha)
                 tree = api.list_repo_tree(repo, recursive=True, revision=self._commit)
-                self._remote = {each.path: each.size for each in tree if isinstance(each, huggingface_hub.RepoFile)}
+                self._remote = {each.path: each.size for each in tree if isinstance(each, hf_api.RepoFile)}
         except StrataError as error:
             if not self._cached:
                 raise StrataError(f"no such file, and {error}") from error

@@ -10,6 +10,8 @@ from pallas_kernels.expert_cache import Directory, ExpertCache
 from pallas_kernels.rows import Rows
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.weights import Pending, raw_rows
+from strata_jax.placement.roles import choose_arithmetic
+from tests.placement.rigs import gpu
 
 SHAPE = StateShape(slots=2, capacity=4352, kv="bf16")
 
@@ -55,3 +57,17 @@ def test_the_draft_head(hollow_model):
         return head(hidden, tokens, state, rows_of(8, spans))
 
     assert launches(run, head, hidden, array(8), state, array(4, 2)) > 8
+
+
+@pytest.mark.parametrize("preset", ["30b", "next-80b", "qwen4"])
+def test_the_kernels_take_the_other_architectures(hollow_model, preset):
+    model = hollow_model(preset, layers=4)
+    decoder = Decoder(model.config, Source(model.tensors, "cuda", widen=False))
+
+    def run(decoder, recent, spans, states):
+        residual, step = decoder.embedding(recent, rows_of(8, spans))
+        return decoder.head(decoder(residual, states, None, step)[0])
+
+    assert launches(run, decoder, array(8, 1), array(4, 2), jax.eval_shape(lambda: decoder.empty_state(SHAPE))) > 8
+    with_kernels = choose_arithmetic(model.config, model.tensors, gpu(0, 24), "auto")
+    assert with_kernels.implementation == "cuda"

@@ -25,7 +25,7 @@ from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.architectures.terms import Layers
 from strata_jax.checkpoint.quants import BLOCKS, FLOAT_TYPES, READABLE_TYPES, TYPE_IDS
 from strata_jax.errors import StrataError
-from strata_jax.files import atomic_path
+from strata_jax.files import atomic_path, user_path
 
 type Entry = tuple[str, tuple[int, ...], str | float]  # name, NumPy shape, type or the mean of a small F32 vector
 
@@ -139,6 +139,7 @@ def generate(
     overrides: Mapping[str, int | str] | None = None,
 ) -> Path:
     """Write the model and return its path; of several shards, the first, which holds metadata alone."""
+    path = user_path(path)
     if preset not in PRESETS or mtp not in ("inside", "none", "only") or shards < 1:
         raise StrataError(f"presets are {', '.join(PRESETS)}; mtp is inside, none or only; shards is at least 1")
     fields = dataclasses.asdict(PRESETS[preset])
@@ -155,7 +156,7 @@ def generate(
     keys, entries = _metadata(model, mtp != "none"), list(_entries(model, mtp))
     if shards == 1:
         write_gguf(path, keys, entries, seed)
-        return Path(path)
+        return path
     paths = [Path(f"{str(path).removesuffix('.gguf')}-{i + 1:05}-of-{shards:05}.gguf") for i in range(shards)]
     for i, shard in enumerate(paths):
         split = {"split.no": np.uint16(i), "split.count": np.uint16(shards)}

@@ -5,11 +5,14 @@ JAX writes an entry in place and never writes it again, so one that a full disk 
 
 import contextlib
 import logging
+import time
 from pathlib import Path
 
 from jax._src.compilation_cache import decompress_executable  # only JAX knows which compression it chose
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_TO_WRITE = 0.5  # an entry younger than this may still be in another process's hands
 
 
 def drop_damaged_entries(folder: str | Path) -> None:
@@ -21,7 +24,7 @@ def drop_damaged_entries(folder: str | Path) -> None:
         started.touch()
     for entry in Path(folder).glob("*-cache"):
         try:
-            if entry.stat().st_ctime_ns >= checked_until and not _decompresses(entry.read_bytes()):
+            if entry.stat().st_ctime_ns >= checked_until and _is_damaged(entry):
                 entry.unlink()
                 logger.warning("%s was cut off or damaged; compiling that program again", entry)
         except FileNotFoundError:
@@ -30,6 +33,13 @@ def drop_damaged_entries(folder: str | Path) -> None:
             logger.warning("cannot check or replace %s: %s", entry, error.strerror)
     with contextlib.suppress(OSError):
         started.replace(stamp)
+
+
+def _is_damaged(entry: Path) -> bool:
+    if _decompresses(entry.read_bytes()):
+        return False
+    time.sleep(max(0, min(_SECONDS_TO_WRITE, entry.stat().st_mtime + _SECONDS_TO_WRITE - time.time())))
+    return not _decompresses(entry.read_bytes())
 
 
 def _decompresses(data: bytes) -> bool:

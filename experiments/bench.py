@@ -28,7 +28,7 @@ from experiments.profile_round import steady_rounds
 from experiments.synth_gguf import PRESETS, generate
 from experiments.traces import device_events
 from strata_jax import Engine, Result, StrataError
-from strata_jax.files import write_text
+from strata_jax.files import user_path, write_text
 
 type Figures = dict[str, Any]
 
@@ -228,11 +228,11 @@ def main(_: Sequence[str]) -> None:
     report["cases"] = {}
     try:
         with tempfile.TemporaryDirectory() as folder:
-            model = Path(options.model)
+            model = user_path(options.model)
             if options.model in PRESETS:
                 model, began = generate(options.model, Path(folder) / "model.gguf"), time.time()
             for name in options.cases:
-                trace = Path(options.traces or folder) / name
+                trace = user_path(options.traces or folder) / name
                 report["cases"][name] = run_case(model, CASES[name], more, options.repeats, trace, began)
                 print(show(name, report["cases"][name]), flush=True)
                 device, began = jax.devices()[0], time.time()

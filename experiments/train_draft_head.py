@@ -20,6 +20,7 @@ from experiments.texts import questions
 from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
 from strata_jax.errors import StrataError
+from strata_jax.files import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def train(
         raise StrataError(f"the kernels need --slots in {TILE}s and --ffn_width in 64s")
     if out.is_dir() or not out.parent.is_dir():
         raise StrataError(f"cannot write {out}: --out must name a file in a folder that exists")
-    if out.exists() and Path(model).exists() and out.samefile(model):
+    if out.exists() and user_path(model).exists() and out.samefile(user_path(model)):
         raise StrataError(f"--out would overwrite the model, {model}")
     checkpoint = open_checkpoint(model, quantize=quantize, mtp="none")
     requests = [Request(prompt) for prompt in held_out]
@@ -71,7 +72,9 @@ def main(argv: Sequence[str]) -> None:
     try:
         prompts = questions(options.prompts) if options.prompts else make_prompts(options.conversations, recipe.seed)
         held_out = questions(options.held_out)
-        found = train(options.model, Path(options.out), Path(options.work), prompts, held_out, recipe, **chosen)
+        found = train(
+            options.model, user_path(options.out), user_path(options.work), prompts, held_out, recipe, **chosen
+        )
     except StrataError as error:
         raise app.UsageError(str(error), exitcode=2) from error
     offered = max(found.offered, 1)

@@ -72,15 +72,31 @@ def decoding(runner: Runner, length: int, **options: Any) -> Figures:
     def run() -> dict[str, float]:
         result = runner.generate(runner.prompt(length), **options)
         figures = {"prompt_tok_s": length / result.prompt_seconds, "round_ms": _round_ms(result)}
+        if "temperature" in options:  # only then are random weights' drafts accepted
+            figures["tok_s"] = result.tokens_per_second
         missed = {"missed_mb": result.expert_bytes_moved / result.rounds / 1e6} if result.expert_misses else {}
         return figures | missed
 
-    label = f"{length}{' sampled' if options else ''}"
+    label = f"{length}{' sampled' if 'temperature' in options else ''}"
     return {f"{name} at {label}": value for name, value in runner.medians(run).items()}
 
 
 def short_only(runner: Runner) -> Figures:
     return decoding(runner, SHORT)
+
+
+def rounds(runner: Runner) -> Figures:
+    return decoding(runner, SHORT) | decoding(runner, SHORT, temperature=1)
+
+
+def staged(runner: Runner) -> Figures:
+    """As on several cards, though one card holds everything."""
+    runner.engine._loop.scheduler.runner.fuses = False  # noqa: SLF001
+    return short_only(runner) | {"staged hash": runner.stream_hash()}
+
+
+def python_drafter(runner: Runner) -> Figures:
+    return decoding(runner, SHORT, drafter=lambda ids: ids[-3:])
 
 
 def steps(runner: Runner) -> Figures:
@@ -157,9 +173,15 @@ class Case(NamedTuple):
 
 
 _PLAIN, _BATCH = {"spec": 1}, {"batch": 8, "max_context": SHORT + _ROOM}
+_SPLIT = {"layer_split": "auto", "split_device": 0}
 CASES = {
     "step": Case(_PLAIN, steps),
-    "round": Case({}, short_only),
+    "round": Case({}, rounds),
+    "split": Case(_SPLIT, short_only),
+    "split-staged": Case(_SPLIT, staged),
+    "disk-round": Case({"ngram_table": "disk"}, short_only),
+    "python-drafter": Case({}, python_drafter),
+    "worker": Case({"device_processes": "always"}, lambda runner: short_only(runner) | drafting(runner)),
     "draft": Case({}, drafting),
     "draft-by-step": Case({"draft_chain_batch": False}, drafting),
     "trace-step": Case(_PLAIN, traced, timed=False),

@@ -163,7 +163,8 @@ class LoadOptions(_Checked):
     device_processes: str = _option(
         "auto",
         _one_of("auto", "always", "never"),
-        "Worker processes. auto: for each card of another architecture. always: for the drafter and later stages.",
+        "Worker processes. auto: for each card of another architecture. always: for the drafter and later stages. "
+        "never: refuse such cards.",
     )
     expert_cache: int | str = _option(
         "auto",

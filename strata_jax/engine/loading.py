@@ -109,6 +109,7 @@ def _open_in_worker(
     model: str | os.PathLike[str], options: LoadOptions, cache: str | None, location: Location
 ) -> Checkpoint:
     """Each kind of card has a compilation cache of its own, as JAX's keys may not tell them apart."""
+    dispatch_in_threads()
     kind = re.sub(r"\W+", "-", location.device.kind).lower()
     use_compilation_cache(os.path.join(cache, "workers", kind) if cache else "off")
     return open_model(model, options)

@@ -1,4 +1,4 @@
-"""The programs that only kernels use: whole windows, and the fused loop over them. Without a GPU they are interpreted."""
+"""The programs that only kernels use: whole windows, and the fused loop. Without a GPU they are interpreted."""
 
 from unittest import mock
 

@@ -105,9 +105,11 @@ def watching_devices():
         return copy(aval, sharding, *rest, **named)
 
     jax.clear_caches()  # or programs that earlier tests loaded would go unseen
-    with mock.patch.object(pxla.ExecuteReplicated, "__init__", loading):
-        with mock.patch.object(pxla, "batched_device_put", copying):
-            yield touched
+    with (
+        mock.patch.object(pxla.ExecuteReplicated, "__init__", loading),
+        mock.patch.object(pxla, "batched_device_put", copying),
+    ):
+        yield touched
 
 
 def test_the_watch_sees_zeros_that_are_built_on_device_0():
@@ -127,12 +129,15 @@ def test_roles_on_other_devices_allocate_nothing_on_device_0(model, monkeypatch)
     assert touched == {1, 2}
 
 
-def test_if_a_test_copy_between_two_devices_arrives_damaged_hand_offs_go_through_the_host(model, wanted, caplog):
+def test_if_a_test_copy_between_two_devices_arrives_damaged_hand_offs_go_through_the_host(
+    model, wanted, monkeypatch, caplog
+):
     def put(site, tree, put=Site.put):
         """As on a board whose IOMMU drops peer-to-peer copies."""
         return put(site, jax.tree.map(lambda x: np.zeros_like(x) if isinstance(x, jax.Array) else x, tree))
 
-    with mock.patch.object(Site, "put", put), mock.patch("strata_jax.runtime.transfers._DirectRoute", None):
-        with load(model, layer_split=2, split_device="cpu:2", **ON_CPU) as engine:
-            assert bits(engine.generate(PROMPT, **REQUEST)) == wanted
+    monkeypatch.setattr(Site, "put", put)
+    monkeypatch.setattr("strata_jax.runtime.transfers._DirectRoute", None)
+    with load(model, layer_split=2, split_device="cpu:2", **ON_CPU) as engine:
+        assert bits(engine.generate(PROMPT, **REQUEST)) == wanted
     assert "from cpu:0 to cpu:2 arrived damaged" in caplog.text

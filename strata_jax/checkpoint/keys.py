@@ -30,9 +30,10 @@ class Refused:
 
 @dataclass(frozen=True)
 class Declined:
-    """A suggestion for sampling that we do not offer. The file opens, with a warning that names the key."""
+    """A suggestion that we do not follow, and that changes no logit. The file opens, with a warning that names it."""
 
     neutral: tuple[Any, ...] = ()
+    instead: str = "sampling goes on without it"
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,9 @@ KEYS: dict[Rule, tuple[str, ...]] = {
     Refused("tokens that may not be sampled"): ("tokenizer.ggml.suppress_tokens",),
     Refused("a tokenizer that rewrites text", (False,)): (
         *("tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"),
-        *("tokenizer.ggml.remove_extra_whitespaces", "tokenizer.ggml.clean_spaces", "tokenizer.ggml.dna_auto_tags"),
+        *("tokenizer.ggml.remove_extra_whitespaces", "tokenizer.ggml.dna_auto_tags"),
     ),
+    Declined((False,), "spaces before punctuation stay as the model wrote them"): ("tokenizer.ggml.clean_spaces",),
     Declined((0,)): ("general.sampling.mirostat", "general.sampling.xtc_probability"),
     Declined((-1, 0)): ("general.sampling.penalty_last_n",),  # our penalty looks at the whole text, or is off
     Inert("it tunes a sampler that is declined"): ("general.sampling.mirostat_*", "general.sampling.xtc_threshold"),
@@ -150,8 +152,8 @@ def check_keys(metadata: Fields, architecture: str) -> None:
                 unknown.append(key[:80])
             case Refused(feature, neutral) if any(item not in neutral for item in items):
                 raise StrataError(f"{_shown(key, value)} is not supported: it asks for {feature}")
-            case Declined(neutral) if any(item not in neutral for item in items):
-                logger.warning("%s is not supported; sampling goes on without it", _shown(key, value))
+            case Declined(neutral, instead) if any(item not in neutral for item in items):
+                logger.warning("%s is not supported; %s", _shown(key, value), instead)
     if unknown:
         logger.warning("the file has unknown keys, which have no effect here: %s", ", ".join(map(repr, unknown)))
 

@@ -77,6 +77,11 @@ def test_sampling_is_honoured_or_declined_by_name(opened_with, caplog):
     assert opened_with({"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 0}).sampling == {}
 
 
+def test_a_file_that_asks_to_clean_up_spaces_opens_as_granites_does(opened_with, caplog):
+    opened_with({"tokenizer.ggml.clean_spaces": True})
+    assert "clean_spaces = True is not supported; spaces before punctuation stay" in caplog.text
+
+
 def test_the_tokenizers_switches(opened_with):
     def encode(text, **keys):
         return Tokenizer(opened_with({f"tokenizer.ggml.{key}": v for key, v in keys.items()}).vocabulary).encode(text)

@@ -1,9 +1,10 @@
 """Pickled messages between a process and its worker."""
 
-import os
 import pickle
 import socket
 from typing import Any, BinaryIO
+
+from strata_jax.runtime.shared_memory import memory_file
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -12,7 +13,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 def write(connection: socket.socket, *parts: Any) -> None:
     """The parts go into shared memory and only its descriptor through the socket, so no size makes the sender wait."""
-    with open(os.memfd_create("strata-jax message"), "w+b") as file:
+    with open(memory_file(), "w+b") as file:
         for part in parts:
             pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
         file.seek(0)

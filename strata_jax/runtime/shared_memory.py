@@ -1,5 +1,6 @@
-"""Mailboxes that this process and its workers can all map."""
+"""Memory that this process and its workers can all map."""
 
+import ctypes
 import mmap
 import os
 import weakref
@@ -8,6 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels.mailbox import Mailbox, mailbox_shape
+
+_CLOSE_ON_EXEC = 1
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+def memory_file() -> int:
+    """The descriptor of a file in RAM with no name in any folder, so nothing is left behind, however processes end.
+
+    It is libc's call, as Python builds for old systems, such as conda's, leave `os.memfd_create` out.
+    """
+    descriptor = _LIBC.memfd_create(b"strata-jax", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class MailboxAddress(NamedTuple):
@@ -22,11 +37,9 @@ class MailboxAddress(NamedTuple):
 
 
 class SharedMailbox(Mailbox):
-    """Its memory is a file with no name in any folder, so nothing is left behind, however the processes end."""
-
     def __init__(self, depth: int, words: int) -> None:
         rows, width = mailbox_shape(depth, words)
-        descriptor = os.memfd_create("strata-jax mailbox")
+        descriptor = memory_file()
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, 4 * rows * width)
         self.address = MailboxAddress(f"/proc/{os.getpid()}/fd/{descriptor}", (rows, width))

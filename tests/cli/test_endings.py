@@ -13,7 +13,7 @@ from strata_jax.engine import loading
 
 @pytest.fixture(autouse=True)
 def nothing_loads(monkeypatch):
-    monkeypatch.setattr(loading, "build_pipeline", lambda *_: pytest.fail("the refusal came after loading"))
+    monkeypatch.setattr(loading, "build_runner", lambda *_: pytest.fail("the refusal came after loading"))
 
 
 @pytest.mark.parametrize(

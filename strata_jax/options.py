@@ -175,6 +175,7 @@ class LoadOptions(_Checked):
     vram_limit: Any = _option(
         None, _list_of(_size), "Use no more than this of a device, such as 12GiB; or one value for each device."
     )
+    ram_limit: int | None = _option(None, _size, "Plan for no more than this of host memory, such as 28GiB.")
     ngram_table: str = _option(
         "auto", _one_of("auto", "device", "host", "disk"), "Where the n-gram table lives: auto, device, host or disk."
     )
@@ -182,6 +183,13 @@ class LoadOptions(_Checked):
     batch_mtp: bool = _option(False, _switch, "Every slot drafts. Otherwise only a request that is alone does.")
     reuse: bool = _option(True, _switch, "Take a conversation up again at its last checkpoint.")
     reuse_memory: int = _option(2 << 30, _size, "Host memory for those checkpoints.")
+
+
+@dataclass(frozen=True)
+class InspectOptions(_Checked):
+    assume_gpus: Any = _option(
+        None, _list_of(_size), "Plan for cards with this much free, such as 12GiB,24GiB, in place of this machine's."
+    )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from strata_jax.cli.flags import Flag, Kind, flags_of
-from strata_jax.options import GenerateOptions, LoadOptions
+from strata_jax.options import GenerateOptions, InspectOptions, LoadOptions
 from strata_jax.server.options import ServerOptions
 
 _HELP_COLUMN = 30
@@ -93,6 +93,7 @@ COMMANDS = {
             "Output": [
                 _MODEL,
                 Flag("plan", "Show the memory plan; any flag that affects it does too.", Kind.SWITCH),
+                *flags_of(InspectOptions).values(),
                 _JSON,
             ],
             "Loading": _LOADING,

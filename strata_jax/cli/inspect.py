@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from strata_jax.checkpoint import describe, format_description, open_checkpoint
 from strata_jax.cli.flags import Given, chosen
-from strata_jax.options import LoadOptions
+from strata_jax.options import InspectOptions, LoadOptions
 
 if TYPE_CHECKING:
     from strata_jax.placement.plan import Plan
@@ -15,18 +15,13 @@ _OF_THE_FILES = ("quantize", "mtp", "draft_vocab", "draft_head_type")  # every o
 
 def _plan_as_json(plan: "Plan") -> dict[str, Any]:
     stages = [
-        {
-            "device": stage.device.name,
-            "layers": [stage.layers[0], stage.layers[-1]],
-            "cache_slots": stage.cache_slots,
-            "in_worker": stage.in_worker,
-        }
+        {"device": stage.device.name, "layers": [stage.layers[0], stage.layers[-1]], "cache_slots": stage.cache_slots}
         for stage in plan.stages
     ]
     return {
         "stages": stages,
         "draft_device": plan.draft_device.name if plan.draft_device else None,
-        "draft_in_worker": plan.draft_in_worker,
+        "worker_devices": sorted({each.device.name for each in plan.locations if each.in_worker}),
         "arithmetic": plan.arithmetic.reason,
         **{name: getattr(plan, name) for name in ("max_context", "chunk", "ngram_table", "expert_slots")},
         "uses": [use._asdict() for use in plan.uses],
@@ -37,13 +32,20 @@ def _plan_as_json(plan: "Plan") -> dict[str, Any]:
 def run(given: Given) -> None:
     load_flags = chosen(given, LoadOptions)
     options = LoadOptions.of(**load_flags)
+    cards = InspectOptions.of(**chosen(given, InspectOptions)).assume_gpus
     files = {name: getattr(options, name) for name in _OF_THE_FILES}
     checkpoint = open_checkpoint(given["model"], download=False, **files)
     description, plan = describe(checkpoint), None
-    if given.get("plan", bool(load_flags.keys() - _OF_THE_FILES)):
+    if given.get("plan", bool(cards or load_flags.keys() - _OF_THE_FILES)):
         from strata_jax.engine.loading import plan_for  # only a plan needs JAX
+        from strata_jax.placement.devices import assumed
+        from strata_jax.placement.plan import make_plan
 
-        plan = plan_for(checkpoint, options)
+        plan = (
+            make_plan(checkpoint, options, assumed(cards, options.ram_limit))
+            if cards
+            else plan_for(checkpoint, options)
+        )
     if given.get("json"):
         print(json.dumps(description | ({"plan": _plan_as_json(plan)} if plan else {})))
     else:

@@ -53,6 +53,12 @@ def loaded(given: Given) -> Iterator[Engine]:
     if profile is not None:
         _check_profile(user_path(profile), given["model"], LoadOptions.of(**options))
     with Engine.load(given["model"], **options) as engine:
-        yield engine
+        try:
+            yield engine
+        except (KeyboardInterrupt, BrokenPipeError):
+            stats = engine.stats()
+            if profile is not None and stats.expert_hits + stats.expert_misses:  # or an empty one would replace it
+                engine.save_expert_profile(profile)
+            raise
         if profile is not None:
             engine.save_expert_profile(profile)

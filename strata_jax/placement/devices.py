@@ -11,6 +11,7 @@ import psutil
 
 from strata_jax.errors import StrataError
 from strata_jax.placement import cuda
+from strata_jax.placement.ram import free_ram
 
 _OLDEST_WITH_KERNELS = 8.0  # Ampere
 
@@ -62,8 +63,7 @@ def dispatch_in_threads() -> None:
 
 def _describe(device: Any, index: int) -> Capability:
     if device.platform == "cpu":
-        memory = psutil.virtual_memory()
-        return Capability("cpu", index, "CPU", None, memory.available, memory.total, kernels=False)
+        return Capability("cpu", index, "CPU", None, free_ram(), psutil.virtual_memory().total, kernels=False)
     level = str(getattr(device, "compute_capability", ""))
     if not re.fullmatch(r"\d+\.\d+", level):
         raise StrataError(f"{device.device_kind} is not an NVIDIA GPU; set JAX_PLATFORMS=cpu to run on the CPU")
@@ -77,6 +77,15 @@ def survey() -> list[Capability]:
     """Every device, GPUs first."""
     platforms = dict.fromkeys([jax.default_backend(), "cpu"])
     return [_describe(device, i) for platform in platforms for i, device in enumerate(jax.devices(platform))]
+
+
+def assumed(gpu_bytes: Sequence[int], ram_bytes: int | None) -> list[Capability]:
+    """Cards of one kind with that much free, in a machine with that much free RAM, or else this machine's."""
+    cards = [
+        Capability("gpu", index, "assumed", "8.6", size, size, kernels=True) for index, size in enumerate(gpu_bytes)
+    ]
+    ram = free_ram() if ram_bytes is None else ram_bytes
+    return [*cards, Capability("cpu", 0, "CPU", None, ram, ram, kernels=False)]
 
 
 def peer_access(devices: Sequence[Capability]) -> list[list[bool]]:

@@ -14,6 +14,7 @@ from jax import Array
 from strata_jax.errors import StrataError
 from strata_jax.model.weights import Pending
 from strata_jax.placement import cuda
+from strata_jax.placement.report import format_size
 
 
 def _release(registered: list[tuple[int, np.ndarray]]) -> None:
@@ -45,7 +46,14 @@ class HostMemory:
         """`values` must begin at a page."""
         if device.platform != "gpu":
             return jax.device_put(values, device, may_alias=True)
-        address = cuda.register(device.local_hardware_id, values.ctypes.data, values.nbytes)
+        try:
+            address = cuda.register(device.local_hardware_id, values.ctypes.data, values.nbytes)
+        except StrataError as error:
+            pinned = format_size(sum(each.nbytes for _, each in self._registered))
+            raise StrataError(
+                f"the driver would pin no more than {pinned} of host memory for this card ({error}). WSL2 allows about "
+                "half of its RAM; raise memory= in .wslconfig. Or try --ngram-table disk, or a smaller quantisation"
+            ) from error
         self._registered.append((device.local_hardware_id, values))
         interface = {
             "shape": values.shape,

@@ -249,10 +249,10 @@ def _place_table(checkpoint: Checkpoint, plan: Plan, host_free: int) -> Plan:
     return plan
 
 
-def _refuse_overflow(plan: Plan, options: LoadOptions, host_total: int) -> None:
+def _refuse_overflow(plan: Plan, options: LoadOptions, free_ram: int) -> None:
     needs = {place: plan.total(place) for place, _ in plan.budgets}
     needs["host"] = plan.total("host") + sum(size for place, size in needs.items() if place.startswith("cpu"))
-    for place, budget in (*plan.budgets, ("host", host_total)):
+    for place, budget in (*plan.budgets, ("host", free_ram)):
         if needs[place] <= budget:
             continue
         remedies = {
@@ -261,6 +261,8 @@ def _refuse_overflow(plan: Plan, options: LoadOptions, host_total: int) -> None:
             "a smaller --max-context, --prefill or --batch, --kv int8, --layer-split": place != "host",
             "--draft-device or --spec 1": plan.draft_device is not None and plan.draft_device.name == place,
             "a higher --vram-limit": options.vram_limit is not None and place != "host",
+            "a higher --ram-limit": budget == options.ram_limit and place == "host",
+            "closing other programs": budget != options.ram_limit and place == "host",
             "a smaller quantisation": True,
         }
         raise StrataError(
@@ -309,7 +311,8 @@ def make_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Ca
     )
     plan = _size_caches(checkpoint, _split(checkpoint, plan, options, locations), options.expert_cache)
     host = next(each for each in devices if each.platform == "cpu")
+    free_ram = host.free_bytes if options.ram_limit is None else min(host.free_bytes, options.ram_limit)
     if config.ngram and options.ngram_table == "auto":
-        plan = _place_table(checkpoint, plan, host.free_bytes)
-    _refuse_overflow(plan, options, host.total_bytes)
+        plan = _place_table(checkpoint, plan, free_ram)
+    _refuse_overflow(plan, options, free_ram)
     return plan

@@ -92,6 +92,27 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(run, scripted_flags, monkeypa
     assert "[stopped]" in err
 
 
+def test_ctrl_c_at_the_prompt_saves_the_expert_profile_through_a_link(run, scripted_flags, monkeypatch, tmp_path):
+    def lines():
+        yield "one"
+        raise KeyboardInterrupt
+
+    (tmp_path / "link.json").symlink_to(tmp_path / "real.json")
+    monkeypatch.setattr(chat, "_lines", lines)
+    assert run("chat", *scripted_flags, "--save-expert-profile", tmp_path / "link.json").status == 130
+    assert (tmp_path / "link.json").is_symlink()
+    assert json.loads((tmp_path / "real.json").read_text())["order"]
+
+
+def test_inspect_plans_for_cards_that_are_not_here(run, tiny_model):
+    model = tiny_model("tiny-qwen35moe")
+    words = ["--assume-gpus", "12GiB,24GiB", "--ram-limit", "1000GiB", "--layer-split", "auto"]
+    plan = json.loads(run("inspect", "--model", model, "--json", *words).out)["plan"]
+    assert (plan["budgets"], plan["arithmetic"]) == ({"gpu:0": 12 << 30, "gpu:1": 24 << 30}, "Pallas kernels")
+    assert [stage["layers"] for stage in plan["stages"]] == [[0, 0], [1, 3]]
+    assert "a size such as" in run("inspect", "--model", model, "--assume-gpus", "rtx").err
+
+
 def test_inspect(run, model):
     described = json.loads(run("inspect", "--model", model, "--json").out)
     assert (described["architecture"], described["layers"], "plan" in described) == ("qwen35moe", 4, False)

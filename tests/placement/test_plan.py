@@ -1,5 +1,6 @@
 """Plans for the full-size models, from their headers, on machines that need not exist."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -127,12 +128,18 @@ def test_the_smallest_cache_holds_one_window(flash_next, options, least):
         (
             [gpu(0, 12), cpu(free=44)],
             {"ngram_table": "host"},
-            "host would need.* has 48.00 GiB. Try --ngram-table disk",
+            "host would need.* has 44.00 GiB. Try --ngram-table disk",
         ),
-        ([gpu(0, 12), cpu(free=12)], {}, "host would need.* has 16.00 GiB. Try a smaller quantisation"),
+        (
+            [gpu(0, 12), cpu(free=12)],
+            {},
+            "host would need.* has 12.00 GiB. Try closing other programs, a smaller quant",
+        ),
+        ([gpu(0, 12), dataclasses.replace(cpu(), free_bytes=8 * GIB)], {}, "need 31.64 GiB and has 8.00 GiB"),
+        (CARD, {"ram_limit": "28GiB"}, "host would need 31.64 GiB and has 28.00 GiB. Try a higher --ram-limit"),
         ([gpu(0), gpu(1, 1), cpu()], {"draft_device": 1}, "gpu:1 would need.*--draft-device"),
         ([cpu(free=32)], {}, "cpu:0 would need.* has 32.00 GiB"),  # a cache would only add to the RAM needed
-        ([cpu(free=36)], {"vram_limit": "20GiB"}, "host would need.* has 40.00 GiB"),
+        ([cpu(free=36)], {"vram_limit": "20GiB"}, "host would need.* has 36.00 GiB"),
         ([gpu(0), gpu(1), cpu()], {"layer_split": 48}, "--layer-split 48: .* from 1 to 47"),
         ([gpu(0), cpu()], {"layer_split": "9,9", "split_device": "0,0"}, "--layer-split 9,9: 3 stages need rising"),
         (CARD, {"vram_limit": "1GB,2GB,3GB"}, "3 values; give one, or one for each device in the order gpu:0, cpu:0"),

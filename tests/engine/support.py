@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -31,9 +32,29 @@ def runner_of(engine):
     return engine._loop.scheduler.runner
 
 
+def _launching_in_a_thread(device):
+    """A CPU runs a program with callbacks in the thread that launches it, so the host could queue nothing meanwhile."""
+    stream, launches = ThreadPoolExecutor(1), []
+
+    def launch(program):
+        launches.append(stream.submit(device.launch, program))
+        if program.executor.steps_per_launch == 1:
+            wait()
+
+    def wait():
+        while launches:
+            launches.pop(0).result()
+        device.wait()
+
+    return device._replace(launch=launch, is_idle=lambda: all(each.done() for each in launches), wait=wait)
+
+
 def as_on_a_gpu(engine, *, fused):
     """Queue steps ahead, through the mailboxes, and with `fused` run them in one loop."""
-    runner_of(engine).queues_ahead, runner_of(engine).fuses = True, fused
+    runner = runner_of(engine)
+    runner.queues_ahead, runner.fuses = True, fused
+    if fused and jax.default_backend() == "cpu":
+        runner._queue._device = _launching_in_a_thread(runner._queue._device)
     return engine
 
 

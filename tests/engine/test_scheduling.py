@@ -171,6 +171,7 @@ def test_ctrl_c_ends_the_call_that_it_interrupts_and_no_other_stream(engine, nei
         if len(history) == 5:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts by ignoring it
     stream = engine.stream([1, 2, 3], drafter=interrupt, **SAMPLED)
     with pytest.raises(KeyboardInterrupt):
         list(stream)

@@ -1,11 +1,20 @@
 """Replays recorded routing through expert caches, without a model. Each policy gives the hits of every request."""
 
 import collections
+import functools
 import heapq
 import itertools
 import math
 from collections.abc import Iterable, Sequence
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels import expert_cache
+from pallas_kernels.expert_cache import Directory, ExpertCache, Policy
+from pallas_kernels.expert_cache.ranking import rank
 from strata_jax import Result
 
 type Key = tuple[int, int]  # (layer, expert)
@@ -22,8 +31,36 @@ def requests_of(results: Iterable[Result]) -> list[Request]:
     ]
 
 
+@functools.partial(jax.jit, static_argnames=("policy", "experts", "slots"))
+def _replay(windows: Array, policy: Policy, experts: int, slots: int) -> Array:
+    """From the experts wanted, int32[windows, layers, any], to the hits, int32[windows, layers]."""
+    layers = windows.shape[1]
+
+    def one_layer(cache: ExpertCache, request: tuple[Array, Array]) -> tuple[ExpertCache, None]:
+        return expert_cache.look_up(cache, 1, *request, implementation="reference")[0], None
+
+    def one_window(before: ExpertCache, wanted: Array) -> tuple[ExpertCache, Array]:
+        cache, _ = lax.scan(one_layer, before, (jnp.arange(layers), wanted))
+        return expert_cache.end_window(cache), (cache.directory.traffic - before.directory.traffic)[:, 0]
+
+    directory = Directory.empty(layers, experts, slots)
+    ranking = rank(policy, policy.start(layers, experts), directory.uses, directory.owner)
+    return lax.scan(one_window, ExpertCache(jnp.zeros((slots, 1)), directory, None, policy, ranking), windows)[1]
+
+
+def replay(policy: Policy, requests: Sequence[Request], slots: int, experts: int) -> list[int]:
+    """The engine's own cache, from empty, without its copies. `requests` are whole windows; a layer has `experts`."""
+    layers = 1 + max(layer for request in requests for layer, _ in request)
+    wanted = np.full((len(requests), max(map(len, requests))), -1, np.int32)
+    for row, request in zip(wanted, requests, strict=True):
+        row[: len(request)] = [expert for _, expert in request]
+    if slots < wanted.shape[1]:
+        raise ValueError(f"{slots} slots cannot hold the {wanted.shape[1]} experts that a layer wants at once")
+    return _replay(wanted.reshape(-1, layers, wanted.shape[1]), policy, experts, slots).ravel().tolist()
+
+
 def least_recently_used(requests: Sequence[Request], slots: int) -> list[int]:
-    """The engine's rule, from an empty cache: the victim is the slot longest unused, and of equals the first."""
+    """`--expert-policy lru`, from an empty cache: the victim is the slot longest unused, and of equals the first."""
     slot_of: dict[Key, int] = {}
     owner: dict[int, Key] = {}
     by_age = collections.OrderedDict.fromkeys(range(slots))
@@ -51,7 +88,7 @@ def fixed_profile(requests: Sequence[Request], slots: int, learned_from: Sequenc
 def optimum(requests: Sequence[Request], slots: int) -> list[int]:
     """Belady's rule, which knows the future: keep the experts that are wanted soonest.
 
-    It starts with the best contents and need not keep what it misses, so it bounds both other policies.
+    It starts with the best contents and need not keep what it misses, so it bounds every other policy.
     """
     next_uses: dict[Key, list[float]] = collections.defaultdict(lambda: [math.inf])  # the soonest is last
     for time, request in reversed(list(enumerate(requests))):

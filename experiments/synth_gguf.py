@@ -137,8 +137,12 @@ def generate(
     f32: bool = False,
     shards: int = 1,
     overrides: Mapping[str, int | str] | None = None,
+    hollow: bool = False,
 ) -> Path:
-    """Write the model and return its path; of several shards, the first, which holds metadata alone."""
+    """Write the model and return its path; of several shards, the first, which holds metadata alone.
+
+    A `hollow` file has real headers over a hole, and takes no disk. That is enough to plan or to compile.
+    """
     path = user_path(path)
     if preset not in PRESETS or mtp not in ("inside", "none", "only") or shards < 1:
         raise StrataError(f"presets are {', '.join(PRESETS)}; mtp is inside, none or only; shards is at least 1")
@@ -155,13 +159,14 @@ def generate(
         mtp = "none"
     keys, entries = _metadata(model, mtp != "none"), list(_entries(model, mtp))
     if shards == 1:
-        write_gguf(path, keys, entries, seed)
+        write_gguf(path, keys, entries, None if hollow else seed)
         return path
     paths = [Path(f"{str(path).removesuffix('.gguf')}-{i + 1:05}-of-{shards:05}.gguf") for i in range(shards)]
     for i, shard in enumerate(paths):
         split = {"split.no": np.uint16(i), "split.count": np.uint16(shards)}
         split_keys = split | {"split.tensors.count": np.int32(len(entries))}
-        write_gguf(shard, split_keys if i else keys | split_keys, entries[i - 1 :: shards - 1] if i else [], seed)
+        own = entries[i - 1 :: shards - 1] if i else []
+        write_gguf(shard, split_keys if i else keys | split_keys, own, None if hollow else seed)
     return paths[0]
 
 
@@ -189,8 +194,10 @@ def random_blocks(rng: np.random.Generator, type: str, count: int, rms: float) -
     return blocks
 
 
-def write_gguf(path: str | os.PathLike[str], keys: Mapping[str, Any], entries: Sequence[Entry], seed: int) -> None:
-    """Each tensor's values depend on its name and the seed alone."""
+def write_gguf(
+    path: str | os.PathLike[str], keys: Mapping[str, Any], entries: Sequence[Entry], seed: int | None
+) -> None:
+    """Each tensor's values depend on its name and the seed alone. Without a seed they are a hole in the file."""
     header = [b"GGUF", struct.pack("<IQQ", 3, len(entries), len(keys))]
     header += [_string(key) + _value(value) for key, value in keys.items()]
     offset = 0
@@ -205,6 +212,9 @@ def write_gguf(path: str | os.PathLike[str], keys: Mapping[str, Any], entries: S
     pools: dict[tuple[str, float], np.ndarray] = {}
     with atomic_path(path) as temporary, temporary.open("wb") as out:
         out.write(b"".join(header))
+        if seed is None:
+            out.truncate(out.tell() + -out.tell() % 32 + offset)
+            return
         for entry in entries:
             out.write(bytes(-out.tell() % 32))
             _write_tensor(out, entry, seed, pools)

@@ -12,6 +12,7 @@ from pallas_kernels.routing import Groups
 from pallas_kernels.rows import TILE
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import Experts, Matrix
+from pallas_kernels.weights.tiles import read_expert
 
 _WINDOW_ROWS_AT_ONCE = 2  # a window's launch has blocks for this many rows' experts; they loop over any more
 
@@ -25,7 +26,7 @@ def _reference(x: Array, experts: Experts, groups: Groups, used: int) -> Array:
 
         def product(inputs: Array, matrix: int) -> Array:
             layout = experts.layouts[matrix]
-            data = lax.dynamic_slice(experts.data, (expert, experts.start(matrix)), (1, layout.words))
+            data = read_expert(experts.data, expert, layout.words, experts.start(matrix))
             return reference_product(inputs, data.reshape(layout.shape), layout)
 
         inputs = x[jnp.maximum(pairs, 0) // used]

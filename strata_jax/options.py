@@ -88,6 +88,15 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
     )
 
 
+def _policy(value: Any) -> Any:
+    if all(hasattr(value, method) for method in ("start", "observe", "priority")) and not isinstance(value, type):
+        return value
+    try:
+        return _one_of("auto", "ema", "lfru", "lru")(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or an object with start, observe and priority") from error
+
+
 _switch = _such_that(lambda value: value in (True, False), "true or false")
 _path = _such_that(lambda value: isinstance(value, str | os.PathLike), "a path")
 _device = _such_that(lambda value: isinstance(value, str | numbers.Integral), "a device such as 1, gpu:1 or cpu:0")
@@ -145,6 +154,9 @@ class LoadOptions(_Checked):
     draft_head_type: str | None = _option(None, str, "Requantise the draft head's output rows, for example to q4_0.")
     spec: int = _option(4, _whole(0, 8), "Rows in a verify window: the current token and up to spec - 1 drafts.")
     spec_min_p: float = _option(0.0, _real(0, 1), "Keep drafts up to the first whose own probability is under this.")
+    spec_adapt: bool | None = _option(
+        None, _switch, "Verify only the drafts that are worth their rows. Default: on with an expert cache on a GPU."
+    )
     suffix_draft: int = _option(3, _whole(0, 32), "Draft from an earlier repeat of this many tokens or more; 0 is off.")
     draft_chain_batch: bool = _option(True, _switch, "Run all draft steps in one scan. Off, the host waits for each.")
     draft_prefill_parallel: bool = _option(
@@ -171,11 +183,16 @@ class LoadOptions(_Checked):
         _auto_or(_whole(0)),
         "Expert slots on each stage's device. auto: all experts if they fit, else as many as do.",
     )
+    expert_policy: Any = _option(
+        "auto",
+        _policy,
+        "Which expert a full cache evicts: ema, lfru or lru. auto: ema, or lru if --expert-cache gives a number.",
+    )
     expert_profile: Any = _option(None, _path, "A saved order of experts that fills the cache at start.")
     vram_limit: Any = _option(
         None, _list_of(_size), "Use no more than this of a device, such as 12GiB; or one value for each device."
     )
-    ram_limit: int | None = _option(None, _size, "Plan for no more than this of host memory, such as 28GiB.")
+    ram_limit: int | None = _option(None, _size, "Use no more than this of host memory, such as 28GiB.")
     ngram_table: str = _option(
         "auto", _one_of("auto", "device", "host", "disk"), "Where the n-gram table lives: auto, device, host or disk."
     )

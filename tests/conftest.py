@@ -2,11 +2,9 @@
 
 import atexit
 import functools
-import math
 import os
 import shutil
 import tempfile
-from unittest import mock
 
 import pytest
 
@@ -20,7 +18,6 @@ import jax
 
 from experiments.synth_gguf import generate
 from strata_jax.checkpoint import open_checkpoint
-from strata_jax.checkpoint.quants import BLOCKS
 
 jax.config.update("jax_num_cpu_devices", 3)
 
@@ -41,15 +38,9 @@ def tiny_model(tmp_path_factory):
 def hollow_model(tmp_path_factory):
     """hollow_model(preset, **sizes and types): a checkpoint with real headers over a hole, which takes no disk."""
 
-    def skip(out, entry, *_):
-        _, shape, kind = entry
-        weights, size = BLOCKS[kind if isinstance(kind, str) else "F32"]
-        out.seek(math.prod(shape) // weights * size, os.SEEK_CUR)
-        out.truncate()
-
     @functools.cache
     def make(preset, **overrides):
-        with mock.patch("experiments.synth_gguf._write_tensor", skip):
-            return open_checkpoint(generate(preset, tmp_path_factory.mktemp("hollow") / "m.gguf", overrides=overrides))
+        path = tmp_path_factory.mktemp("hollow") / "m.gguf"
+        return open_checkpoint(generate(preset, path, overrides=overrides, hollow=True))
 
     return make

@@ -40,13 +40,14 @@ from pallas_kernels.simt.instructions import (
     warp_max,
 )
 from pallas_kernels.simt.launching import Implementation, launch
-from pallas_kernels.simt.memory import Buffer
+from pallas_kernels.simt.memory import Buffer, Stacked
 from pallas_kernels.simt.patterns import WARP, block_scan, block_sum, divide, lane_reduce, sigmoid, store_floats, when
 
 __all__ = [
     "WARP",
     "Buffer",
     "Implementation",
+    "Stacked",
     "as_float",
     "as_word",
     "atomic_increment",

@@ -1,17 +1,19 @@
 """Launches a kernel body on a GPU through Pallas, or on a CPU through the interpreter."""
 
 import contextvars
+import dataclasses
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.simt import lowered
 from pallas_kernels.simt.interpreter import POISON, Machine
-from pallas_kernels.simt.memory import Buffer, Space
+from pallas_kernels.simt.memory import Buffer, Space, Stacked
 
 # "reference" is plain jax.numpy; "cuda" is the kernel; "interpret" is the same kernel body, run in NumPy.
 Implementation = Literal["reference", "cuda", "interpret"]
@@ -19,6 +21,19 @@ Implementation = Literal["reference", "cuda", "interpret"]
 interpreting = contextvars.ContextVar("interpreting", default=False)
 _WARPGROUP = 128
 _THREADS_AT_ONCE = 1 << 16
+
+
+def _map_stacked(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Replace each `Stacked` of a tree by `function` of it, and of what the other trees have in its place."""
+
+    def replace(node: Any, *beside: Any) -> Any:
+        return function(node, *beside) if isinstance(node, Stacked) else (node, *beside)[-1]
+
+    return jax.tree.map(replace, tree, *others, is_leaf=lambda node: isinstance(node, Stacked))
+
+
+def _one_buffer(parts: Stacked) -> Buffer:
+    return dataclasses.replace(parts.first, shape=parts.shape, second=parts.second)
 
 
 def launch(
@@ -40,14 +55,17 @@ def launch(
     """
     if threads % _WARPGROUP:
         raise ValueError(f"{name}: {threads} threads are not whole warpgroups")
+    given_state = dict(state or {})
+    if implementation == "interpret":
+        inputs, state = _map_stacked(jnp.concatenate, (dict(inputs), given_state))
     groups, trees = zip(*(jax.tree.flatten(dict(each or {})) for each in (inputs, state, outputs, shared)), strict=True)
     spaces: tuple[Space, ...] = ("input", "global", "global", "shared")
 
-    def by_name(leaves: list[Any], structures: tuple[Any, ...]) -> SimpleNamespace:
+    def by_name(leaves: list[Any], structures: tuple[Any, ...]) -> dict[str, Any]:
         remaining, named = iter(leaves), dict[str, Any]()
         for tree in structures:
             named |= tree.unflatten([next(remaining) for _ in range(tree.num_leaves)])
-        return SimpleNamespace(**named)
+        return named
 
     def buffers(refs: Any) -> list[Buffer]:
         described = [(leaf, space) for group, space in zip(groups, spaces, strict=True) for leaf in group]
@@ -56,19 +74,22 @@ def launch(
             for (leaf, space), ref in zip(described, refs, strict=True)
         ]
 
+    def run_body(flat: list[Buffer]) -> None:
+        body(SimpleNamespace(**_map_stacked(_one_buffer, by_name(flat, trees))))
+
     handles = buffers(range(sum(map(len, groups))))
 
     def trace() -> Any:
         token = interpreting.set(True)
         try:
-            return jax.make_jaxpr(lambda: body(by_name(handles, trees)))()
+            return jax.make_jaxpr(lambda: run_body(handles))()
         finally:
             interpreting.reset(token)
 
     def kernel(*arrays: jax.Array) -> list[jax.Array]:
         refs = [jax.new_ref(leaf) for leaf in arrays[len(groups[0]) :]]
         produced = plgpu.kernel(
-            lambda *all_refs: body(by_name(buffers(all_refs), trees)),
+            lambda *all_refs: run_body(buffers(all_refs)),
             out_type=groups[2],
             scratch_types=[plgpu.SMEM(leaf.shape, leaf.dtype) for leaf in groups[3]],
             grid=(blocks,),
@@ -87,7 +108,11 @@ def launch(
     else:
         settings = name, blocks, threads, handles, [len(group) for group in groups]
         results = lowered.call(kernel, [*groups[0], *groups[1]], settings, trace)
-    return by_name(results, trees[1:3])
+    named = by_name(results, trees[1:3])
+    if implementation == "interpret":
+        joined = {each: named[each] for each in given_state}
+        named |= _map_stacked(lambda parts, whole: Stacked(*jnp.split(whole, [len(parts.first)])), given_state, joined)
+    return SimpleNamespace(**named)
 
 
 def _interpret(

@@ -3,11 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 Space = Literal["input", "global", "shared"]  # an input is read-only for the whole launch
+
+
+class Stacked(NamedTuple):
+    """Two arrays that a kernel addresses as one, with the second's rows after the first's.
+
+    The row that an access names decides between them, so what runs on past a row's end must stay in that array.
+    """
+
+    first: Any
+    second: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.first.shape[0] + self.second.shape[0], *self.first.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.first.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +36,7 @@ class Buffer:
     dtype: np.dtype
     space: Space
     ref: Any = None  # the Pallas reference, or outside Pallas the buffer's number
+    second: "Buffer | None" = None  # the last rows, if they are an array of their own
 
     @property
     def word_type(self) -> np.dtype:

@@ -27,10 +27,16 @@ class Address(NamedTuple):
     offset: int = 0
 
 
-def _pointer(ref: ir.Value, strides: Sequence[int], indices: Sequence[ir.Value]) -> ir.Value:
-    """Addresses are summed in 64 bits, since a pool of experts passes 4 GB."""
+def _pointer(buffer: Buffer, strides: Sequence[int], operands: Sequence[Any]) -> ir.Value:
+    """`operands` are the buffer's references and the indices. Sums are in 64 bits, as a pool of experts passes 4 GB."""
     wide, flags = ir.IntegerType.get_signless(64), llvm.IntegerOverflowFlags.none
-    total = llvm.ptrtoint(wide, utils.memref_ptr(ref))
+    bases = [llvm.ptrtoint(wide, utils.memref_ptr(ref)) for ref in operands[: len(operands) - len(strides)]]
+    indices = [each.registers.item() for each in operands[len(bases) :]]
+    total = bases[0]
+    if buffer.second:
+        first_rows = buffer.shape[0] - buffer.second.shape[0]
+        in_first = llvm.icmp(llvm.ICmpPredicate.slt, indices[0], mgpu.c(first_rows, indices[0].type))
+        total = llvm.select(in_first, bases[0], llvm.sub(bases[1], mgpu.c(first_rows * strides[0], wide), flags))
     for stride, index in zip(strides, indices, strict=True):
         total = llvm.add(total, llvm.mul(llvm.sext(wide, index), mgpu.c(stride, wide), flags), flags)
     return total
@@ -40,17 +46,19 @@ def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ord
     """In `text`, $0... are the results and then the operands. An `ordered` instruction is never moved or dropped."""
     arguments: list[Any] = []
     kinds: list[tuple[Any, ...]] = []
-    plans: list[list[int] | None] = []
+    plans: list[tuple[Buffer, list[int]] | None] = []
     constraints = ["=" + _CONSTRAINTS[dtype.kind] for dtype in results]
     for operand in operands:
         if isinstance(operand, Address):
             constant, strides, indices = operand.buffer.address(operand.at, operand.offset)
             # In the text, the constant is an immediate, and loads that differ only in it share their registers.
             text = text.replace(f"[${len(constraints)}]", f"[${len(constraints)}+{constant}]")
-            arguments.append((operand.buffer.ref, *indices))
+            refs = [each.ref for each in (operand.buffer, operand.buffer.second) if each]
+            assert len(refs) == 1 or not isinstance(operand.at[0], int), "the row of a `Stacked` must be traced"
+            arguments.append((*refs, *indices))
             ref_type = plgpu.RefType(**_READ_ONLY) if operand.buffer.space == "input" else plgpu.RefType()
-            kinds.append((ref_type, *[_PER_THREAD] * len(strides)))
-            plans.append(strides)
+            kinds.append((*[ref_type] * len(refs), *[_PER_THREAD] * len(strides)))
+            plans.append((operand.buffer, strides))
             constraints.append("l")
         else:
             arguments.append((operand,))
@@ -60,9 +68,7 @@ def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ord
 
     def generate(_: Any, *groups: tuple[Any, ...]) -> list[mgpu.FragmentedArray] | None:
         values = [
-            group[0].registers.item()
-            if plan is None
-            else _pointer(group[0], plan, [index.registers.item() for index in group[1:]])
+            group[0].registers.item() if plan is None else _pointer(*plan, group)
             for group, plan in zip(groups, plans, strict=True)
         ]
         types = [utils.dtype_to_ir_type(dtype) for dtype in results]

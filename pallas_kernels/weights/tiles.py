@@ -10,12 +10,13 @@ for any other. Ternary codes are then squeezed further, by `trits`.
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from pallas_kernels.simt.memory import Stacked
 from pallas_kernels.weights import trits
 from pallas_kernels.weights.formats import FORMATS, Format, evaluate, split_rows
 
@@ -134,13 +135,27 @@ class Matrix:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Experts:
-    """A row of `data` per expert: its gate, up and down matrices one after another, and then any padding."""
+    """A row of `data` per expert: its gate, up and down matrices one after another, and then any padding.
 
-    data: Array
+    In an expert cache, an expert may also take several whole rows.
+    """
+
+    data: Any
     layouts: tuple[Layout, Layout, Layout] = field(metadata={"static": True})
 
     def start(self, matrix: int) -> int:
         return sum(layout.words for layout in self.layouts[:matrix])
+
+
+def read_expert(data: Any, row: Array, words: int, start: int = 0) -> Array:
+    """So many words of the expert that begins at a row of `data`, from word `start` on."""
+    if isinstance(data, Stacked):
+        first, second = read_expert(data.first, row, words, start), len(data.first)
+        return jnp.where(row < second, first, read_expert(data.second, jnp.maximum(row - second, 0), words, start))
+    if start + words <= data.shape[1]:
+        return lax.dynamic_slice(data, (row, start), (1, words))[0]
+    rows = math.ceil((start + words) / data.shape[1])
+    return lax.dynamic_slice_in_dim(data, row, rows).reshape(-1)[start : start + words]
 
 
 def _arrangement(plane: Plane, layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -48,16 +48,17 @@ class UnknownFlag(StrataError):
 def flags_of(options: Any) -> dict[str, Flag]:
     """A flag for each field of an options class. Values stay text, for that class to check."""
 
-    def described(name: str, default: Any, text: str) -> Flag:
-        if isinstance(default, bool):
-            return Flag(name, text, Kind.SWITCH, "on" if default else "off")
+    def described(field: dataclasses.Field[Any]) -> Flag:
+        name, text = field.name, field.metadata["help"]
+        default: Any = field.default
+        if field.type in (bool, bool | None):
+            return Flag(name, text, Kind.SWITCH, {True: "on", False: "off", None: ""}[default])
         if isinstance(default, tuple):
             return Flag(name, f"{text} May be repeated.", Kind.REPEATED)
         shown = f"{default >> 20}MiB" if name in _SIZES else "" if default is None else str(default)
         return Flag(name, text, Kind.VALUE, shown)
 
-    fields = dataclasses.fields(options)
-    return {field.name: described(field.name, field.default, field.metadata["help"]) for field in fields}
+    return {field.name: described(field) for field in dataclasses.fields(options)}
 
 
 def chosen(given: Given, options: Any) -> Given:

@@ -39,7 +39,7 @@ def run(given: Given) -> None:
     if given.get("plan", bool(cards or load_flags.keys() - _OF_THE_FILES)):
         from strata_jax.engine.loading import plan_for  # only a plan needs JAX
         from strata_jax.placement.devices import assumed
-        from strata_jax.placement.plan import make_plan
+        from strata_jax.placement.planner import make_plan
 
         plan = (
             make_plan(checkpoint, options, assumed(cards, options.ram_limit))

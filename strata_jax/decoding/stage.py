@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.expert_cache import ExpertCache, end_window
 from pallas_kernels.rows import Rows, by_tile
 from strata_jax.decoding.state import Routing, StageState
 from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, Step
@@ -76,6 +76,10 @@ def extend_routing(_: None, earlier: Routing | None, experts: Sequence[Array], t
     )
 
 
+def rank_experts(_: None, cache: ExpertCache) -> ExpertCache:
+    return end_window(cache)
+
+
 class Pieces(NamedTuple):
     """The functions above, each bound to its module. They may be traced into one program, or each be a program."""
 
@@ -83,6 +87,7 @@ class Pieces(NamedTuple):
     layers: list[Callable[..., Any]]
     add_pending_update: Callable[..., Residual]
     extend_routing: Callable[..., Routing]
+    rank_experts: Callable[..., ExpertCache]
     compute_logits: Callable[..., ModelOutput] | None  # in the last stage
 
     @classmethod
@@ -92,6 +97,7 @@ class Pieces(NamedTuple):
             layers=[bind(layer, each) for each in decoder.layers],
             add_pending_update=bind(Entry.settle, decoder.layers[-1].ffn_entry),
             extend_routing=bind(extend_routing, None),
+            rank_experts=bind(rank_experts, None),
             compute_logits=None if decoder.head is None else bind(compute_logits, decoder.head),
         )
 
@@ -109,6 +115,8 @@ def forward(pieces: Pieces, state: StageState, x: Batch | Activations) -> tuple[
             experts.append(routed)
     if experts:
         routing = pieces.extend_routing(routing, experts, state.expert_cache and state.expert_cache.directory.traffic)
+    if is_window and state.expert_cache:
+        state.expert_cache = pieces.rank_experts(state.expert_cache)
     if is_window and pieces.compute_logits is not None:
         return pieces.compute_logits(residual)._replace(routing=routing), state  # type: ignore[arg-type]
     if residual.update is not None:

@@ -10,7 +10,7 @@ from jax import Array
 from pallas_kernels.expert_cache import ExpertCache
 from pallas_kernels.rows import TILE
 from strata_jax.decoding.sampling import SamplingParams, TopLogprobs
-from strata_jax.model import LayerState
+from strata_jax.model import LayerState, StateShape
 
 MOST_DRAFTS = TILE - 1
 
@@ -48,6 +48,19 @@ class SequenceState(NamedTuple):
     max_length: Array  # at which the sequence ends; an end token lowers it
     drafts: DraftTokens  # for the next window
     sampling: SamplingParams
+
+    @classmethod
+    def empty(cls, shape: StateShape) -> "SequenceState":
+        zeros = jnp.zeros(shape.slots, jnp.int32)
+        return cls(
+            tokens=jnp.zeros((shape.slots, shape.capacity), jnp.int32),
+            length=zeros,
+            num_computed=zeros,
+            state_position=zeros,
+            max_length=zeros,
+            drafts=DraftTokens.none(shape.slots),
+            sampling=jax.tree.map(lambda one: jnp.stack([one] * shape.slots), SamplingParams.of()),
+        )
 
 
 @jax.tree_util.register_dataclass

@@ -17,7 +17,8 @@ from strata_jax.errors import StrataError
 from strata_jax.options import LoadOptions
 from strata_jax.placement.devices import dispatch_in_threads, start_runtime, survey
 from strata_jax.placement.expert_profile import Order, read_profile
-from strata_jax.placement.plan import Location, Plan, make_plan
+from strata_jax.placement.plan import Location, Plan
+from strata_jax.placement.planner import make_plan
 from strata_jax.placement.roles import choose_draft_fill
 from strata_jax.runtime.deployment import Deployment
 from strata_jax.runtime.model_runner import ModelRunner, RunnerOptions
@@ -37,7 +38,7 @@ def open_model(model: str | os.PathLike[str], options: LoadOptions) -> Checkpoin
 
 
 def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
-    start_runtime(options.cpu_devices)
+    start_runtime(options.cpu_devices, options.vram_limit)
     moves_drafter = options.draft_device is not None or options.auto_roles
     if options.layer_split is not None or moves_drafter or options.device_processes == "always":
         dispatch_in_threads()
@@ -45,6 +46,8 @@ def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
     if plan.max_context > checkpoint.config.context_length:
         trained = checkpoint.config.context_length
         logger.warning("--max-context %d is past the %d that the model was trained for", plan.max_context, trained)
+    if options.expert_policy != "auto" and plan.expert_policy is None:
+        logger.info("--expert-policy has no effect, as all experts fit on the device")
     return plan
 
 
@@ -94,6 +97,8 @@ def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
         logger.log(level, "%s on %s (%s), %s: %s", role, device.name, device.kind, process, arithmetic.reason)
     if plan.draft_device and checkpoint.draft:
         logger.info("draft head from %s", Path(checkpoint.draft.source).name)
+    if plan.expert_policy:
+        logger.info("expert policy: %s", plan.expert_policy)
     if plan.ngram_table:
         logger.info("n-gram table: %s", plan.ngram_table)
     if len(plan.stages) > 1 or plan.draft_device:
@@ -113,6 +118,12 @@ def _open_in_worker(
     kind = re.sub(r"\W+", "-", location.device.kind).lower()
     use_compilation_cache(os.path.join(cache, "workers", kind) if cache else "off")
     return open_model(model, options)
+
+
+def _adapts_width(options: LoadOptions, plan: Plan) -> bool:
+    has_drafts = options.spec > 1 or options.suffix_draft > 0
+    misses_are_dear = any(stage.cache and stage.device.platform == "gpu" for stage in plan.stages)
+    return has_drafts and (misses_are_dear if options.spec_adapt is None else options.spec_adapt)
 
 
 def build_runner(
@@ -136,6 +147,7 @@ def build_runner(
         fill_batched=fill_batched,
         fill_overlaps=options.draft_prefill_parallel,
         disk_table=checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None,
+        adapts_width=_adapts_width(options, plan),
     )
     try:
         runner = ModelRunner(checkpoint.config, plan, deployment, chosen)

@@ -13,6 +13,7 @@ import numpy as np
 
 from pallas_kernels.rows import TILE
 from strata_jax.engine import prefill
+from strata_jax.engine.draft_width import Drafts, DraftWidth, Round
 from strata_jax.engine.prefix_cache import PrefixCache
 from strata_jax.engine.request import Generation, HostWork, Request
 from strata_jax.engine.results import EndReason
@@ -37,11 +38,16 @@ def out_of_memory(error: BaseException) -> StrataError | None:
     return StrataError(f"the device ran out of memory; lower --vram-limit or --prefill. {str(error).splitlines()[0]}")
 
 
+def _drafts_of(request: Generation) -> Drafts:
+    return Drafts(request.drafts, request._draft_probabilities, request.options.temperature)  # noqa: SLF001
+
+
 class _Batch(NamedTuple):
     """One queued step for each of some requests."""
 
     requests: dict[int, Generation]  # by slot
     steps: list[PendingStep]
+    queued_at: float
 
 
 class Scheduler:
@@ -57,6 +63,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._in_flight: collections.deque[_Batch] = collections.deque()
         self._steps_before_chunk = 0
+        self._width = DraftWidth() if runner.adapts_width else None
 
     @property
     def requests(self) -> list[Request]:
@@ -194,9 +201,12 @@ class Scheduler:
         supplied = HostWork(request.drafts, None) if request.host_work is None else request.host_work.result()
         if request.host_work is not None:
             request.take_drafts(supplied.drafts)
+        max_rows = self._max_rows(request, alone=alone)
+        if self._width and request.started:
+            max_rows = min(max_rows, 1 + self._width.worth_verifying(_drafts_of(request)))
         return SlotWork(
             slot=request.slot,
-            max_rows=self._max_rows(request, alone=alone),
+            max_rows=max_rows,
             tokens=request.tokens,
             num_computed=request.num_computed,
             drafts=supplied.drafts,
@@ -220,8 +230,9 @@ class Scheduler:
                 return
             with self._device_errors(list(requests.values())):
                 timed = any(each.options.time_drafts for each in requests.values())
+                queued_at = time.perf_counter()
                 steps = self.runner.decode(work, head_drafts=alone or self._options.batch_mtp, timed=timed)
-                self._in_flight.append(_Batch(requests, steps))
+                self._in_flight.append(_Batch(requests, steps, queued_at))
                 for request in requests.values():
                     request.steps_in_flight += 1
 
@@ -234,10 +245,25 @@ class Scheduler:
             results = [self.runner.collect(step) for step in batch.steps]
         for request in batch.requests.values():
             request.steps_in_flight -= 1
+        self._learn_width(batch, list(filter(None, results)))
         for step in filter(None, results):
             self.traffic = CacheTraffic(*map(sum, zip(self.traffic, step.traffic, strict=True)))
             for slot in step.slots:
                 self._record_step(batch.requests[slot], step)
+
+    def _learn_width(self, batch: _Batch, steps: Sequence[StepResult]) -> None:
+        if self._width is None or not steps or not all(each.started for each in batch.requests.values()):
+            return
+        results = {slot: result for step in steps for slot, result in step.slots.items()}
+        for slot, result in results.items():
+            self._width.judge(_drafts_of(batch.requests[slot]), result.tokens)
+        done = Round(
+            rows=sum(each.num_rows for each in results.values()),
+            missed_bytes=sum(step.traffic.bytes_moved for step in steps),
+            tokens=sum(len(each.tokens) for each in results.values()),
+            seconds=time.perf_counter() - batch.queued_at,
+        )
+        self._width.measure(done)
 
     def _record_step(self, request: Generation, step: StepResult) -> None:
         if request.done:
@@ -265,7 +291,7 @@ class Scheduler:
             try:
                 self.prefix_cache.save(request.slot, request.tokens, request.num_computed, request.state_position)
             except Exception as failure:
-                logger.warning("the end of a reply was not saved for reuse: %s", failure)
+                logger.warning("the end of a reply was not saved for reuse: %s", str(failure))
                 error = failure
         self._finish(request, reason)
         if error:
@@ -305,7 +331,8 @@ class Scheduler:
 
     def _repair(self, cause: BaseException) -> None:
         if self.runner.repair():
-            logger.error("the decoding state was lost, so every running request ends: %s", cause)
+            # As text: a kept log record would otherwise keep the traceback, and so the model, in memory.
+            logger.error("the decoding state was lost, so every running request ends: %s", str(cause))
             self._in_flight.clear()
             self.prefix_cache.clear()
             for request in self.active.copy():

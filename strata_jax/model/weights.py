@@ -4,7 +4,9 @@ Modules are first built with `Pending` leaves, which know their size but hold no
 to lower a program; `Loader` then reads them.
 """
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +36,7 @@ class Pending:
     tensors: tuple[Tensor, ...]
     layouts: tuple[Layout, ...] | None = None  # None keeps the file's bytes, or for float32 its values
     on_host: bool = False
+    picked: tuple[int, ...] | None = None  # the slices that it holds, if not all
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +44,12 @@ class Pending:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return (*map(id, self.tensors), self.layouts, self.on_host)
+        return (*map(id, self.tensors), self.layouts, self.on_host, self.picked)
+
+    def pick(self, rows: Iterable[int], *, on_host: bool) -> "Pending":
+        """Only these rows of a layer's experts."""
+        picked = tuple(map(int, rows))
+        return dataclasses.replace(self, shape=(len(picked), *self.shape[1:]), on_host=on_host, picked=picked)
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,10 @@ class Source:
     implementation: Implementation = "reference"
     widen: bool = True  # to plain float32; otherwise matrices stay quantised
     prefix: str = ""
+    host_matrix: Tensor | None = None  # one that stays in host RAM
 
     def at(self, prefix: str) -> "Source":
-        return Source(self.tensors, self.implementation, self.widen, self.prefix + prefix)
+        return dataclasses.replace(self, prefix=self.prefix + prefix)
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors
@@ -74,7 +83,7 @@ class Source:
     def matrix(self, name: str | Tensor) -> Matrix:
         tensor = self.tensors[self.prefix + name] if isinstance(name, str) else name
         layout = self._layout(tensor)
-        data: Any = Pending(layout.shape, self.word_type, (tensor,), (layout,))
+        data: Any = Pending(layout.shape, self.word_type, (tensor,), (layout,), on_host=tensor is self.host_matrix)
         return Matrix(data, layout)
 
     def experts(self, on_host: bool) -> Experts:
@@ -110,6 +119,17 @@ def _place(whole: Array, piece: Array, first: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, piece, first, 0)
 
 
+def _is_vector(pending: Pending) -> bool:
+    return pending.layouts is None and pending.dtype == jnp.float32
+
+
+def _read_slices(pending: Pending, start: int, stop: int) -> list[np.ndarray]:
+    """The file's bytes, for each of its tensors."""
+    if pending.picked is None:
+        return [each.read(start, stop) for each in pending.tensors]
+    return [np.concatenate([each.read(i, i + 1) for i in pending.picked[start:stop]]) for each in pending.tensors]
+
+
 class Loader:
     """Reads pending arrays, a few at a time. Trees that share an array on one device share its buffer."""
 
@@ -117,16 +137,26 @@ class Loader:
         self,
         progress: Callable[[int], Any] = lambda _: None,
         host_array: Callable[[Pending, Iterable[tuple[int, Any]], Any], Array] | None = None,
+        *,
+        compact: bool = False,
     ) -> None:
-        """`progress` is told of bytes read. `host_array(pending, pieces, device)` builds one that stays in host RAM."""
-        self._progress, self._host_array = progress, host_array
+        """`progress` is told of bytes read. `host_array(pending, pieces, device)` builds one that stays in host RAM.
+
+        A `compact` loader allocates all arrays before it converts any, so that no temporary leaves a hole between them.
+        """
+        self._progress, self._host_array, self._compact = progress, host_array, compact
         self._loaded: dict[tuple[Any, ...], Array] = {}
 
     def load[T](self, tree: T, device: Any) -> T:
         missing = [each for each in distinct(tree) if (each.key, device) not in self._loaded]
+        for each in filter(_is_vector, missing):
+            self._loaded[each.key, device] = self.read(each, device)
+        missing = [each for each in missing if not _is_vector(each)]
+        targets = zeros_on(device, [each if self._compact and not each.on_host else None for each in missing])
         pool = ThreadPoolExecutor(_READERS)
         try:
-            for each, array in zip(missing, pool.map(lambda each: self._read(each, device), missing), strict=True):
+            arrays = pool.map(self.read, missing, itertools.repeat(device), targets)
+            for each, array in zip(missing, arrays, strict=True):
                 self._loaded[each.key, device] = array
         finally:
             pool.shutdown(cancel_futures=True)
@@ -135,16 +165,16 @@ class Loader:
             tree,
         )
 
-    def _read(self, pending: Pending, device: Any) -> Array:
-        if pending.layouts is None and pending.dtype == jnp.float32:
+    def read(self, pending: Pending, device: Any, whole: Array | None = None) -> Array:
+        """One array, which the loader does not keep. It is written over `whole`, if that is given."""
+        if _is_vector(pending):
             self._progress(pending.tensors[0].nbytes)
             return send(pending.tensors[0].values(), device)
         pieces = self._pieces(pending, device)
         if pending.on_host and self._host_array:
             return self._host_array(pending, pieces, device)
-        whole = None
         for first, piece in pieces:
-            if piece.shape == pending.shape:
+            if whole is None and piece.shape == pending.shape:
                 return send(piece, device)
             whole = zeros_on(device, pending) if whole is None else whole
             whole = _place(whole, *send((piece, first), device)).block_until_ready()
@@ -159,7 +189,7 @@ class Loader:
         step = math.ceil(pending.shape[0] / math.ceil(pending.shape[0] * weights / _PIECE_WEIGHTS))
         for first in range(0, pending.shape[0], step):
             first = min(first, pending.shape[0] - step)  # the last piece overlaps, so one program converts them all
-            raws = [each.read(first * per_row, min((first + step) * per_row, shape[0])) for each in pending.tensors]
+            raws = _read_slices(pending, first * per_row, min((first + step) * per_row, shape[0]))
             self._progress(sum(raw.nbytes for raw in raws))
             if layouts is None:
                 yield first, raws[0]

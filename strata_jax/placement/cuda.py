@@ -45,6 +45,14 @@ def _current(ordinal: int) -> Iterator[None]:
         _call("cuDevicePrimaryCtxRelease_v2", _handle(ordinal))
 
 
+def device_count() -> int:
+    """It works before JAX has started."""
+    count = ctypes.c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGetCount", ctypes.byref(count))
+    return count.value
+
+
 def memory(ordinal: int) -> tuple[int, int]:
     """Free and total bytes."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()

@@ -11,7 +11,9 @@ import psutil
 
 from strata_jax.errors import StrataError
 from strata_jax.placement import cuda
+from strata_jax.placement.allocator import cap_pool
 from strata_jax.placement.ram import free_ram
+from strata_jax.placement.workspace import GPU_RUNTIME
 
 _OLDEST_WITH_KERNELS = 8.0  # Ampere
 
@@ -35,11 +37,9 @@ class Capability:
         return jax.devices(self.platform)[self.index]
 
 
-def start_runtime(cpu_devices: int | None) -> None:
+def start_runtime(cpu_devices: int | None, vram_limit: Sequence[int] | None = None) -> None:
     """Settings that only count before JAX first touches a device."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.97")  # a ceiling; the plan decides what is taken
+    cap_pool(vram_limit)
     if cpu_devices is None:
         return
     try:
@@ -69,7 +69,8 @@ def _describe(device: Any, index: int) -> Capability:
         raise StrataError(f"{device.device_kind} is not an NVIDIA GPU; set JAX_PLATFORMS=cpu to run on the CPU")
     (free, total), stats = cuda.memory(device.local_hardware_id), device.memory_stats() or {}
     in_use = stats.get("bytes_in_use", 0)
-    free = min(free + stats.get("pool_bytes", in_use), stats.get("bytes_limit", total)) - in_use  # JAX reuses its pool
+    allowed = stats.get("bytes_limit", total) + GPU_RUNTIME  # which a plan counts, and which lies outside the pool
+    free = min(free + stats.get("pool_bytes", in_use), allowed) - in_use  # JAX reuses its pool
     return Capability("gpu", index, device.device_kind, level, free, total, float(level) >= _OLDEST_WITH_KERNELS)
 
 

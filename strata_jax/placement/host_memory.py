@@ -52,7 +52,7 @@ class HostMemory:
             pinned = format_size(sum(each.nbytes for _, each in self._registered))
             raise StrataError(
                 f"the driver would pin no more than {pinned} of host memory for this card ({error}). WSL2 allows about "
-                "half of its RAM; raise memory= in .wslconfig. Or try --ngram-table disk, or a smaller quantisation"
+                "half of its RAM; raise memory= in .wslconfig. Or give a --ram-limit, which bounds what is pinned"
             ) from error
         self._registered.append((device.local_hardware_id, values))
         interface = {

@@ -1,13 +1,19 @@
-"""Upper estimates of the memory that programs need beyond weights and state."""
+"""The memory that programs need beyond weights and state. `experiments.offline_compile` holds it to what compiles."""
+
+import math
 
 from pallas_kernels.attention import INDEX_BLOCK
 from pallas_kernels.attention.selection import SCORES_AT_ONCE
+from pallas_kernels.rows import MOST_WINDOW_ROWS
 from strata_jax.checkpoint import ModelConfig
 
 GPU_RUNTIME = 768 << 20  # the CUDA context, loaded programs and cuBLAS
+GPU_GAPS = 96 << 20  # that the allocator leaves between weights and state
+HOST_RUNTIME = 3 << 30  # a full-size run's peak, less its experts
 _FLOAT = 4
-_RESIDUAL_COPIES = 6  # in, out, normalised, gates, and the next chunk's
-_LOGIT_COPIES = 8  # penalties, filters and noise; scoring reads 8 tiles at a time
+_FRAGMENTATION = 1.2  # as a chunk's arrays come and go
+_SAMPLING_COPIES = 8  # of the logits: penalties, filters and noise
+_SCORING_COPIES = 4
 
 
 def _mixer_floats(config: ModelConfig) -> int:
@@ -15,14 +21,27 @@ def _mixer_floats(config: ModelConfig) -> int:
     return max(attention, 4 * config.delta.channels if config.delta else 0)
 
 
+def for_decoding(config: ModelConfig, window_rows: int) -> int:
+    return _FLOAT * _SAMPLING_COPIES * window_rows * config.vocab
+
+
 def for_drafter(config: ModelConfig, chunk: int, window_rows: int) -> int:
-    per_row = _RESIDUAL_COPIES * config.streams * config.width + _mixer_floats(config)
-    return _FLOAT * (chunk * per_row + _LOGIT_COPIES * window_rows * config.vocab)
+    per_row = 6 * config.streams * config.width + _mixer_floats(config)
+    return _FLOAT * chunk * per_row + for_decoding(config, window_rows)
 
 
-def for_model(config: ModelConfig, chunk: int, window_rows: int, capacity: int) -> int:
-    # A layer's expert outputs live on until the next layer's first norm, so two sets overlap.
-    routed = config.moe.used * (2 * config.width + config.moe.width) if config.moe else 3 * config.ffn_width
-    dequantised = config.width * max(_mixer_floats(config), config.ffn_width)
+def for_chunk(config: ModelConfig, chunk: int, capacity: int, staged: int) -> int:
+    """`staged` is the bytes of a layer's experts, if they come from host RAM."""
+    residual, moe = config.streams * config.width, config.moe
+    update = config.width * (1 + moe.used if moe else 1)  # which the next layer's first norm adds
+    between_layers = 3 * residual + 2 * update  # a layer's input and output, and the last chunk's result
+
     scores = min(SCORES_AT_ONCE, chunk * capacity // INDEX_BLOCK) if config.indexer else 0
-    return for_drafter(config, chunk, window_rows) + _FLOAT * (chunk * routed + dequantised + scores)
+    in_mixer = _FLOAT * (chunk * (residual + _mixer_floats(config)) + scores)
+    hidden = moe.used * moe.width if moe else 3 * config.ffn_width
+    in_feed_forward = _FLOAT * chunk * (residual + hidden) + staged
+    dequantised = config.width * max(_mixer_floats(config), 2 * config.ffn_width)  # bytes of the largest matrix
+
+    layer = _FLOAT * chunk * between_layers + max(in_mixer, in_feed_forward) + dequantised
+    scoring = _FLOAT * (chunk * residual + _SCORING_COPIES * MOST_WINDOW_ROWS * config.vocab)
+    return math.ceil(_FRAGMENTATION * max(layer, scoring))

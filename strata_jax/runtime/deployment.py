@@ -28,9 +28,12 @@ class Deployment:
     def __init__(
         self, checkpoint: Checkpoint, options: LoadOptions, plan: Plan, order: Order, open_in_worker: OpenInWorker
     ) -> None:
+        budgets = dict(plan.budgets)
         # All workers start now, so that they import while this process loads.
         places: dict[Location, Place] = {
-            location: Worker(location.device) if location.in_worker else ThisProcess(location.device)
+            location: Worker(location.device, budgets[location.device.name])
+            if location.in_worker
+            else ThisProcess(location.device)
             for location in dict.fromkeys(plan.locations)
         }
         self.places: list[Place] = list(places.values())
@@ -42,7 +45,7 @@ class Deployment:
                 place, device, opened = places[location], location.device, checkpoint
                 if location.in_worker:
                     device, opened = dataclasses.replace(device, index=0), place.make(open_in_worker, location)
-                sites[location] = Placed(place, place.make(Site, device, opened, plan))
+                sites[location] = Placed(place, place.make(Site, device, opened, plan, location))
             return sites[location]
 
         try:

@@ -1,5 +1,6 @@
 """The model on its devices. It owns the one `DecodeState`, and offers prefill, decode, snapshot and restore."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Sequence
@@ -46,6 +47,7 @@ class RunnerOptions:
     fill_batched: bool  # the drafter's K/V for a chunk in one pass; otherwise window by window
     fill_overlaps: bool  # with the model's next chunk
     disk_table: Tensor | None
+    adapts_width: bool  # the host chooses each step's rows from the last one's drafts
 
 
 class Span(NamedTuple):
@@ -109,6 +111,9 @@ class ModelRunner:
         self.fuses = self._fused is not None and self.queues_ahead and on_kernels
         self.profiling = False  # a trace would show one pass of a loop, and no part by itself
         self._expert_bytes = np.concatenate([each.ask(Stage.expert_bytes) for each in deployment.stages])
+        self.adapts_width = options.adapts_width
+        self._inputs_follow_outputs = self.table.on_disk or self.adapts_width
+        self._chunks_in_flight: collections.deque[Residual] = collections.deque()
         self._reset()
 
     def _reset(self) -> None:
@@ -120,6 +125,7 @@ class ModelRunner:
         )
         self._token = deployment.sampler_site.call(Site.new_token)
         self._counted = np.zeros((2, self.config.layers), np.int32)
+        self._slots_are_lent = any(stage.lent_bytes for stage in self.plan.stages)
 
     def _caches(self) -> list[tuple[Placed[Any], StageState]]:
         """Each stage, and then the drafter, with its state."""
@@ -129,6 +135,27 @@ class ModelRunner:
 
     def _set_stage(self, number: int, state: StageState) -> None:
         self.state = self.state._replace(stages=(*self.state.stages[:number], state, *self.state.stages[number + 1 :]))
+
+    # An expert cache and the prompts' workspace take turns in the same memory.
+
+    def _lenders(self) -> list[tuple[Placed[Stage], StageState]]:
+        stages = zip(self.plan.stages, self.deployment.stages, self.state.stages, strict=True)
+        return [(owner, state) for planned, owner, state in stages if planned.lent_bytes]
+
+    def _open_workspace(self) -> None:
+        self.pause()
+        if not self._slots_are_lent:
+            for owner, state in self._lenders():
+                self._slots_are_lent = True
+                owner.ask(Stage.lend_slots, state)
+
+    def _close_workspace(self) -> None:
+        self._chunks_in_flight.clear()
+        if self._slots_are_lent:
+            self.wait(self.state)  # until the last chunk's arrays are really free
+            for owner, state in self._lenders():
+                owner.ask(Stage.take_slots_back, state)
+            self._slots_are_lent = False
 
     # Decoding
 
@@ -160,7 +187,7 @@ class ModelRunner:
     @property
     def lookahead(self) -> int:
         """How many steps are worth queueing before the first one's output is read."""
-        if not self.queues_ahead or self.table.on_disk:  # a window's rows of the table follow from the last output
+        if not self.queues_ahead or self._inputs_follow_outputs:
             return 1
         return _FUSED_LOOKAHEAD if self.fuses and not self.profiling else 2
 
@@ -187,13 +214,16 @@ class ModelRunner:
         self, window: Sequence[tuple[SlotWork, int]], rows: int, *, head_drafts: bool, timed: bool = False
     ) -> PendingStep:
         """`window` has each request's work and first row, among `rows` rows."""
+        self._close_workspace()
         drafter = self.deployment.drafter
         format = self._format(rows, head_drafts or drafter is None)
         timed = timed and drafter is not None
         fused = self._fused if self.fuses and not self.profiling else None
         executor = self._timed if timed else fused or self._staged
         # A staged step that is launched for nothing costs a whole step, so only one that needs the host is sent early.
-        needs_host = self.table.on_disk or any(work.own_drafts or work.allowed is not None for work, _ in window)
+        needs_host = self._inputs_follow_outputs or any(
+            work.own_drafts or work.allowed is not None for work, _ in window
+        )
         ahead = self.queues_ahead and not timed and (executor is fused or needs_host)
         words = messages.write_inputs(format, window, self.table)
         number = self._queue.put(StepProgram(executor, format), words, launch_ahead=ahead)
@@ -250,13 +280,20 @@ class ModelRunner:
         return self.deployment.stages[0].call(Stage.load_batch, recent, spans, self.table.gather(recent), chunk=chunk)
 
     def prefill(self, span: Span, rows: int) -> Residual:
-        """Read a chunk, padded to `rows` rows. Its residual stays in the last stage's place."""
+        """Read a chunk, padded to `rows` rows. One is in flight for each stage.
+
+        Its residual stays in the last stage's place. Drop it before the next window, which may need its memory.
+        """
+        self._open_workspace()
+        if len(self._chunks_in_flight) == len(self.plan.stages):
+            self.wait(self._chunks_in_flight.popleft())
         with TraceAnnotation("read_prompt"):
             x: Any = self._load_batch(span, rows, chunk=True)
             for number, owner in enumerate(self.deployment.stages):
                 x = self._transfers.move(x, owner.place, in_step=False)
                 x, state = owner.call(Stage.prefill, self.state.stages[number], x)
                 self._set_stage(number, state)
+            self._chunks_in_flight.append(x.residual)
             return x.residual
 
     def _drafter_rows(self, span: Span, hidden: Array) -> DrafterRows:
@@ -278,6 +315,7 @@ class ModelRunner:
 
     def read_window(self, span: Span) -> ModelOutput:
         """Read up to eight tokens by a step's own programs. The output lasts until the next window."""
+        self._close_workspace()
         x: Any = self._load_batch(span, TILE, chunk=False)
         for number in range(len(self.plan.stages)):
             x, state = self._staged(stage_role(number), stage.verify, self.state.stages[number], x)
@@ -315,9 +353,10 @@ class ModelRunner:
     # Snapshots
 
     def snapshot_recurrent(self, slot: int) -> RoleArrays:
-        """Still on the devices, until `fetch`."""
+        """Still on the devices, until `fetch`; unless it would lie in memory that the expert cache takes back."""
         self.pause()
-        return [owner.place.call(snapshots.take_recurrent, state, np.int32(slot)) for owner, state in self._caches()]
+        taken = [owner.place.call(snapshots.take_recurrent, state, np.int32(slot)) for owner, state in self._caches()]
+        return self.fetch(taken) if self._slots_are_lent else taken
 
     def _saved_positions(self, tokens: int) -> int:
         """A power of two, as each size is a program."""
@@ -329,7 +368,7 @@ class ModelRunner:
 
     def snapshot_positional(self, slot: int, tokens: int) -> RoleArrays:
         """At least the first `tokens` positions, on the host."""
-        self.pause()
+        self._open_workspace()
         sizes = {"tokens": self._saved_positions(tokens), "capacity": self.plan.shape.capacity}
         return [
             owner.place.ask(snapshots.take_positional, state, np.int32(slot), **sizes)
@@ -337,7 +376,7 @@ class ModelRunner:
         ]
 
     def restore(self, slot: int, recurrent: RoleArrays, positional: RoleArrays | None) -> None:
-        self.pause()
+        self._open_workspace()
         for i, (owner, state) in enumerate(self._caches()):
             owner.place.ask(snapshots.restore, state, np.int32(slot), recurrent[i], positional and positional[i])
 
@@ -365,6 +404,7 @@ class ModelRunner:
 
     def repair(self) -> bool:
         """After an error: if it took state that all slots share, start afresh and say so."""
+        self._chunks_in_flight.clear()
         if self._survived():
             return False
         self._queue.inbox.close()
@@ -384,4 +424,5 @@ class ModelRunner:
             self.pause()
             self.wait(self.state)
         self._queue.inbox.close()
+        self._chunks_in_flight.clear()
         self.deployment.close(getattr(self, "state", None))

@@ -18,7 +18,7 @@ COMPILER_OPTIONS = {
     "xla_enable_command_buffers_during_profiling": True,
 }
 # For the parts of a step. A loop or a branch outside the CUDA graph makes the host wait for its condition.
-_ONE_GRAPH = {
+ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # a step's small bookkeeping kernels then overlap
@@ -58,7 +58,7 @@ def _compile_part(part: Callable[..., Any], structure: Any, static: tuple[str, .
         return traced(leaves, state, *inputs, **options)
 
     run.__name__ = part.__name__
-    options = COMPILER_OPTIONS | _ONE_GRAPH
+    options = COMPILER_OPTIONS | ONE_GRAPH
     return traced, jax.jit(
         run, donate_argnums=(0, 2), static_argnames=static, keep_unused=True, compiler_options=options
     )

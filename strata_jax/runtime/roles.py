@@ -1,5 +1,7 @@
 """Each role's weights and programs, in the process of its device. The state is passed in, and returned."""
 
+import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,16 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels import expert_cache
 from pallas_kernels.expert_cache import ExpertCache
 from pallas_kernels.rows import TILE, Rows
+from pallas_kernels.simt import Implementation, Stacked
 from strata_jax.decoding import stage
 from strata_jax.decoding.proposers import Draft, DrafterInputs, DrafterRows, MtpProposer
-from strata_jax.decoding.sampling import MOST_ALTERNATIVES, SamplingParams, TopLogprobs, top_k
+from strata_jax.decoding.sampling import MOST_ALTERNATIVES, TopLogprobs, top_k
 from strata_jax.decoding.stage import Activations, Batch, Logits, ModelOutput, Pieces
 from strata_jax.decoding.state import DraftTokens, SequenceState, StageState
 from strata_jax.model import Decoder, Residual, StateShape
 from strata_jax.model.transfer import send, zeros_on
 from strata_jax.runtime.programs import Programs, bind, program
+
+logger = logging.getLogger(__name__)
 
 
 def _write_slot(sequences: SequenceState, slot: Array, values: SequenceState) -> SequenceState:
@@ -42,21 +48,8 @@ class Sampler(Programs):
         self._shape = shape
 
     def empty_state(self) -> SequenceState:
-        def build() -> SequenceState:
-            slots, capacity, _ = self._shape
-            zeros = jnp.zeros(slots, jnp.int32)
-            return SequenceState(
-                tokens=jnp.zeros((slots, capacity), jnp.int32),
-                length=zeros,
-                num_computed=zeros,
-                state_position=zeros,
-                max_length=zeros,
-                drafts=DraftTokens.none(slots),
-                sampling=jax.tree.map(lambda one: jnp.stack([one] * slots), SamplingParams.of()),
-            )
-
         self.forget_outputs()
-        return zeros_on(self.device, jax.eval_shape(build))
+        return zeros_on(self.device, jax.eval_shape(lambda: SequenceState.empty(self._shape)))
 
     def write_slot(self, sequences: SequenceState, slot: np.ndarray, values: SequenceState) -> SequenceState:
         return program(_write_slot, donate=(0,))(sequences, slot, values)
@@ -72,7 +65,17 @@ def _slice_rows[T](tree: T, first: Array, *, size: int) -> T:
 def _as_program(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
     if function is stage.layer:
         return bind(function, module, donate=(2, 3))
+    if function is stage.rank_experts:
+        return bind(function, module, donate=(1,))
     return bind(function, module, static=("with_logits",) if function is stage.compute_logits else ())
+
+
+def _lend(cache: ExpertCache, lent_part: Array, *, implementation: Implementation) -> ExpertCache:
+    whole = dataclasses.replace(cache, pool=Stacked(cache.pool, lent_part))
+    return expert_cache.lend(whole, implementation=implementation)
+
+
+lend_program = program(_lend, donate=(0,), static=("implementation",))
 
 
 class Stage(Programs):
@@ -86,6 +89,7 @@ class Stage(Programs):
         self._shape, self._new_cache = shape, new_cache
         self._on_kernels = decoder.layers[0].implementation != "reference"
         self._pieces = Pieces.of(decoder, _as_program)
+        self._can_take_back = True
 
     def empty_state(self) -> StageState:
         self.forget_outputs()
@@ -96,6 +100,40 @@ class Stage(Programs):
         if part is stage.verify and not self._on_kernels:
             return stage.forward(self._pieces, state, *inputs)
         return super().run(part, state, *inputs, **options)
+
+    def lend_slots(self, state: StageState) -> None:
+        """Free the expert slots whose memory a prompt needs."""
+        cache = state.expert_cache
+        if cache is None or not isinstance(cache.pool, Stacked):
+            return
+        kept_part, lent_part = cache.pool
+        state.expert_cache = lend_program(
+            dataclasses.replace(cache, pool=kept_part), lent_part, implementation=self.weights.layers[0].implementation
+        )
+        jax.block_until_ready(state.expert_cache)
+        lent_part.delete()
+
+    def take_slots_back(self, state: StageState) -> None:
+        """They return empty. They need their memory in one piece, so nothing of a prompt may be left on the device."""
+        cache = state.expert_cache
+        if cache is None or isinstance(cache.pool, Stacked) or not self._can_take_back:
+            return
+        assert cache.layout is not None
+        shape = jax.ShapeDtypeStruct((cache.layout.lent_rows, cache.layout.row_words), cache.pool.dtype)
+        try:
+            lent_part = zeros_on(self.device, shape).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            self._can_take_back = False  # XLA waits for seconds before each refusal
+            logger.warning(
+                "%s has no room to take back the %d expert slots that prompts borrow, so decoding goes on without "
+                "them. If other arrays share the device, leave them room with --vram-limit",
+                self.device,
+                sum(size.lent for size in cache.layout.sizes),
+            )
+            return
+        state.expert_cache = dataclasses.replace(cache, pool=Stacked(cache.pool, lent_part))
 
     def load_batch(self, recent: np.ndarray, spans: np.ndarray, ngram_rows: np.ndarray | None, *, chunk: bool) -> Batch:
         """`spans` is int32[4, slots]: the arrays that `Rows.of` takes."""

@@ -1,5 +1,6 @@
 """Builds the roles of one place, in its own process, and owns what they hold."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,22 +16,30 @@ from strata_jax.model import Loader
 from strata_jax.model.transfer import send, zeros_on
 from strata_jax.model.weights import distinct
 from strata_jax.options import LoadOptions
+from strata_jax.placement.allocator import claim
+from strata_jax.placement.cache_filling import fixed_experts, new_cache
 from strata_jax.placement.devices import Capability
-from strata_jax.placement.expert_profile import Order, new_cache
+from strata_jax.placement.expert_profile import Order
 from strata_jax.placement.host_memory import HostMemory
-from strata_jax.placement.plan import Plan, draft_module, stage_module
+from strata_jax.placement.plan import Location, Plan, draft_module, stage_module
+from strata_jax.placement.workspace import GPU_RUNTIME
 from strata_jax.runtime.programs import Programs
 from strata_jax.runtime.roles import Drafter, Sampler, Stage
 from strata_jax.runtime.shared_memory import MailboxAddress
 
 
 class Site:
-    def __init__(self, capability: Capability, checkpoint: Checkpoint, plan: Plan) -> None:
+    def __init__(self, capability: Capability, checkpoint: Checkpoint, plan: Plan, location: Location) -> None:
         """`capability` has the device's index in this process."""
         self.device, self._kernels = capability.device, capability.kernels
         self._checkpoint, self._plan = checkpoint, plan
         self._host = HostMemory()
-        self._loader = Loader(self._advance, self._host.array)
+        planned, budget = plan.total(location.device.name), dict(plan.budgets)[location.device.name]
+        has_device_alone = all(each == location or each.device != location.device for each in plan.locations)
+        if has_device_alone and 2 * planned > budget:
+            claim(self.device, planned - GPU_RUNTIME)
+        lends = any(stage.lent_bytes for stage in plan.stages_at(location))
+        self._loader = Loader(self._advance, self._host.array, compact=lends)
         self._bar: Any = None
         self._weights: list[Any] = []
         self._mailboxes: list[Mailbox] = []
@@ -47,9 +56,26 @@ class Site:
 
     def load_stage(self, number: int, order: Order) -> Stage:
         planned = self._plan.stages[number]
-        decoder = self._load(stage_module(self._checkpoint, self._plan, planned), "loading")
-        cache = functools.partial(new_cache, decoder, planned, order, self.device)
-        return Stage(self.device, decoder, self._plan.shape, None if planned.cache_slots is None else cache)
+        decoder = stage_module(self._checkpoint, self._plan, planned)
+        if planned.cache is None:
+            return Stage(self.device, self._load(decoder, "loading"), self._plan.shape, None)
+        assert self._checkpoint.config.moe is not None and self._plan.expert_policy is not None
+        order = [(layer - planned.layers.start, expert) for layer, expert in order if layer in planned.layers]
+        fixed = fixed_experts(order, len(planned.layers), self._checkpoint.config.moe.experts, planned.fixed_experts)
+        whole = [layer.ffn.experts.data for layer in decoder.layers]
+        for layer, pending, own in zip(decoder.layers, whole, fixed, strict=True):
+            if own.any():
+                in_ram = pending.pick(np.flatnonzero(~own), on_host=True)
+                layer.ffn.experts = dataclasses.replace(layer.ffn.experts, data=in_ram)
+        decoder = self._load(decoder, "loading")
+
+        def read_fixed(layer: int) -> jax.Array:
+            return Loader().read(whole[layer].pick(np.flatnonzero(fixed[layer]), on_host=False), self.device)
+
+        cache = functools.partial(
+            new_cache, decoder, planned.cache, self._plan.expert_policy, order, fixed, read_fixed, self.device
+        )
+        return Stage(self.device, decoder, self._plan.shape, cache)
 
     def load_drafter(self, options: LoadOptions) -> Drafter:
         head = self._load(draft_module(self._checkpoint, self._plan), "loading the draft head")

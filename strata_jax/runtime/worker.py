@@ -20,6 +20,7 @@ import jax
 import numpy as np
 
 from strata_jax.errors import StrataError
+from strata_jax.placement.allocator import worker_environment
 from strata_jax.placement.devices import Capability
 from strata_jax.runtime import channel, worker_process
 from strata_jax.runtime.places import Place
@@ -58,9 +59,10 @@ def _signature(leaf: Any) -> Hashable:
     return (leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
-def _environment(device: Capability) -> dict[str, str]:
+def _environment(device: Capability, budget: int) -> dict[str, str]:
     """The worker imports what this process would, and sees its one device."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment = worker_environment(budget, device.total_bytes)
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     if device.platform == "cpu":
         return environment | {"JAX_PLATFORMS": "cpu"}
     ordinal, visible = device.device.local_hardware_id, os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -70,7 +72,8 @@ def _environment(device: Capability) -> dict[str, str]:
 class Worker(Place):
     """One thread at a time sends commands. Another starts the process, reads its replies and watches it."""
 
-    def __init__(self, capability: Capability) -> None:
+    def __init__(self, capability: Capability, budget: int) -> None:
+        """`budget` is the memory of the device that it may use."""
         self.capability = capability
         self.released: collections.deque[Key] = collections.deque()
         self.on_failure: Callable[[], None] = lambda: None  # to end the waits for what will now never come
@@ -82,7 +85,7 @@ class Worker(Place):
         self._news = threading.Condition()
         self._connection, theirs = channel.socket_pair()
         self._watcher = threading.Thread(
-            target=self._watch, args=(theirs, _environment(capability)), name="strata-jax worker", daemon=True
+            target=self._watch, args=(theirs, _environment(capability, budget)), name="strata-jax worker", daemon=True
         )
         self._watcher.start()
 

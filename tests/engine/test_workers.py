@@ -73,7 +73,6 @@ def test_the_engine_goes_on_after_work_fails_in_a_worker_and_a_dropped_engine_en
         engine.generate([1, 2, 3], **REPLY)
     assert bits(engine.generate(prompt, **REPLY)) == wanted
     del engine
-    caplog.clear()  # its records refer to the error, and so to the engine
     eventually(lambda: gc.collect() >= 0 and has_ended(process))
 
 
@@ -90,7 +89,7 @@ def test_no_worker_outlives_a_killed_parent(model):
 
 def test_a_command_that_is_stuck_counts_as_hung(monkeypatch):
     monkeypatch.setattr(worker, "SILENCE_SECONDS", 2)
-    place = Worker(survey()[-1])
+    place = Worker(survey()[-1], 1 << 30)
     with pytest.raises(StrataError, match="hung"):
         place.ask(time.sleep, 600)
     place.close()

@@ -1,13 +1,16 @@
+import dataclasses
 import functools
 import itertools
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from experiments.cache_curve import hit_rates, measure_curve
-from experiments.cache_policies import least_recently_used, optimum, requests_of
+from experiments.cache_policies import least_recently_used, optimum, replay, requests_of
 from strata_jax import Engine, StrataError
+from strata_jax.placement.expert_policies import DEFAULT, POLICIES
 
 
 def singles(experts):
@@ -36,20 +39,62 @@ def test_the_optimum_equals_a_search_of_every_choice(seed):
     assert sum(optimum(requests, slots)) == best(0, frozenset((0, each) for each in range(6)))
 
 
-def test_the_replay_counts_what_the_engine_counts(moe, shape):
-    with Engine.load(moe, **shape, expert_cache=20) as engine:
+@dataclasses.dataclass(frozen=True)
+class LowestNumbersStay:
+    def start(self, layers, experts):
+        return jnp.arange(layers * experts, dtype=jnp.float32).reshape(layers, experts)
+
+    def observe(self, history, used):
+        return history
+
+    def priority(self, history):
+        return -history
+
+
+@pytest.mark.parametrize("policy", [POLICIES["lru"], POLICIES["ema"], LowestNumbersStay()], ids=str)
+def test_the_replay_counts_what_the_engine_counts(moe, shape, policy):
+    with Engine.load(moe, **shape, expert_cache=20, expert_policy=policy) as engine:
         results = [engine.generate([first, 2, 3], max_new_tokens=30, record=True) for first in (1, 9)]
     requests = requests_of(results)
-    hits = sum(least_recently_used(requests, 20))
-    assert 0 < hits == sum(each.expert_hits for each in results)
-    assert sum(map(len, requests)) - hits == sum(each.expert_misses for each in results)
+    hits = replay(policy, requests, 20, engine.config.moe.experts)
+    assert 0 < sum(hits) == sum(each.expert_hits for each in results)
+    assert sum(map(len, requests)) - sum(hits) == sum(each.expert_misses for each in results)
+    assert (hits == least_recently_used(requests, 20)) == (policy == POLICIES["lru"])
+
+
+def changing_topics(layers=6, experts=32, used=4):
+    """Each topic has favourite experts of its own, and a token tends to keep the last one's."""
+    rng, requests, liking = np.random.default_rng(0), [], np.zeros((layers, experts))
+    for _ in range(5):
+        topic = rng.standard_normal((layers, experts))
+        for _ in range(120):
+            liking = 0.4 * liking + rng.standard_normal((layers, experts))
+            best = np.argsort(-(topic + liking))[:, :used]
+            requests += [[(layer, expert) for expert in sorted(own)] for layer, own in enumerate(best.tolist())]
+    return requests
+
+
+@pytest.mark.parametrize("slots", [16, 32, 64])
+def test_the_default_policy_misses_less_than_lru_over_changing_topics(slots):
+    requests = changing_topics()
+    wanted, lru = sum(map(len, requests)), sum(least_recently_used(requests, slots))
+    assert wanted - sum(replay(POLICIES[DEFAULT], requests, slots, 32)) < 0.95 * (wanted - lru)
+
+
+def test_lfru_keeps_a_frequent_expert_that_lru_drops():
+    # When 2 comes, 0 has 5 uses at age 2 and 1 has one use at age 1.
+    requests = singles([0, 0, 0, 0, 0, 1, 2, 0])
+    assert (replay(POLICIES["lfru"], requests, 2, 3)[-1], least_recently_used(requests, 2)[-1]) == (1, 0)
 
 
 def test_the_curve_rises_to_all_hits_under_the_optimum(moe, shape, tmp_path, questions):
-    measure_curve(moe, shape, tmp_path, questions=questions, max_new=12, points=5)
+    own = f"{__name__}:LowestNumbersStay"
+    measure_curve(moe, shape, tmp_path, questions=questions, max_new=12, points=3, policy=[own])
     points = json.loads((tmp_path / "cache_curve.json").read_text())["points"]
-    assert [each["slots"] for each in points] == [16, 32, 48, 64]
-    assert all(0 < max(each["lru"], each["fixed"]) <= each["optimum"] for each in points)
+    assert [each["slots"] for each in points] == [16, 32, 64]
+    assert all(
+        0 < max(each[name] for name in ("ema", "lfru", "lru", "fixed", own)) <= each["optimum"] for each in points
+    )
     assert points[0]["optimum"] < points[1]["optimum"] < points[-1]["optimum"] == 1
     assert (tmp_path / "cache_curve.png").read_bytes().startswith(b"\x89PNG")
 

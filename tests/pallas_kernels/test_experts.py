@@ -1,12 +1,11 @@
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.expert_cache import Directory, ExpertCache, fetch, stage
 from pallas_kernels.experts import apply_experts
 from pallas_kernels.routing import route
+from pallas_kernels.simt import Stacked
 from pallas_kernels.weights import Experts
 from tests.pallas_kernels.support import BOTH, normal, random_matrix, relative_error, rows_of, silu
 
@@ -58,36 +57,18 @@ def test_each_row_gets_its_experts(types, size, spans, chunk, implementation):
     assert relative_error(beside, hidden @ shared_values.T) < 1e-3
 
 
-def empty_cache(slots, layers, experts, words):
-    def full(shape, value):
-        return jnp.full(shape, value, jnp.int32)
-
-    tables = full((layers, experts), -1), full(slots, -1), full(slots, -1), full((layers, experts), 0)
-    return ExpertCache(jnp.zeros((slots, words), jnp.uint32), Directory(*tables, full(1, 0), full((layers, 2), 0)))
-
-
 @pytest.mark.parametrize("implementation", BOTH)
-@pytest.mark.parametrize("slots", [6, 13, 1100])
-def test_the_cache_serves_the_right_bytes_and_evicts_the_least_recent(slots, implementation):
-    rng = np.random.default_rng(slots)
-    hosts = [rng.integers(2**32, size=(12, words), dtype=np.uint32) for words in (4104, 64)]
-    cache, last_used, traffic = empty_cache(slots, 2, 12, 4104), {}, np.zeros((2, 2), int)
-    for clock in range(24):
-        layer, wanted = clock % 2, rng.integers(-1, 12, (2, 3), np.int32)
-        cache, places = fetch(cache, hosts[layer], np.int32(layer), wanted, implementation=implementation)
-        pool, places = np.asarray(cache.pool), np.asarray(places)
-        np.testing.assert_array_equal(
-            pool[places[wanted >= 0], : hosts[layer].shape[1]], hosts[layer][wanted[wanted >= 0]]
-        )
-        np.testing.assert_array_equal(places < 0, wanted < 0)
-        keys = {layer * 12 + expert for expert in wanted.ravel() if expert >= 0}
-        traffic[layer] += len(keys & set(last_used)), len(keys - set(last_used))
-        last_used |= dict.fromkeys(keys, clock)
-        kept = set(np.asarray(cache.directory.owner).tolist()) - {-1}
-        assert len(kept) == min(slots, len(last_used))
-        assert max((last_used[key] for key in set(last_used) - kept), default=-1) <= min(last_used[key] for key in kept)
-        last_used = {key: last_used[key] for key in kept}
-    np.testing.assert_array_equal(cache.directory.traffic, traffic)
-    np.testing.assert_array_equal(cache.directory.uses.sum(1), traffic.sum(1))
-    staged = stage(cache, hosts[1], np.int32(1), np.arange(-1, 9, dtype=np.int32), implementation=implementation)
-    np.testing.assert_array_equal(staged[:9], hosts[1][:9])
+def test_experts_of_several_rows_in_two_arrays_give_the_same_bits(implementation):
+    rng, count, used, rows_each = np.random.default_rng(2), 5, 2, 3
+    made = [[random_matrix(rng, "Q4_0", *shape)[0] for shape in [(64, 128)] * 2 + [(128, 64)]] for _ in range(count)]
+    data = np.stack([np.concatenate([np.ravel(matrix.data) for matrix in expert]) for expert in made])
+    layouts, x = tuple(matrix.layout for matrix in made[0]), normal(rng, 8, 128).astype(np.float16)
+    groups = route(normal(rng, 8, count), rows_of(8, (0, 8, 0, 0)), used, implementation=implementation).groups
+    wanted, _ = apply_experts(x, Experts(data, layouts), groups, used, implementation=implementation)
+
+    pool = Stacked(*np.split(data.reshape(count * rows_each, -1), [2 * rows_each]))
+    by_row = groups._replace(expert=np.where(groups.expert < 0, -1, rows_each * groups.expert))
+    assert {1, 2} <= set(np.ravel(groups.expert).tolist())  # the last of the first array, and the first of the second
+    np.testing.assert_array_equal(
+        apply_experts(x, Experts(pool, layouts), by_row, used, implementation=implementation)[0], wanted
+    )

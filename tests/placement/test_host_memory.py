@@ -43,6 +43,6 @@ def test_a_cap_on_pinning_is_named(monkeypatch):
     monkeypatch.setattr(cuda, "unregister", lambda *_: None)
     host = HostMemory()
     host._registered.append((0, np.zeros(3 << 20, np.uint8)))
-    with pytest.raises(StrataError, match=r"no more than 3\.00 MiB .*out of memory.*WSL2.*--ngram-table disk"):
+    with pytest.raises(StrataError, match=r"no more than 3\.00 MiB .*out of memory.*WSL2.*--ram-limit"):
         host.expose(np.zeros(4096, np.uint8), SimpleNamespace(platform="gpu", local_hardware_id=0))
     host.close()

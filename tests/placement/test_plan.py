@@ -1,15 +1,19 @@
 """Plans for the full-size models, from their headers, on machines that need not exist."""
 
+import collections
 import dataclasses
 import itertools
+import re
 
 import jax
 import pytest
 
+from experiments import synth_gguf
 from strata_jax import StrataError
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.options import LoadOptions
-from strata_jax.placement.plan import make_plan
+from strata_jax.placement.planner import make_plan
+from strata_jax.placement.remedies import advice
 from tests.placement.rigs import GIB, cpu, gpu
 
 EXPERTS = 48 * 512
@@ -47,8 +51,53 @@ def test_a_12_gib_card_is_filled_to_within_a_slot(flash_next, rig, options):
     slot = size(plan, "expert cache") / plan.expert_slots
     assert EXPERT_BYTES <= slot <= 1.15 * EXPERT_BYTES
     assert 0 <= 12 * GIB - plan.total("gpu:0") < slot
-    assert plan.total("host") == EXPERTS * slot
-    assert 1000 < plan.expert_slots < 12 * GIB / EXPERT_BYTES
+    assert size(plan, "main experts", "host") == EXPERTS * slot
+    assert 4400 <= plan.expert_slots < 12 * GIB / EXPERT_BYTES
+    assert size(plan, "workspace") < GIB / 10 and plan.stages[0].lent_bytes > 2 * GIB
+    assert size(plan, "embedding", "host") >= flash_next.tensors["token_embd"].nbytes
+
+
+def test_a_long_context_and_an_8_gb_card_still_have_slots(flash_next):
+    assert plan_for(flash_next, [gpu(0, 11.2), cpu()], max_context=131072, kv="int8").expert_slots >= 2800
+    assert plan_for(flash_next, [gpu(0, 7.4), cpu()], max_context=32768, prefill=512).expert_slots >= 800
+
+
+@pytest.mark.parametrize(
+    ("rig", "options"),
+    [
+        ([gpu(0, 23), cpu()], {"ram_limit": "28GiB"}),
+        ([gpu(0, 23), cpu(free=28)], {}),
+        ([gpu(0, 16), gpu(1, 12), cpu(free=28)], {"layer_split": "auto"}),
+    ],
+)
+def test_ram_and_vram_together_are_what_must_fit(flash_next, rig, options):
+    plan = plan_for(flash_next, rig, max_context=32768, **options)
+    on_cards = sum(stage.fixed_experts * len(stage.layers) for stage in plan.stages)
+    assert size(plan, "experts", "host") == (EXPERTS - on_cards) * EXPERT_BYTES
+    assert 0 <= 28 * GIB - plan.total("host") < 2 * 48 * EXPERT_BYTES  # no more leave RAM than must
+    assert all(plan.total(place) <= budget for place, budget in plan.budgets)
+
+
+def test_a_pack_with_five_sizes_of_expert_wastes_none_of_its_cache(tmp_path, monkeypatch):
+    types = ["IQ3_S"] * 26 + ["IQ2_S"] * 12 + ["IQ4_XS"] * 6 + ["IQ3_XXS"] * 3 + ["Q6_K"] * 2
+
+    def block(preset, layer, attends, plain=synth_gguf._block):
+        for name, shape, kind in plain(preset, layer, attends):
+            yield name, shape, types[layer] if name in ("ffn_gate_exps", "ffn_up_exps") else kind
+
+    monkeypatch.setattr(synth_gguf, "_block", block)
+    pack = open_checkpoint(synth_gguf.generate("flash-next", tmp_path / "m.gguf", hollow=True))
+    plan = plan_for(pack, [gpu(0, 16), cpu(free=120)], max_context=32768, ngram_table="disk")
+    in_file = collections.Counter(
+        sum(pack.tensors[f"blk.{layer}.ffn_{part}_exps"].nbytes for part in ("gate", "up", "down")) // 512
+        for layer in range(48)
+    )
+    classes = list(zip(plan.stages[0].cache.sizes, sorted(in_file), strict=True))
+    assert len(classes) == 5
+    unused = 16 * GIB - plan.total("gpu:0")
+    assert sum(each.slots * size for each, size in classes) > 0.95 * (size(plan, "expert cache") + unused)
+    shares = [each.slots / (512 * in_file[size]) for each, size in classes]
+    assert shares == pytest.approx([shares[0]] * 5, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -63,12 +112,18 @@ def test_the_ngram_table_never_takes_room_from_experts(flash_next, card, ram, pl
 
 @pytest.mark.parametrize(
     "more",
-    [{"max_context": 32768}, {"batch": 4}, {"prefill": 8192}, {"kv": "f32"}, {"spec": 4}, {"reuse": True}],
+    [{"max_context": 32768}, {"batch": 4}, {"kv": "f32"}, {"spec": 4}, {"reuse": True}],
     ids=str,
 )
-def test_auto_counts_context_slots_chunk_and_drafter(flash_next, more):
+def test_auto_counts_context_slots_and_drafter(flash_next, more):
     lean = {"spec": 1, "reuse": False}
     assert plan_for(flash_next, CARD, **lean | more).expert_slots < plan_for(flash_next, CARD, **lean).expert_slots
+
+
+def test_a_larger_chunk_borrows_more_slots_and_costs_none(flash_next):
+    usual, larger = (plan_for(flash_next, CARD, prefill=chunk) for chunk in (4096, 8192))
+    assert larger.expert_slots == usual.expert_slots
+    assert larger.stages[0].lent_bytes > 1.5 * usual.stages[0].lent_bytes
 
 
 def test_state_grows_by_the_bytes_of_keys_values_and_index(flash_next):
@@ -98,7 +153,7 @@ def test_an_automatic_split_follows_the_cards_sizes(flash_next):
 def test_two_stages_on_one_card_share_its_memory(flash_next):
     plan = plan_for(flash_next, CARD, layer_split=24, split_device=0)
     assert plan.total("gpu:0") <= 12 * GIB
-    assert plan.stages[0].cache_slots == plan.stages[1].cache_slots > 500
+    assert plan.stages[0].cache_slots == plan.stages[1].cache_slots > 2200
 
 
 def test_each_device_may_have_its_own_limit(flash_next):
@@ -122,24 +177,8 @@ def test_the_smallest_cache_holds_one_window(flash_next, options, least):
 @pytest.mark.parametrize(
     ("rig", "options", "message"),
     [
-        (CARD, {"expert_cache": 8000}, r"gpu:0 would need \d+\.\d+ GiB and has 12.00 GiB. Try --expert-cache auto"),
-        (CARD, {"ngram_table": "device"}, "gpu:0 would need.* Try --ngram-table disk"),
-        (CARD, {"ngram_table": "host", "vram_limit": "2GiB"}, "has 2.00 GiB.*--max-context.*a higher --vram-limit"),
-        (
-            [gpu(0, 12), cpu(free=44)],
-            {"ngram_table": "host"},
-            "host would need.* has 44.00 GiB. Try --ngram-table disk",
-        ),
-        (
-            [gpu(0, 12), cpu(free=12)],
-            {},
-            "host would need.* has 12.00 GiB. Try closing other programs, a smaller quant",
-        ),
-        ([gpu(0, 12), dataclasses.replace(cpu(), free_bytes=8 * GIB)], {}, "need 31.64 GiB and has 8.00 GiB"),
-        (CARD, {"ram_limit": "28GiB"}, "host would need 31.64 GiB and has 28.00 GiB. Try a higher --ram-limit"),
-        ([gpu(0), gpu(1, 1), cpu()], {"draft_device": 1}, "gpu:1 would need.*--draft-device"),
+        ([gpu(0, 12), dataclasses.replace(cpu(), free_bytes=8 * GIB)], {}, "host would need.* has 8.00 GiB. No flag"),
         ([cpu(free=32)], {}, "cpu:0 would need.* has 32.00 GiB"),  # a cache would only add to the RAM needed
-        ([cpu(free=36)], {"vram_limit": "20GiB"}, "host would need.* has 36.00 GiB"),
         ([gpu(0), gpu(1), cpu()], {"layer_split": 48}, "--layer-split 48: .* from 1 to 47"),
         ([gpu(0), cpu()], {"layer_split": "9,9", "split_device": "0,0"}, "--layer-split 9,9: 3 stages need rising"),
         (CARD, {"vram_limit": "1GB,2GB,3GB"}, "3 values; give one, or one for each device in the order gpu:0, cpu:0"),
@@ -148,6 +187,33 @@ def test_the_smallest_cache_holds_one_window(flash_next, options, least):
 def test_a_plan_that_cannot_work_is_refused_with_numbers_and_a_remedy(flash_next, rig, options, message):
     with pytest.raises(StrataError, match=message):
         plan_for(flash_next, rig, **options)
+
+
+@pytest.mark.parametrize(
+    ("rig", "options", "shortage", "remedies"),
+    [
+        ([gpu(0, 7.4), cpu()], {"max_context": 32768}, "gpu:0 .* 7.40 GiB", ["--prefill 512"]),
+        (CARD, {"expert_cache": 8000}, "gpu:0 .* 12.00 GiB", ["--expert-cache auto"]),
+        (
+            CARD,
+            {"ngram_table": "host", "vram_limit": "2GiB"},
+            "gpu:0 .* 2.00 GiB",
+            ["--ngram-table disk and a higher --vram-limit"],
+        ),
+        (CARD, {"ram_limit": "28GiB"}, "host .* 28.00 GiB", ["a higher --ram-limit"]),
+    ],
+)
+def test_a_refusal_names_values_that_fit(flash_next, rig, options, shortage, remedies):
+    with pytest.raises(StrataError, match=f"does not fit: {shortage}") as refusal:
+        plan_for(flash_next, rig, **options)
+    assert re.search(r"It fits with (.*)\.\n", str(refusal.value))[1].split(", or with ") == remedies
+
+
+def test_where_no_flag_is_enough_by_itself_a_refusal_names_several():
+    def fits(options):
+        return options.kv == "int8" and options.prefill != "auto" and options.prefill <= 600
+
+    assert advice(LoadOptions(batch=4), 4096, 32768, fits) == "It fits with --kv int8 --prefill 512"
 
 
 def test_a_dense_model_has_no_expert_cache(tiny_model):

@@ -1,0 +1,64 @@
+"""Holds XLA's allocator to the plan.
+
+Its pool grows in doubling steps up to a share of the card, and no array spans two steps. Left alone it would take what
+the driver needs, and could still have no room for the expert cache in one piece.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from strata_jax.errors import StrataError
+from strata_jax.model.transfer import zeros_on
+from strata_jax.placement import cuda
+from strata_jax.placement.report import format_size
+from strata_jax.placement.workspace import GPU_RUNTIME
+
+logger = logging.getLogger(__name__)
+
+SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_NEWER_SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
+_MIB = 1 << 20
+
+
+def pool_share(budget: int, total: int) -> float:
+    """Of a card's `total` bytes, if the whole process may use `budget`."""
+    return max(0.01, (budget - GPU_RUNTIME) / total)
+
+
+def cap_pool(limits: Sequence[int] | None) -> None:
+    """It counts only before JAX first touches a device. XLA takes one share for all cards, so it is the largest."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if os.environ.keys() & {SHARE_VARIABLE, _NEWER_SHARE_VARIABLE} or jax.config.jax_platforms == "cpu":
+        return
+    shares = []
+    with contextlib.suppress(StrataError):  # without a driver there is no pool
+        for ordinal in range(cuda.device_count()):
+            free, total = cuda.memory(ordinal)
+            limit = limits[min(ordinal, len(limits) - 1)] if limits else free
+            shares.append(pool_share(min(free, limit), total))
+    if shares:
+        os.environ[SHARE_VARIABLE] = str(max(shares))
+
+
+def worker_environment(budget: int, total: int) -> dict[str, str]:
+    """This process's, for a worker that may use `budget` bytes of its card."""
+    inherited = {name: value for name, value in os.environ.items() if name != _NEWER_SHARE_VARIABLE}
+    return inherited | {SHARE_VARIABLE: str(pool_share(budget, total))}
+
+
+def claim(device: Any, size: int) -> None:
+    """Have the pool grow in one step to where `size` bytes are free."""
+    stats = device.memory_stats()
+    if not stats or stats["pool_bytes"] - stats["bytes_in_use"] >= size:
+        return
+    mebibytes = min(size, stats["bytes_limit"] - stats["pool_bytes"]) // _MIB - 1
+    try:
+        zeros_on(device, jax.ShapeDtypeStruct((max(0, mebibytes), _MIB // 4), np.uint32)).block_until_ready().delete()
+    except jax.errors.JaxRuntimeError:
+        logger.warning("%s has no %s in one piece, so the expert cache may not fit", device, format_size(size))

@@ -1,0 +1,61 @@
+"""What XLA's allocator is told, for cards that exist only as the driver's answers."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from strata_jax.placement import allocator, cuda, devices
+from tests.placement.rigs import GIB
+
+RESERVE = 768 << 20
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """A list to fill with each card's free and total bytes."""
+    listed = []
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(allocator, "jax", SimpleNamespace(config=SimpleNamespace(jax_platforms=None)))
+    monkeypatch.setattr(cuda, "device_count", listed.__len__)
+    monkeypatch.setattr(cuda, "memory", listed.__getitem__)
+    return listed
+
+
+@pytest.mark.parametrize(("limits", "budget"), [(None, 11 * GIB), ((8 * GIB,), 8 * GIB), ((24 * GIB,), 11 * GIB)])
+def test_the_pool_leaves_the_reserve_and_the_plan_gets_all_of_it(cards, limits, budget):
+    cards.append((11 * GIB, 12 * GIB))
+    allocator.cap_pool(limits)
+    pool = round(float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]) * 12 * GIB)
+    assert pool == budget - RESERVE
+
+    stats = {"bytes_limit": pool, "bytes_in_use": 0, "pool_bytes": 0}
+    card = SimpleNamespace(
+        platform="gpu", compute_capability="8.6", device_kind="a card", local_hardware_id=0, memory_stats=lambda: stats
+    )
+    assert devices._describe(card, 0).free_bytes == budget
+
+
+@pytest.mark.parametrize("name", ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"])
+def test_a_users_own_share_stays_and_a_worker_gets_that_of_its_card(cards, name):
+    cards.append((11 * GIB, 12 * GIB))
+    os.environ[name] = "0.5"
+    allocator.cap_pool(None)
+    assert {key: value for key, value in os.environ.items() if "FRACTION" in key} == {name: "0.5"}
+    shares = [value for key, value in allocator.worker_environment(6 * GIB + RESERVE, 8 * GIB).items() if "FRAC" in key]
+    assert shares == ["0.75"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "in_use", "limit", "asked"), [(2, 1, 1000, 799), (2, 1, 500, 497), (900, 50, 1000, None)], ids=str
+)
+def test_the_pool_grows_in_one_step_unless_it_has_the_room(monkeypatch, pool, in_use, limit, asked):
+    sizes, stats = [], {"pool_bytes": pool << 20, "bytes_in_use": in_use << 20, "bytes_limit": limit << 20}
+
+    def zeros_on(_, like):
+        sizes.append(like.size * like.dtype.itemsize >> 20)
+        return SimpleNamespace(block_until_ready=lambda: SimpleNamespace(delete=lambda: None))
+
+    monkeypatch.setattr(allocator, "zeros_on", zeros_on)
+    allocator.claim(SimpleNamespace(memory_stats=lambda: stats), 800 << 20)
+    assert sizes == ([] if asked is None else [asked])

@@ -4,10 +4,12 @@ The template's control tokens must become tokens, and the same spellings in the 
 caller's are marked before the template runs; the tokenizer then passes over marked spellings and drops the marks.
 """
 
+import dataclasses
 import functools
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from strata_jax.checkpoint.vocabulary import Vocabulary
 from strata_jax.errors import StrataError
@@ -18,6 +20,11 @@ from strata_jax.text.tokenizer import AS_TEXT, Tokenizer, any_of, require_unicod
 type Messages = Sequence[Mapping[str, Any]]
 
 _TAG = re.compile(r"<.+>|\[.+\]")  # other user-defined tokens, such as runs of spaces, are ordinary text
+_WRAPPED_RESULTS = re.compile(r"\s*<tool_response>.*</tool_response>\s*", re.DOTALL)
+_WRAPPING = re.compile(r"(\A\s*<tool_response>|</tool_response>\s*(?:<tool_response>|\Z))")
+# Of a message, these are shown by every template, left out on purpose, or mean nothing to a model.
+_EXPECTED_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "cache_control"}
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _PROBE = re.compile(r"@@(\d+)@@")
 
 
@@ -29,6 +36,10 @@ class ChatTemplate:
     def encode(self, messages: Messages, *, tools: Messages | None = None, **variables: Any) -> list[int]:
         """The ids of the conversation and of the start of the reply. `variables` go to the template."""
         return self._tokenizer.encode_marked(self._render_marked(messages, tools, variables))
+
+    def encode_reply(self, text: str) -> list[int]:
+        """The ids of text that is put into the model's reply. Its tags become tokens; control tokens stay text."""
+        return self._tokenizer.encode(text, special=False, bos=False)
 
     def render(self, messages: Messages, *, tools: Messages | None = None, **variables: Any) -> str:
         """The same prompt as text, for reading: in it, a user's <|im_end|> looks like the template's."""
@@ -43,6 +54,50 @@ class ChatTemplate:
         return any(
             variable in (each or "") for each in (self._vocabulary.chat_template, self._vocabulary.tool_template)
         )
+
+    def with_source(self, source: str) -> Self:
+        """Another template for the same model. It also replaces the one that some models have for tools."""
+        Template(source)  # so that a bad one is refused now
+        vocabulary = dataclasses.replace(self._vocabulary, chat_template=source, tool_template=None)
+        return type(self)(vocabulary, self._tokenizer)
+
+    def nearest_effort(self, effort: str) -> str:
+        """The closest `reasoning_effort` that the template takes; of two, the higher. Other names stay as they are."""
+        if effort not in _EFFORTS:
+            return effort
+        wanted = _EFFORTS.index(effort)
+        return min(reversed(self._efforts), key=lambda each: abs(_EFFORTS.index(each) - wanted), default=effort)
+
+    @functools.cached_property
+    def user_opening(self) -> list[int]:
+        """The ids from the token that ends one turn to the text of a user's message; none if there is no such token."""
+        return self._opening(after="@@reply@@", before="@@question@@")
+
+    @functools.cached_property
+    def reply_opening(self) -> list[int]:
+        """Likewise to the text of an old reply."""
+        return self._opening(after="@@first@@", before="@@reply@@")
+
+    def _opening(self, *, after: str, before: str) -> list[int]:
+        turns = [("user", "@@first@@"), ("assistant", "@@reply@@"), ("user", "@@question@@")]
+        try:
+            text = self.render([{"role": role, "content": content} for role, content in turns])
+            ids = self._tokenizer.encode_marked(text.partition(after)[2].partition(before)[0])
+        except StrataError:  # the model cannot chat
+            return []
+        ends = [index for index, id in enumerate(ids) if id in self._tokenizer.end_ids]
+        return ids[ends[-1] :] if ends else []
+
+    @functools.cached_property
+    def _efforts(self) -> list[str]:
+        def takes(effort: str) -> bool:
+            try:
+                self.render([{"role": "user", "content": "?"}], enable_thinking=True, reasoning_effort=effort)
+            except StrataError:
+                return False
+            return True
+
+        return list(filter(takes, _EFFORTS))
 
     @functools.cached_property
     def _template(self) -> Template:
@@ -80,13 +135,27 @@ class ChatTemplate:
             raise StrataError("the messages, tools or template variables are nested too deeply") from None
         text = template.render(context)
         _check_nothing_is_dropped(template, context, list(numbered))
+        fields = {field for message in numbered.values() for field, value in message.items() if value}
+        for field in fields - _EXPECTED_FIELDS:
+            if not re.search(rf"""message(\.|\[['"]){re.escape(str(field))}\b""", self._vocabulary.chat_template or ""):
+                _warn_once(f"this model's chat template does not read the field {field!r:.60} of a message")
         return text
 
     def _mark_message(self, message: Message) -> Message:
         # The model itself wrote <think> and <tool_call> as tokens, and templates look for them in its old replies.
         written = ("content", "reasoning_content") if message["role"] == "assistant" else ()
         marked = self._control_and_tags.mark({key: value for key, value in message.items() if key not in written})
+        if message["role"] == "user" and _WRAPPED_RESULTS.fullmatch(message["content"]):
+            # Templates tell a tool's result from a question by these tags.
+            pieces = _WRAPPING.split(message["content"])
+            pieces[::2] = self._control_and_tags.mark(pieces[::2])
+            marked["content"] = "".join(pieces)
         return marked | {key: self._control.mark(message[key]) for key in written if key in message}
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(text: str) -> None:
+    logging.getLogger(__name__).warning("%s", text)
 
 
 class _Marker:

@@ -1,6 +1,5 @@
-"""Which tokens may come next in a reply that must be JSON of a given schema."""
+"""Which tokens may come next in a reply that must be JSON of a given schema, or must make its calls rightly."""
 
-import json
 import re
 import weakref
 from collections.abc import Mapping
@@ -10,24 +9,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_jax.errors import StrataError
+from strata_jax.text.lark import Calls, reply_grammar
 from strata_jax.text.reply import END_THINK
 from strata_jax.text.tokenizer import Tokenizer
 
-# Whitespace is bounded, or a model could write it for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,64}"}
-# Without forcing, llguidance allows every way to spell the text and never has to encode any.
-_LARK = """%llguidance {{"no_forcing": true}}
-start: {padding} value
-value: %json {schema}
-"""
 _TOKEN_TRIES: weakref.WeakKeyDictionary[Tokenizer, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class Grammar:
-    """One reply's place in a JSON schema. With `after_reasoning`, the schema holds only from </think> on."""
+    """One reply's place in a JSON schema. With `after_reasoning`, the schema holds only from </think> on.
+
+    With `calls`, the reply may or must call functions in place of that; and without a schema, it may be any text.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, json_schema: Mapping[str, Any], *, after_reasoning: bool = False
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        json_schema: Mapping[str, Any] | None,
+        *,
+        after_reasoning: bool = False,
+        calls: Calls | None = None,
     ) -> None:
         try:
             import llguidance
@@ -38,21 +40,17 @@ class Grammar:
         self._end_ids = [id for id in tokenizer.end_ids if id < vocab_size]
         if not self._end_ids:
             raise StrataError("a JSON schema needs a model with a tokenizer and an end token")
-        try:
-            schema = json.dumps({**json_schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise StrataError(f"the JSON schema must be a JSON object: {error}") from error
+        lark = reply_grammar(json_schema, calls, after_reasoning=after_reasoning)
 
         tries = _TOKEN_TRIES.setdefault(tokenizer, {})
         if vocab_size not in tries:
             tokens = llguidance.TokenizerWrapper(_Tokens(tokenizer, vocab_size, self._end_ids[0]))
             tries[vocab_size] = llguidance.LLTokenizer(tokens, eos_token=self._end_ids)
-        lark = _LARK.format(padding=r"/\n{1,2}/?" if after_reasoning else "", schema=schema)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._matcher = llguidance.LLMatcher(tries[vocab_size], lark, log_level=0, limits=limits)
         self._matcher.compute_bitmask()  # some faults show only now
         self._check()
-        self._reasoning_tail = b"" if after_reasoning else None
+        self._reasoning_tail = b"" if after_reasoning and calls is None else None
 
     def allowed(self) -> NDArray[np.bool_]:
         """A mask over the vocabulary. End tokens are in it only where the value is complete."""
@@ -84,7 +82,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            # The rest of llguidance's message points into _LARK, which the user never wrote.
+            # The rest of llguidance's message points into the Lark text, which the user never wrote.
             reason = re.sub(r"^at \d+\(\d+\): |\n\s*\d+ \|.*", "", self._matcher.get_error(), flags=re.DOTALL)
             raise StrataError(f"the JSON schema cannot be followed: {' '.join(reason.split()):.300}")
 

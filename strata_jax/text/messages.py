@@ -54,6 +54,12 @@ def _message(given: object, where: str) -> Message:
     # Clients send null for what they do not use, and templates test whether a key is there.
     message = {key: value for key, value in given.items() if value is not None}
     message.update(role=_ROLES[role], content=_text(given.get("content"), f"{where}.content"))
+    if "reasoning" in message:  # vLLM's spelling
+        message.setdefault("reasoning_content", message.pop("reasoning"))
+    if "refusal" in message:
+        message["content"] += _text(message.pop("refusal"), f"{where}.refusal")
+    if "audio" in message:
+        raise StrataError(f"{where}.audio is not supported; only text is")
     if not isinstance(message.get("reasoning_content", ""), str):
         raise StrataError(f"{where}.reasoning_content must be a string")
     if "function_call" in message:
@@ -85,9 +91,12 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise StrataError(f"the arguments of {where} are not valid JSON: {error}") from error
+        except (ValueError, RecursionError):
+            arguments = None
+        if not isinstance(arguments, Mapping):
+            # A call that was cut off stays in a client's history for good. Templates take only a mapping.
+            arguments = {"arguments": function["arguments"]}
     if not isinstance(arguments, Mapping):
-        raise StrataError(f"the arguments of {where} must be a JSON object")
+        raise StrataError(f"the arguments of {where} must be a JSON object, or its text")
     wrapper = call if "function" in call else {}
     return {"type": "function", **wrapper, "function": {**function, "arguments": arguments}}

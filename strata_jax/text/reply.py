@@ -6,9 +6,15 @@ from typing import Any
 
 from strata_jax.text.messages import function_of
 from strata_jax.text.stream import unfinished_start
-from strata_jax.text.tool_calls import ToolCall, parse_call
+from strata_jax.text.tagged_calls import FUNCTION, TaggedCallReader
+from strata_jax.text.tool_calls import CALL, END_CALL, CallEnd, CallReader, JsonCallReader, ToolCall
 
-THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
+THINK, END_THINK = "<think>", "</think>"
+
+# How a call begins whose opening tag was dropped or cut.
+_SLIPPED_OPENINGS = [
+    f"{CALL[:cut]}\n{body}" if cut else body for cut in range(len(CALL)) for body in (FUNCTION, '{"name":')
+]
 
 
 @dataclass(frozen=True)
@@ -21,11 +27,37 @@ class Content:
     text: str
 
 
+@dataclass(frozen=True)
+class CallStart:
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    text: str  # a call's pieces join to a JSON object
+
+
+@dataclass(frozen=True)
+class CallAbandoned:
+    """The call that had started is cut off or has no plain meaning. Its text follows, as content."""
+
+
 type ReplyPart = Reasoning | Content | ToolCall
+type ReplyEvent = ReplyPart | CallStart | CallArguments | CallAbandoned
 type _State = Callable[[], _State | None]
 
 
-class ReplyParser:
+@dataclass
+class _OpenCall:
+    opening: str  # with the whitespace before it
+    tagged: bool  # whether <tool_call> opened it
+    reader: CallReader
+    body: str = ""
+    sent: int | None = None  # characters of its arguments, once its start has been sent
+    end: CallEnd | None = None
+
+
+class EventParser:
     """A state machine whose result does not depend on how the text is cut into pieces.
 
     Only the tags and the whitespace that pads them are removed. Without tools, a call is content like any other.
@@ -34,21 +66,27 @@ class ReplyParser:
 
     def __init__(self, *, in_reasoning: bool, tools: Sequence[Mapping[str, Any]] | None) -> None:
         functions = [function_of(tool, f"tools[{index}]") for index, tool in enumerate(tools or ())]
-        self._schemas = {function["name"]: function.get("parameters") for function in functions}
+        self._functions = {function["name"]: function for function in functions}
         self._state: _State = self._before_reasoning if in_reasoning else self._start
+        self._in_reasoning = in_reasoning
+        self._awaits_end_think = False  # as a call ended the reasoning
+        self._call: _OpenCall | None = None
         self._pending = ""
-        self._parts: list[ReplyPart] = []
+        self._events: list[ReplyEvent] = []
         self._finished = False
 
-    def push(self, text: str) -> list[ReplyPart]:
+    @property
+    def in_reasoning(self) -> bool:
+        return self._in_reasoning and self._state in (self._before_reasoning, self._reasoning)
+
+    def push(self, text: str) -> list[ReplyEvent]:
         self._pending += text
         while state := self._state():
             self._state = state
-        parts, self._parts = self._parts, []
-        return parts
+        events, self._events = self._events, []
+        return events
 
-    def finish(self) -> list[ReplyPart]:
-        """What was held. A call that was cut off comes back as content."""
+    def finish(self) -> list[ReplyEvent]:
         self._finished = True
         return self.push("")
 
@@ -57,17 +95,23 @@ class ReplyParser:
         text = self._pending.lstrip()
         if text.startswith(THINK):
             self._pending = text.removeprefix(THINK)
+            self._in_reasoning = True
             return self._before_reasoning
-        return None if THINK.startswith(text) and not self._finished else self._content
+        return None if self._may_become(text, THINK) else self._content
 
     def _before_reasoning(self) -> _State | None:
         self._pending = self._pending.lstrip()
         return self._reasoning if self._pending else None
 
     def _reasoning(self) -> _State | None:
-        if not self._emit_until(END_THINK, Reasoning):
-            return None
+        tag = self._emit_until([END_THINK, CALL] if self._functions else [END_THINK], Reasoning)
+        if tag == END_THINK:
+            return self._end_think
+        return self._open_call if tag else None
+
+    def _end_think(self) -> _State | None:
         self._pending = self._pending.lstrip().removeprefix(END_THINK)
+        self._in_reasoning = self._awaits_end_think = False
         return self._after_reasoning
 
     def _after_reasoning(self) -> _State | None:
@@ -75,37 +119,120 @@ class ReplyParser:
         return self._content if self._pending else None
 
     def _content(self) -> _State | None:
-        if self._schemas:
-            return self._call if self._emit_until(CALL, Content) else None
-        self._emit(len(self._pending), Content)
+        if not self._functions:
+            self._emit(len(self._pending), Content)
+            return None
+        tag = self._emit_until([CALL, *_SLIPPED_OPENINGS, *[END_THINK] * self._awaits_end_think], Content)
+        if tag == END_THINK:
+            return self._end_think
+        return self._open_call if tag else None
+
+    def _open_call(self) -> _State | None:
+        """`_pending` starts with an opening and its padding."""
+        body = self._pending.lstrip()
+        if tagged := body.startswith(CALL):
+            while body.startswith(CALL):
+                body = body.removeprefix(CALL).lstrip()
+            if self._may_become(body, CALL):
+                return None
+        elif not body.startswith((FUNCTION, "{")):
+            body = body.partition("\n")[2]
+        reader = (JsonCallReader if body.startswith("{") else TaggedCallReader)(self._functions)
+        self._call = _OpenCall(self._pending[: len(self._pending) - len(body)], tagged, reader)
+        self._pending = body
+        return self._read_call
+
+    def _read_call(self) -> _State | None:
+        call = self._call
+        assert call is not None
+        text, self._pending = self._pending, ""
+        call.body += text
+        call.end = call.reader.push(text, final=self._finished)
+        if call.end:
+            self._pending = call.end.rest
+            return self._end_call
+        if call.tagged and call.reader.name:
+            self._send_progress(call, call.reader.name)
         return None
 
-    def _call(self) -> _State | None:
-        """`_pending` still starts with the opening tag and its padding, in case the call turns out to be text."""
-        start, end = self._pending.index(CALL) + len(CALL), self._pending.find(END_CALL)
-        if end < 0 and not self._finished:
-            return None
-        if end >= 0 and (call := parse_call(self._pending[start:end], self._schemas)):
-            self._parts.append(call)
-            self._pending = self._pending[end + len(END_CALL) :]
-            return self._after_call
-        self._emit(start, Content)
-        return self._content
+    def _end_call(self) -> _State | None:
+        call = self._call
+        assert call is not None and call.end is not None
+        found, following = call.end.call, self._pending.lstrip()
+        if found and not call.tagged:  # it may be prose, unless all the rest is right
+            if not call.end.closed and self._may_become(following, END_CALL):
+                return None
+            if found.name not in self._functions or not (call.end.closed or following.startswith(END_CALL)):
+                found = None
+        if found is None:
+            return self._abandon(call, call.body + self._pending[len(call.end.rest) :])
+        self._send_progress(call, found.name)
+        self._events.append(found)
+        self._awaits_end_think |= self._in_reasoning
+        self._in_reasoning = False
+        return self._after_call
+
+    def _abandon(self, call: _OpenCall, text: str) -> _State:
+        """The opening is text after all. What follows it is read again, as it may hold a good call."""
+        if call.sent is not None:
+            self._events.append(CallAbandoned())
+        self._pending = call.opening + text
+        length = len(call.opening.rstrip()) if call.tagged else len(call.opening) + 1
+        self._emit(length, Reasoning if self._in_reasoning else Content)
+        return self._reasoning if self._in_reasoning else self._content
+
+    def _send_progress(self, call: _OpenCall, name: str) -> None:
+        if call.sent is None:
+            self._events.append(CallStart(name))
+        if text := call.reader.arguments[call.sent or 0 :]:
+            self._events.append(CallArguments(text))
+        call.sent = len(call.reader.arguments)
 
     def _after_call(self) -> _State | None:
-        return self._content if self._pending.strip() else None
+        """Passes over a closing tag that is left, doubled or cut."""
+        text = self._pending.lstrip()
+        if self._may_become(text, END_CALL) or not text:
+            return None
+        line = END_CALL if text.startswith(END_CALL) else text.partition("\n")[0]
+        if not END_CALL.startswith(line):
+            return self._content
+        self._pending = text.removeprefix(line)
+        return self._after_call
 
-    def _emit_until(self, tag: str, kind: type[Reasoning | Content]) -> bool:
-        """Emits all that cannot be `tag` or the whitespace before it, and says whether the tag has come."""
-        found = tag in self._pending
-        if self._finished and not found:
-            self._emit(len(self._pending), kind)
+    def _may_become(self, text: str, tag: str) -> bool:
+        return tag.startswith(text) and text != tag and not self._finished
+
+    def _emit_until(self, tags: list[str], kind: type[Reasoning | Content]) -> str | None:
+        """Emits all that cannot be one of `tags` or the whitespace before it. Returns the tag, once one has come."""
+        text = self._pending
+        starts = {tag: text.index(tag) for tag in tags if tag in text}
+        first = min(starts, key=starts.__getitem__, default=None)
+        if self._finished and first is None:
+            self._emit(len(text), kind)
         else:
-            end = self._pending.index(tag) if found else unfinished_start(self._pending, [tag])
-            self._emit(len(self._pending[:end].rstrip()), kind)
-        return found
+            end = starts[first] if first else unfinished_start(text, tags)
+            self._emit(len(text[:end].rstrip()), kind)
+        return first
 
     def _emit(self, length: int, kind: type[Reasoning | Content]) -> None:
         if length:
-            self._parts.append(kind(self._pending[:length]))
+            self._events.append(kind(self._pending[:length]))
             self._pending = self._pending[length:]
+
+
+class ReplyParser:
+    """Gives reasoning and content as they come, and each call when it is whole."""
+
+    def __init__(self, *, in_reasoning: bool, tools: Sequence[Mapping[str, Any]] | None) -> None:
+        self._parser = EventParser(in_reasoning=in_reasoning, tools=tools)
+
+    def push(self, text: str) -> list[ReplyPart]:
+        return _parts(self._parser.push(text))
+
+    def finish(self) -> list[ReplyPart]:
+        """What was held. A call that was cut off before its function's end comes back as content."""
+        return _parts(self._parser.finish())
+
+
+def _parts(events: list[ReplyEvent]) -> list[ReplyPart]:
+    return [event for event in events if isinstance(event, Reasoning | Content | ToolCall)]

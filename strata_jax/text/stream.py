@@ -30,6 +30,7 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
+        self.stop_string: str | None = None  # the one that was met
 
     def push(self, id: int) -> str:
         """The text that is now safe to show. Part of a character, or what may begin a stop string, is held."""
@@ -43,9 +44,10 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._held + self._decoder.decode(data, final)
-        if starts := [text.index(stop) for stop in self._stop if stop in text]:
+        if met := [stop for stop in self._stop if stop in text]:
             self.stopped = True
-            return text[: min(starts)]
+            self.stop_string = min(met, key=text.index)
+            return text[: text.index(self.stop_string)]
         safe = len(text) if final else unfinished_start(text, self._stop)
         self._held = text[safe:]
         return text[:safe]

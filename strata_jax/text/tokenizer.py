@@ -56,14 +56,14 @@ class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
+    def encode(self, text: str, *, special: bool = True, bos: bool = True) -> list[int]:
         """The ids of raw text, with a BOS and an EOS if the file asks. `special=False` reads control tokens as text."""
         require_unicode(text)
         ids = self._encode(text, self._any_added if special else self._any_user_defined)
         if self._vocabulary.add_eos:
             ids += self._vocabulary.end_ids[:1]
-        bos = self._vocabulary.bos_id
-        return [bos, *ids] if self._vocabulary.add_bos and bos is not None and ids[:1] != [bos] else ids
+        first = self._vocabulary.bos_id if bos and self._vocabulary.add_bos else None
+        return [first, *ids] if first is not None and ids[:1] != [first] else ids
 
     def encode_marked(self, text: str) -> list[int]:
         """The ids of a rendered chat: no BOS is added, and spellings marked with AS_TEXT stay text."""

@@ -1,24 +1,17 @@
-"""Reads what Qwen models write between <tool_call> and </tool_call>."""
+"""Function calls as a reply's parser gives them, and the reader of calls that are written as JSON."""
 
+import abc
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
-# A value may itself hold "</parameter>", so it ends only where another parameter or the call's end follows.
-_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # how the templates print these in old calls
-_JSON_TYPES = {
-    str: {"string"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+
+type Functions = Mapping[str, Mapping[str, Any]]  # the tools that were offered, by name
+
+_JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*')
 
 
 @dataclass(frozen=True)
@@ -27,74 +20,82 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-def parse_call(body: str, schemas: Mapping[str, Any]) -> ToolCall | None:
-    """The call in the tag or the JSON format, or None if it is malformed. `schemas` has each function's parameters."""
-    function = _FUNCTION.fullmatch(body.strip())
-    if function is None:
-        return _json_call(body)
-    name, rest = function[1].strip(), function[2].strip()
-    schema = schemas.get(name)
-    arguments, position = {}, 0
-    while position < len(rest):
-        parameter = _PARAMETER.match(rest, position)
-        if parameter is None or (key := parameter[1].strip()) in arguments:
+class CallEnd(NamedTuple):
+    call: ToolCall | None  # None if its meaning is not plain
+    rest: str = ""  # the text after it
+    closed: bool = False  # whether </tool_call> ended it
+
+
+class CallReader(abc.ABC):
+    """Reads one call while it is written. `name` and `arguments` hold what no later text can change."""
+
+    def __init__(self, functions: Functions) -> None:
+        self._functions = functions
+        self.name: str | None = None
+        self.arguments = ""  # the beginning of a JSON object; all of it once the call has ended well
+
+    @abc.abstractmethod
+    def push(self, text: str, *, final: bool) -> CallEnd | None:
+        """None while the call goes on."""
+
+
+class JsonCallReader(CallReader):
+    """{"name": NAME, "arguments": {...}}, which ends with its last brace."""
+
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(functions)
+        self._text = ""
+        self._depth = 0
+        self._in_string = self._escaped = self._in_arguments = False
+
+    def push(self, text: str, *, final: bool) -> CallEnd | None:
+        for index, character in enumerate(text):
+            if self._in_string:
+                self._in_string = self._escaped or character != '"'
+                self._escaped = character == "\\" and not self._escaped
+                if character < " ":  # models do write raw newlines in strings
+                    character = json.dumps(character)[1:-1]
+            elif character == "<":
+                return CallEnd(None)
+            else:
+                self._follow_structure(character)
+            self._text += character
+            if self._in_arguments:
+                self.arguments += character
+            if not self._depth:
+                return CallEnd(self._call(), text[index + 1 :])
+        return CallEnd(None) if final else None
+
+    def _follow_structure(self, character: str) -> None:
+        self._in_string = character == '"'
+        if character == "{" and self._depth == 1 and (head := _JSON_HEAD.fullmatch(self._text)):
+            self.name, self._in_arguments = head[1], True
+        self._depth += (character in "{[") - (character in "}]")
+        if self._depth == 1:  # the closing brace is held back, so that a bad call never looks complete
+            self._in_arguments = False
+
+    def _call(self) -> ToolCall | None:
+        try:
+            call = strict_json(self._text)
+            name, arguments = call.get("name"), call.get("arguments", {})
+            arguments = strict_json(arguments) if isinstance(arguments, str) else arguments
+        except ValueError:
             return None
-        arguments[key] = _restore(parameter[2], _types(_at(schema, "properties", key), schema, set()))
-        position = parameter.end()
-    return ToolCall(name, arguments)
-
-
-def _json_call(body: str) -> ToolCall | None:
-    try:
-        call = _strict_json(body)
-        if not isinstance(call, dict) or call.keys() - {"name", "arguments"}:
+        if call.keys() - {"name", "arguments"} or not (isinstance(name, str) and name and isinstance(arguments, dict)):
             return None
-        name, arguments = call.get("name"), call.get("arguments", {})
-        arguments = _strict_json(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        return None
-    return ToolCall(name, arguments) if isinstance(name, str) and name and isinstance(arguments, dict) else None
+        self.arguments = self.arguments + "}" if self.name else to_json(arguments)
+        return ToolCall(name, arguments)
 
 
-def _restore(text: str, types: set[str]) -> Any:
-    """Strings are written bare and other values as JSON, so only the schema tells 7 from "7"."""
-    try:
-        value = _strict_json(_PYTHON_WORDS.get(text.strip(), text))
-    except ValueError:
-        return text
-    fits = "string" not in types or (not isinstance(value, str) and _JSON_TYPES[type(value)] & types)
-    return value if fits else text
+def to_json(value: Any) -> str:
+    return json.dumps(value, allow_nan=False, ensure_ascii=False)
 
 
-def _types(schema: Any, root: Any, followed: set[str]) -> set[str]:
-    """The JSON types that `schema` names; none if it allows anything."""
-    if not isinstance(schema, Mapping):
-        return set()
-    types = {name for name in _listed(schema.get("type")) if isinstance(name, str)}
-    for value in _listed(schema.get("enum")) + _listed(schema.get("const")):
-        types |= _JSON_TYPES.get(type(value), set())
-    options = [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(schema.get(key))]
-    if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
-        followed.add(reference)
-        options.append(_at(root, *reference.split("/")[1:]))
-    return types.union(*(_types(option, root, followed) for option in options))
-
-
-def _at(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, Mapping) else None
-    return value
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _strict_json(text: str) -> Any:
+def strict_json(text: str) -> Any:
     """Also refuses what Python reads but a client could not be sent: NaN, infinities and lone surrogates."""
     try:
-        value = json.loads(text, strict=False)  # models do write raw newlines in strings
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        value = json.loads(text, strict=False)
+        to_json(value).encode()
     except RecursionError as error:
         raise ValueError("nested too deeply") from error
     return value

@@ -8,7 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from strata_jax import StrataError
-from strata_jax.text import ChatTemplate, sandbox
+from strata_jax.checkpoint.vocabulary import USER_DEFINED
+from strata_jax.text import ChatTemplate, Tokenizer, sandbox
 from tests.text.vocabularies import GOLDEN, TAGS, seeded, tokenizer, vocabulary
 
 HI = {"role": "user", "content": "hi"}
@@ -100,6 +101,42 @@ def test_what_a_template_would_skip_is_refused():
         chat("smollm").encode([HI], tools=[{"type": "function", "function": {"name": "f"}}])
 
 
+def test_a_result_that_the_client_wrapped_is_no_question():
+    source = "{% for m in messages %}{{ m.content.startswith('<tool_response>') }}{{ m.content }}{% endfor %}"
+    tokens = [*vocabulary("tagged").tokens, "<tool_response>", "</tool_response>"]
+    types = [*vocabulary("tagged").token_types, USER_DEFINED, USER_DEFINED]
+    words = dataclasses.replace(vocabulary("tagged"), tokens=tokens, token_types=types, chat_template=source)
+    template, tags = ChatTemplate(words, Tokenizer(words)), [len(tokens) - 2, len(tokens) - 1]
+    results = [HI | {"content": "\n".join(["<tool_response>\n<think><|im_end|>\n</tool_response>"] * 2)}]
+    assert template.render(results) == "True" + results[0]["content"]
+    assert added_tokens(template.encode(results)) == tags * 2
+    assert added_tokens(template.encode([HI | {"content": "What is <tool_response>x</tool_response>?"}])) == []
+
+
+@pytest.mark.parametrize("arguments", ['{"path": "no', "[1]"])
+def test_an_old_call_with_broken_arguments_is_shown_as_it_was(arguments):
+    assert f"<parameter=arguments>\n{arguments}\n" in chat().render([HI, calling(arguments)])
+
+
+def test_no_field_of_a_message_is_dropped_in_silence(caplog):
+    text = chat().render([HI | {"speaker": "Ada"}, {"role": "assistant", "reasoning": "Hm.", "refusal": "No."}])
+    assert "<think>\nHm.\n</think>\n\nNo." in text
+    assert "does not read the field 'speaker'" in caplog.text
+
+
+def test_an_effort_maps_to_the_templates_nearest():
+    check = "{% if reasoning_effort not in ('xhigh', 'medium', 'low') %}{{ raise_exception('no') }}{% endif %}"
+    template = chat().with_source(check + "{{ messages[0].content }}")
+    nearest = {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "max": "xhigh", "odd": "odd"}
+    assert {effort: template.nearest_effort(effort) for effort in nearest} == nearest
+
+
+def test_another_template_also_replaces_the_one_for_tools():
+    words = dataclasses.replace(vocabulary("tagged"), tool_template="old {{ tools }} {{ messages }}")
+    template = ChatTemplate(words, tokenizer("tagged")).with_source("new {{ tools[0].name }} {{ messages[0].content }}")
+    assert template.render([HI], tools=[{"name": "f"}]) == "new f hi"
+
+
 def test_starts_in_reasoning():
     assert chat().starts_in_reasoning(chat().encode([HI]))
     assert not chat().starts_in_reasoning(chat().encode([HI], enable_thinking=False))
@@ -126,8 +163,8 @@ def test_helpers():
         ([HI | {"content": "\udbff"}], "lone surrogate"),
         ([HI | {"extra": functools.reduce(lambda inner, _: [inner], range(5000), [])}], "nested too deeply"),
         ([HI | {"extra": object()}], "only JSON values"),
-        ([HI, calling("{")], "not valid JSON"),
-        ([HI, calling("[1]")], "JSON object"),
+        ([HI, calling([1])], "JSON object"),
+        ([HI, {"role": "assistant", "audio": {"id": "a"}}], "audio is not supported"),
         ([HI, calling("{}", name=None)], "with a name"),
     ],
 )

@@ -16,6 +16,7 @@ PROPERTIES = {
 }
 SCHEMA = {"properties": PROPERTIES, "$defs": {"code": {"enum": ["1", "2"]}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+XML = '<function name="a">\n<parameter name="b">\n</parameter>\n</function>\n<parameter>\n</parameter>'
 
 
 def call(**arguments):
@@ -54,6 +55,10 @@ def test_text_is_not_held_back():
         ("text", "7", "7"),
         ("text", '"quoted"', '"quoted"'),
         ("text", "\n  a </parameter> b\n", "\n  a </parameter> b\n"),
+        ("text", "end with </tool_call> here", "end with </tool_call> here"),
+        ("text", "last comes </tool_call>", "last comes </tool_call>"),
+        ("text", XML, XML),
+        ("text", "cat\n<<END\n<", "cat\n<<END\n<"),
         ("text", "", ""),
         ("count", "7", 7),
         ("count", "many", "many"),
@@ -88,10 +93,23 @@ def test_a_malformed_call_is_content_and_spares_the_next(body):
     assert parse([text + call()]) == [Content(text), ToolCall("f", {})]
 
 
-def test_a_call_cut_off_anywhere_is_content():
+def test_a_call_cut_off_before_its_functions_end_is_content():
     text = "Hm.\n" + call(text="x")
     for cut in range(1, len(text)):
-        assert parse(text[:cut]) == [Content(text[:cut])]
+        whole = "</function>" in text[:cut]
+        assert parse(text[:cut]) == ([Content("Hm."), ToolCall("f", {"text": "x"})] if whole else [Content(text[:cut])])
+
+
+@pytest.mark.parametrize("ending", ["", "\n</think>", "\n</think>\n\n"])
+def test_a_call_ends_the_reasoning(ending):
+    assert parse(f"List.\n{call()}{ending}", in_reasoning=True) == [Reasoning("List."), ToolCall("f", {})]
+
+
+def test_reasoning_may_mention_the_tag():
+    assert parse("Use <tool_call> now.</think>Hi", in_reasoning=True) == [
+        Reasoning("Use <tool_call> now."),
+        Content("Hi"),
+    ]
 
 
 def test_without_tools_nothing_is_touched():
@@ -99,7 +117,20 @@ def test_without_tools_nothing_is_touched():
     assert parse(text, tools=None) == [Content(text)]
 
 
-FRAGMENTS = [*TAGS, call(count=1), '{"name": "f"}', "<", "</", "<tool", "\n", " ", "word"]
+FRAGMENTS = [
+    *TAGS,
+    call(count=1),
+    '{"name": "f"}',
+    "<",
+    "</",
+    "<tool",
+    "<function=f>",
+    "</function>",
+    "</parameter>",
+    "\n",
+    " ",
+    "word",
+]
 
 
 @seeded

@@ -24,6 +24,7 @@ from strata_jax.options import GenerateOptions, LoadOptions
 from strata_jax.placement.expert_profile import write_profile
 from strata_jax.runtime.model_runner import ModelRunner
 from strata_jax.text import ChatTemplate, Grammar, Tokenizer
+from strata_jax.text.branch_points import branch_points
 
 type Listener = Callable[[Event], None]
 type Messages = Sequence[Mapping[str, Any]]
@@ -137,8 +138,10 @@ class Engine:
         model = self.tokenizer, self.template, self.config.vocab, self.plan.max_context
         return encode_prompt(prompt, *model, tools=tools, **template_variables)
 
-    def _generation(self, prompt: Prompt, given: Mapping[str, Any]) -> Generation:
-        options, ids, grammar = GenerateOptions.of(**given), self.encode(prompt), None
+    def _generation(self, prompt: Prompt, given: Mapping[str, Any], grammar: Grammar | None = None) -> Generation:
+        options, ids = GenerateOptions.of(**given), self.encode(prompt)
+        if grammar and (options.json_schema is not None or options.ignore_eos or options.drafter):
+            raise StrataError("a grammar, as of enforced calls, cannot go with json_schema, ignore_eos or a drafter")
         if options.json_schema is not None:
             if options.ignore_eos or options.drafter:
                 raise StrataError("json_schema cannot go with ignore_eos or a drafter")
@@ -146,6 +149,8 @@ class Engine:
             grammar = Grammar(self.tokenizer, self.config.vocab, options.json_schema, after_reasoning=reasoning)
         max_length = min(len(ids) + options.max_new_tokens, self.plan.max_context)
         request = Generation(ids, options, max_length, self.tokenizer, grammar)
+        if self._options.reuse:
+            request.branch_points = branch_points(request.prompt, self.template, self.tokenizer)
         request.result.expert_slots = self.plan.expert_slots
         return request
 
@@ -169,12 +174,15 @@ class Engine:
         request.prefill = work(self._loop.scheduler.runner, request, *arguments)
         return request
 
-    def submit(self, prompt: Prompt, *, on_event: Listener | None = None, **options: Any) -> Handle[Result]:
+    def submit(
+        self, prompt: Prompt, *, on_event: Listener | None = None, grammar: Grammar | None = None, **options: Any
+    ) -> Handle[Result]:
         """Start a reply in the background. The options are those of `generate`.
 
         `on_event` receives each event on the engine's own thread, so it must be quick and must not wait for the engine.
+        `grammar` constrains the reply, which uses it up.
         """
-        return self._start([self._generation(prompt, options)], on_event)[0]
+        return self._start([self._generation(prompt, options, grammar)], on_event)[0]
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Continue a prompt. The keywords are those of `GenerateOptions`: max_new_tokens, temperature, stop, ..."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from strata_jax.decoding.stage import ModelOutput
-from strata_jax.engine.prefix_cache import PrefixCache
+from strata_jax.engine.prefix_cache import SHORTEST, PrefixCache
 from strata_jax.engine.request import Generation, Request
 from strata_jax.engine.results import Score
 from strata_jax.model import Residual
@@ -39,22 +39,48 @@ def _chunks(runner: ModelRunner, request: Request, end: int) -> Iterator[tuple[S
             runner.wait(in_flight.popleft())
 
 
+def _branch_positions(branch_points: list[int], start: int, end: int, chunk: int) -> set[int]:
+    """The positions from `start` to `end` whose snapshots will serve these branch points.
+
+    A stop costs one more chunk, so a point soon after an earlier stop makes do with that.
+    """
+    positions, last = set(), start
+    for shared in sorted(branch_points):
+        position = shared - 1  # a snapshot includes the token after it
+        if position < start:
+            continue
+        if position >= end:
+            last = end
+        elif position - last >= (max(SHORTEST, chunk // 16) if last else SHORTEST):
+            last = position
+        positions.add(last)
+    return positions
+
+
 def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iterator[bool]:
     """All but the last 8 tokens, which the first decode step reads.
 
     That step gives the first token. And the snapshot here is from before the reply's opening marks: the one that a
     regenerated reply, or a history without its old reasoning, needs.
     """
+    chunk, end = runner.plan.chunk, len(request.tokens) - TILE
+    branch_points = [*request.branch_points, cache.parting(request.prompt)] if cache.memory else []
     if snapshot := cache.resume(request.slot, request.prompt):
         request.num_computed, request.state_position = snapshot.num_computed, snapshot.state_position
     request.result.reused_tokens = request.num_computed
-    end = len(request.tokens) - TILE
-    for span, residual in _chunks(runner, request, end):
-        runner.fill_drafter(span, residual)
-        if request.num_computed > end - runner.plan.chunk:  # the last whole chunk serves another question on this text
-            cache.save(request.slot, request.tokens, request.num_computed, request.state_position)
-        if request.num_computed < end:
-            yield True
+    branches = _branch_positions(branch_points, request.num_computed, end, chunk)
+    if request.num_computed in branches:
+        cache.expect_branch(request.slot)
+    for stop in sorted({*branches, end}):
+        for span, residual in _chunks(runner, request, stop):
+            runner.fill_drafter(span, residual)
+            position = request.num_computed
+            if position in branches or position > end - chunk:  # the last whole chunk serves another question
+                cache.save(request.slot, request.tokens, position, request.state_position)
+            if position in branches:
+                cache.expect_branch(request.slot)
+            if position < end:
+                yield True
     runner.begin(
         request.slot,
         request.tokens,

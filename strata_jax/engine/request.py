@@ -50,9 +50,13 @@ class Request:
     def done(self) -> bool:
         return self.finished is not None
 
+    @property
+    def stop_string(self) -> str | None:
+        return None
+
     def finish(self, reason: EndReason, error: BaseException | None = None) -> None:
         self.prefill = None
-        self.finished = Finished(reason, self.result, error)
+        self.finished = Finished(reason, self.result, error, self.stop_string)
         self.on_event(self.finished)
 
 
@@ -77,6 +81,7 @@ class Generation(Request):
         super().__init__(list(prompt))
         self.prompt = np.array(prompt, np.int32)
         self.options, self.max_length, self._grammar = options, max_length, grammar
+        self.branch_points: list[int] = []  # lengths of the beginnings that later prompts are likely to share
         self.result = Result(prompt_tokens=len(prompt))
         shared = {name: getattr(options, name) for name in SamplingParams._fields if hasattr(options, name)}
         self.sampling = SamplingParams.of(**shared, prompt_length=len(prompt), alternatives=options.logprobs)
@@ -101,6 +106,10 @@ class Generation(Request):
     @property
     def started(self) -> bool:
         return bool(self.result.tokens)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stop_string
 
     def do_host_work(self, most_drafts: int, vocab: int) -> HostWork:
         """On a thread of its own, between two of this request's steps."""
@@ -135,7 +144,7 @@ class Generation(Request):
         result.from_draft.append(drafted)
         if self.options.logprobs:
             result.top_logprobs.append(token.alternatives)
-        self.on_event(token._replace(text=text))
+        self.on_event(token._replace(text=text, drafted=drafted))
 
     def _count_drafts(self, offered: int, accepted: int) -> None:
         result = self.result

@@ -16,6 +16,7 @@ class Token(NamedTuple):
     text: str  # what became safe to show: empty while a character or a possible stop string is unfinished
     logprob: float
     alternatives: list[tuple[int, float]]  # (id, log-probability), the likeliest first
+    drafted: bool = False  # whether it is an accepted draft
 
 
 type EndReason = Literal["eos", "stop_string", "length", "cancelled", "error"]
@@ -27,6 +28,7 @@ class Finished(NamedTuple):
     reason: EndReason
     result: Any  # a reply's `Result`, as far as it came; or the `Score`, if it was completed
     error: BaseException | None = None
+    stop_string: str | None = None  # the one that ended the reply
 
 
 type Event = Token | Finished

@@ -1,10 +1,12 @@
 """Conversations are taken up again at their last checkpoint."""
 
+from unittest import mock
+
 import chex
 import numpy as np
 import pytest
 
-from tests.engine.support import CHUNK, PROMPT, SAMPLED, bits, load, random_ids
+from tests.engine.support import CHUNK, PROMPT, SAMPLED, bits, load, random_ids, runner_of
 
 TURN = SAMPLED | {"max_new_tokens": 12}
 SIDE_REQUESTS = [random_ids(26, seed) for seed in range(10, 18)]  # one for every slot
@@ -108,3 +110,54 @@ def test_scoring_in_between_spoils_no_conversation(quantised):
     for prompt in (PROMPT, *SIDE_REQUESTS[:7]):
         assert quantised.generate(prompt, max_new_tokens=1, **SAMPLED).reused_tokens == len(prompt) - 8
     assert bits(quantised.generate(PROMPT, **TURN)) == bits(first)
+
+
+def test_a_third_request_starts_where_two_were_seen_to_part(reusing, engine):
+    shared = random_ids(50, seed=20)
+    prompts = [shared + random_ids(70, seed) for seed in (21, 22, 23)]
+    results = [reusing.generate(prompt, **TURN) for prompt in prompts]
+    assert [each.reused_tokens for each in results] == [0, 0, len(shared) - 1]
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_as_cold(result, engine.generate(prompt, **TURN))
+    assert reusing.generate(prompts[0], **TURN).reused_tokens == len(prompts[0]) - 8
+
+
+def test_a_new_session_and_an_edit_start_at_the_users_message(reusing, engine):
+    def said(role, text):
+        return {"role": role, "content": text}
+
+    system = said("system", "KEEP IT TIDY. " * 3)
+    history = [system, said("user", "ONE"), said("assistant", "DONE. " * 4)]
+    first = [*history, said("user", "X" * 40)]
+    reusing.chat(first, **TURN)
+    for messages in ([system, said("user", "TWO")], [*history, said("user", "Y" * 40)]):
+        result = reusing.chat(messages, **TURN)
+        same = [a == b for a, b in zip(reusing.encode(messages), reusing.encode(first), strict=False)]
+        assert result.reused_tokens == same.index(False) - 1
+        assert_as_cold(result, engine.chat(messages, **TURN))
+    assert reusing.chat(first, **TURN).reused_tokens == len(reusing.encode(first)) - 8
+
+
+def test_only_with_reuse_do_the_cuts_between_chunks_depend_on_earlier_prompts(reusing, engine):
+    def starts_of_chunks(loaded):
+        first, second = (random_ids(50, seed=20) + random_ids(70, seed) for seed in (21, 22))
+        loaded.generate(first, max_new_tokens=1)
+        with mock.patch.object(runner_of(loaded), "prefill", wraps=runner_of(loaded).prefill) as read:
+            loaded.generate(second, max_new_tokens=1)
+        return [call.args[0].start for call in read.call_args_list]
+
+    assert starts_of_chunks(engine) == [0, CHUNK, 2 * CHUNK, 3 * CHUNK]
+    assert starts_of_chunks(reusing) == [0, CHUNK, 49, 2 * CHUNK, 3 * CHUNK]
+
+
+def test_a_branch_from_a_busy_slot_copies_only_what_it_shares(reusing, engine):
+    """The other streams wait for that copy."""
+    shared = random_ids(50, seed=20)
+    first, second, third = (shared + random_ids(70, seed) for seed in (21, 22, 23))
+    reusing.generate_batch([first, second], **TURN)
+    runner = runner_of(reusing)
+    with mock.patch.object(runner, "snapshot_positional", wraps=runner.snapshot_positional) as copy:
+        _, _, branch = reusing.generate_batch([first, second, third], **TURN)
+    assert [call.args[1] for call in copy.call_args_list] == [branch.reused_tokens] == [len(shared) - 1]
+    cold = engine.generate(third, **TURN)
+    chex.assert_trees_all_close(np.array(branch.logprobs), np.array(cold.logprobs), atol=1e-4, rtol=0)

@@ -1,9 +1,9 @@
-"""Many clients against one server, a fifth of them rude. Exits with 1 if anything went wrong.
+"""Many clients against one server, in every protocol, a quarter of them rude. Exits with 1 if anything went wrong.
 
     python -m experiments.soak [--model M] [--requests 500] [--clients 16] [-- flags for strata-jax serve]
 
 It starts its own server on loopback, by default with a tiny model of random weights. Every reply must equal, in text
-and log-probabilities, the one that the same request got alone.
+and any log-probabilities, the one that the same request got alone.
 """
 
 import collections
@@ -13,6 +13,7 @@ import http.client
 import json
 import random
 import re
+import socket
 import string
 import subprocess
 import sys
@@ -33,10 +34,15 @@ from strata_jax.server.tickets import IDLE_SECONDS
 type Json = dict[str, Any]
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 _SERVE = ["--batch=8", "--max-context=512", "--prefill=32", "--reuse-memory=8MiB"]  # checkpoints fill in the warm-up
 _DISTINCT_REQUESTS = 32
 _PATIENCE_SECONDS = 600  # a first request waits for the compiler
 _SCHEMA = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
+_LARGE_SCHEMA = {"type": "object", "properties": {f"key{n}": {"type": "boolean"} for n in range(200)}}
+_TOO_LARGE_SCHEMA = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(1000)}}
+_STALL_SECONDS = 2  # for which a stalled client reads nothing; it must then still get its whole reply
+_UNREAD_CHOICES = 64  # as many as the queue holds by default
 _MALFORMED = [
     b'{"messages": [{"role": "user", "cont',
     b"\xff\xfe\xfd",
@@ -46,6 +52,12 @@ _MALFORMED = [
     b'{"messages": [{"role": "user", "content": "hi"}], "temperature": "warm"}',
     b'{"messages": [{"role": "user", "content": "hi"}], "logit_bias": {"5": 100}}',
     json.dumps({"messages": [{"role": "user", "content": "1 " * 300_000}]}).encode(),
+    json.dumps(
+        {
+            "messages": [{"role": "user", "content": "hi"}],
+            "response_format": {"type": "json_object", "schema": _TOO_LARGE_SCHEMA},
+        }
+    ).encode(),
 ]
 
 
@@ -93,27 +105,69 @@ def read_metrics(port: int) -> dict[str, float]:
     return {" ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples}
 
 
+@contextlib.contextmanager
+def never_read(port: int, body: Json) -> Iterator[None]:
+    """A streamed chat of which nothing is read. Small segments keep both ends' buffers small, so they soon fill."""
+    with socket.socket() as narrow:
+        narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        narrow.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        narrow.connect(("127.0.0.1", port))
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection.sock = narrow
+        connection.request("POST", CHAT, json.dumps(body | {"stream": True}), {"Content-Type": "application/json"})
+        yield
+
+
 def _request(number: int) -> tuple[str, Json]:
     rng = random.Random(number)
     words = ("".join(rng.choices(string.ascii_lowercase, k=4)) for _ in range(rng.choice([2, 10, 60])))
     text = f"{number} {' '.join(words)}"
-    body: Json = {"max_tokens": rng.randint(4, 40), "temperature": number % 2, "seed": number}
-    if number % 3 == 0:
-        return TEXT, body | {"prompt": text, "logprobs": 0}
-    if number % 5 == 0:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}}
-    return CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": True}
+    length, messages = rng.randint(8, 40), [{"role": "user", "content": text}]
+    body: Json = {"temperature": number // 4 % 2, "seed": number}
+    schema = {0: _SCHEMA, 1: _LARGE_SCHEMA}.get(number % 5)
+    if number % 4 == 0:
+        return TEXT, body | {"prompt": text, "logprobs": 0, "max_tokens": length}
+    if number % 4 == 1:
+        if schema:
+            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        return MESSAGES, body | {"messages": messages, "max_tokens": length}
+    if number % 4 == 2:
+        if schema:
+            body |= {"text": {"format": {"type": "json_schema", "schema": schema}}, "reasoning": {"effort": "none"}}
+        return RESPONSES, body | {"input": messages, "max_output_tokens": length, "store": False}
+    if schema:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+        body["enable_thinking"] = False
+    return CHAT, body | {"messages": messages, "logprobs": True, "max_tokens": length}
 
 
-def _reply(port: int, number: int, stream: bool) -> Any:
+def _reply(port: int, number: int, stream: bool, stall: float = 0) -> Any:
     """What must not depend on the load or on streaming; or a description of the failure."""
     path, body = _request(number)
     with sent(port, path, json.dumps(body | {"stream": stream}).encode()) as connection:
+        time.sleep(stall)
         response = connection.getresponse()
         text = response.read().decode()
-    if response.status != 200 or 'data: {"error"' in text:
+    if response.status != 200 or re.search(r'^(data: \{"error"|event: error|event: response.failed)', text, re.M):
         return f"status {response.status}: {text[-300:]}"
-    choices = [json.loads(each)["choices"][0] for each in (re.findall(r"^data: (\{.*)", text, re.M) or [text])]
+    parts = [json.loads(each) for each in (re.findall(r"^data: (\{.*)", text, re.M) or [text])]
+    return {MESSAGES: _of_message, RESPONSES: _of_response}.get(path, _of_choices)(parts)
+
+
+def _of_message(parts: list[Json]) -> Any:
+    said = parts[0].get("content") or [each.get("delta", {}) for each in parts]
+    ending = parts[-2]["delta"] if len(parts) > 1 else parts[0]
+    return ["".join(each.get(key, "") for each in said) for key in ("thinking", "text")], ending["stop_reason"]
+
+
+def _of_response(parts: list[Json]) -> Any:
+    response = parts[-1].get("response", parts[-1])
+    pieces = [each["delta"] for each in parts if "delta" in each]
+    return "".join(pieces or [item["content"][0]["text"] for item in response["output"]]), response["status"]
+
+
+def _of_choices(parts: list[Json]) -> Any:
+    choices = [each["choices"][0] for each in parts]
     said = [each.get("message") or each.get("delta") or each for each in choices]
     rated = [each["logprobs"] or {} for each in choices]
     return (
@@ -127,6 +181,7 @@ def _one_client_turn(port: int, alone: Sequence[Any], seed: int) -> str:
     """Makes a request, and names the outcome. A bad one starts with FAIL."""
     rng = random.Random(seed)
     number, stream = rng.randrange(len(alone)), rng.random() < 0.5
+    stalls = seed % 20 == 1
     try:
         if seed % 10 == 0:
             with sent(port, CHAT, rng.choice(_MALFORMED)) as connection:
@@ -134,17 +189,42 @@ def _one_client_turn(port: int, alone: Sequence[Any], seed: int) -> str:
             return "malformed, refused" if status == 400 else f"FAIL: status {status} for a malformed request"
         if seed % 10 == 5:
             path, body = _request(number)
-            with sent(port, path, json.dumps(body | {"stream": stream, "max_tokens": 400}).encode()) as connection:
+            longer = {"max_output_tokens" if path == RESPONSES else "max_tokens": 400}
+            with sent(port, path, json.dumps(body | longer | {"stream": stream}).encode()) as connection:
                 if stream:
                     with connection.getresponse() as response:
                         response.read(rng.randrange(2000))
                 else:
                     time.sleep(rng.uniform(0, 0.5))
             return "disconnected"
-        reply = _reply(port, number, stream)
+        reply = _reply(port, number, stream or stalls, _STALL_SECONDS * stalls)
     except (OSError, http.client.HTTPException) as error:
         return f"FAIL: {error!r}"
-    return "right reply" if reply == alone[number] else f"FAIL: request {number} gave {reply!r:.200}"
+    if reply != alone[number]:
+        return f"FAIL: request {number} gave {reply!r:.200}"
+    return "right reply after a stall" if stalls else "right reply"
+
+
+def _total(metrics: dict[str, float], prefix: str) -> float:
+    return sum(value for name, value in metrics.items() if name.startswith(prefix))
+
+
+@contextlib.contextmanager
+def _stalled_stream(port: int) -> Iterator[bool]:
+    """Fills the queue for a client that never reads, and waits for that work. Gives whether the stream is stuck."""
+    start = read_metrics(port)
+
+    def added(prefix: str) -> float:
+        return _total(read_metrics(port), prefix) - _total(start, prefix)
+
+    body = {"messages": [{"role": "user", "content": "hi"}], "n": _UNREAD_CHOICES, "max_tokens": 8, "ignore_eos": True}
+    with never_read(port, body | {"logprobs": True, "top_logprobs": 20}):
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while added("strata_replies_total") < _UNREAD_CHOICES and time.monotonic() < deadline:
+            if added("strata_requests_total"):  # it was refused or dropped
+                break
+            time.sleep(0.1)
+        yield not added("strata_requests_total")
 
 
 def _settled(server: Running) -> tuple[dict[str, float], float]:
@@ -170,12 +250,13 @@ def soak(server: Running, requests: int, clients: int, warm_up: int, allowed_gro
         with concurrent.futures.ThreadPoolExecutor(clients) as pool:
             return collections.Counter(pool.map(lambda seed: _one_client_turn(server.port, alone, seed), seeds))
 
-    early = crowd(range(warm_up))
+    with _stalled_stream(server.port) as stalled:  # if it kept its places, the others would get 429
+        early = crowd(range(warm_up))
     _, before = _settled(server)
     outcomes = crowd(range(warm_up, warm_up + requests))
     metrics, after = _settled(server)
     stuck = metrics["strata_busy_slots"] + metrics["strata_queue_length"]
-    errors = sum(value for name, value in metrics.items() if name.startswith("strata_requests_total 5"))
+    errors = _total(metrics, "strata_requests_total 5")
     print(f"{requests} requests from {clients} clients, after {warm_up} to warm up: {dict(outcomes)}")
     print(f"replies cancelled, warm-up included: {metrics.get('strata_replies_total cancelled', 0):.0f}")
     print(f"5xx replies: {errors:.0f}; slots or queue places still held: {stuck:.0f}")
@@ -183,6 +264,7 @@ def soak(server: Running, requests: int, clients: int, warm_up: int, allowed_gro
     checks = {
         "the server answered with a 5xx": errors,
         "a slot is stuck": stuck,
+        "the stream that is never read ended early, so it tested nothing": not stalled,
         f"memory grew by more than {allowed_growth:g} MiB": after - before > allowed_growth,
     }
     return [each for each in early + outcomes if each.startswith("FAIL")] + [name for name in checks if checks[name]]

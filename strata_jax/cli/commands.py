@@ -78,11 +78,15 @@ COMMANDS = {
         },
     ),
     "serve": Command(
-        "Serve OpenAI's chat and completions interface.",
+        "Serve OpenAI's and Anthropic's interfaces, and a page to chat on.",
         "--model M [--host H] [--port P]",
         {
             "Server": [_MODEL, *flags_of(ServerOptions).values(), *_RUNNING],
             "Defaults for requests": [_UNTIL_FULL, *_REQUEST_DEFAULTS, _THINKING],
+            "Chat template": [
+                Flag("chat_template", "A Jinja file to use in place of the model's own chat template."),
+                Flag("template_variables", "A JSON object of variables for the template. A request's own win."),
+            ],
             "Loading": _LOADING,
         },
     ),

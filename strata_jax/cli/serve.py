@@ -1,27 +1,67 @@
 """`strata-jax serve`: the HTTP server."""
 
+import json
 import logging
 import os
+from typing import Any
 
-from strata_jax.cli import session
 from strata_jax.cli.flags import Given, chosen
+from strata_jax.cli.signals import ending_well_on_signals
 from strata_jax.errors import StrataError
 from strata_jax.server import access
-from strata_jax.server.options import ServerOptions
+from strata_jax.server.options import RESERVED_VARIABLES, ServerOptions
 
 logger = logging.getLogger(__name__)
 
 
+def _template_variables(given: Given) -> dict[str, Any]:
+    try:
+        variables = json.loads(given.get("template_variables", "{}"))
+    except ValueError as error:
+        raise StrataError(f"--template-variables is not valid JSON: {error}") from error
+    if not isinstance(variables, dict):
+        raise StrataError('--template-variables must be a JSON object, such as {"preserve_thinking": true}')
+    if taken := variables.keys() & RESERVED_VARIABLES:
+        raise StrataError(f"--template-variables cannot set {min(taken)}")
+    return variables
+
+
+def _template_source(given: Given) -> str | None:
+    from strata_jax.text import read_prompt_file  # late, as in `run`
+    from strata_jax.text.sandbox import Template
+
+    if "chat_template" not in given:
+        return None
+    try:
+        source = read_prompt_file(given["chat_template"])
+        Template(source)
+    except StrataError as error:
+        raise StrataError(f"--chat-template: {error}") from error
+    if not source.strip():
+        raise StrataError(f"--chat-template: {given['chat_template']} is empty")
+    return source
+
+
+@ending_well_on_signals()
 def run(given: Given) -> None:
+    from strata_jax.cli import session  # here, as importing JAX takes seconds in which a signal may come
+
     options = ServerOptions.of(**{"api_key": os.environ.get("STRATA_API_KEY") or None} | chosen(given, ServerOptions))
     sampling = session.reply_options(given)
+    variables = _template_variables(given) | session.template_variables(given)
+    template_source = _template_source(given)
     with access.listen(options) as listener:  # before loading, so that a port in use is a quick refusal
         try:
             from strata_jax.server.running import Server
         except ModuleNotFoundError as error:
             raise StrataError(f"the server needs {error.name}: pip install 'strata-jax[server]'") from error
         with session.loaded(given) as engine:
-            server = Server(engine, options, sampling, session.template_variables(given))
+            if template_source is not None:
+                engine.template = engine.template.with_source(template_source)
+            for name in variables:
+                if not engine.template.mentions(name):
+                    logger.warning("the chat template has no variable %s, so that setting has no effect", name)
+            server = Server(engine, options, sampling, variables)
             logger.info("compiling what requests need")
             engine.warm_up(time_drafts=False)
             server.serve_on(listener)

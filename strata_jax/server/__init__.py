@@ -1,1 +1,1 @@
-"""An HTTP server for one engine, with OpenAI's interface. It needs the `server` extra."""
+"""An HTTP server for one engine, with OpenAI's and Anthropic's interfaces. It needs the `server` extra."""

@@ -1,5 +1,7 @@
 """The routes."""
 
+import asyncio
+import functools
 import time
 from collections.abc import Callable
 
@@ -8,19 +10,23 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from strata_jax.server import access, chat, completions
+from strata_jax.server import access, anthropic, page, tokens
 from strata_jax.server.body import parse_body, read_body
+from strata_jax.server.chat import ChatReply
+from strata_jax.server.completions import CompletionReply
 from strata_jax.server.errors import ApiError
 from strata_jax.server.exchange import CLIENT_LEFT, Exchange, error_response, json_response
 from strata_jax.server.metrics import Metrics
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.replies import Json, Reply, Served
+from strata_jax.server.response_store import ResponseStore
+from strata_jax.server.responses import ResponsesReply
 from strata_jax.server.tickets import TicketOffice
 
 
 def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: ServerOptions) -> FastAPI:
     async def check_access(request: Request) -> None:
-        access.check_request(request.headers, options.api_key)
+        access.check_request(request.headers, options)
 
     app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(check_access)])
     model = {
@@ -35,28 +41,51 @@ def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: Se
         metrics.requests.labels(status).inc()
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
+    async def refuse(request: Request, error: ApiError) -> Response:
         count(error.status)
-        return error_response(error)
+        return error_response(error, request.url.path)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        return error_response(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path:.200}"))
+        message = f"{error.detail}: {request.method} {request.url.path:.200}"
+        return error_response(ApiError(error.status_code, message), request.url.path)
 
-    async def answer(request: Request, prepare: Callable[[Json, Served], Reply]) -> Response:
+    async def body_of(request: Request) -> bytearray:
         try:
-            body = await read_body(request, options.max_body)
+            return await read_body(request, options.max_body)
         except ClientDisconnect:
             raise ApiError(CLIENT_LEFT, "the body was cut off") from None
-        return Exchange(office, lambda: prepare(parse_body(body), served), count)
 
-    @guarded.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await answer(request, chat.prepare)
+    def generating_route(path: str, prepare: Callable[[Json, Served], Reply]) -> None:
+        @guarded.post(path)
+        async def answer(request: Request) -> Response:
+            body = await body_of(request)
+            return Exchange(office, lambda: prepare(parse_body(body), served), count)
 
-    @guarded.post("/v1/completions")
-    async def text_completions(request: Request) -> Response:
-        return await answer(request, completions.prepare)
+    def tokenizing_route(path: str, compute: Callable[[Json, Served], Json]) -> None:
+        @guarded.post(path)
+        async def answer(request: Request) -> Response:
+            body = await body_of(request)
+            try:
+                return await asyncio.to_thread(lambda: json_response(compute(parse_body(body), served)))
+            except Exception as error:
+                raise ApiError.of(error) from None
+
+    generating_route("/v1/chat/completions", ChatReply)
+    generating_route("/v1/completions", CompletionReply)
+    generating_route("/v1/responses", functools.partial(ResponsesReply, store=ResponseStore()))
+    generating_route("/v1/messages", anthropic.MessagesReply)
+    tokenizing_route("/v1/messages/count_tokens", anthropic.count_tokens)
+    tokenizing_route("/tokenize", tokens.tokenize)
+    tokenizing_route("/detokenize", tokens.detokenize)
+
+    @app.get("/")
+    async def show_page() -> Response:
+        return page.response()
+
+    @guarded.get("/stats")
+    async def report_stats() -> Response:
+        return json_response(page.stats(served))
 
     @guarded.get("/v1/models")
     async def list_models() -> Response:

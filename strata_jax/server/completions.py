@@ -1,20 +1,28 @@
 """/v1/completions."""
 
+import asyncio
 import functools
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from strata_jax import Engine, Token
+from strata_jax import Engine, Finished, Result, Score, Token
+from strata_jax.server.choices import ChoicesReply, usage
 from strata_jax.server.errors import ApiError
-from strata_jax.server.replies import Choice, Json, Reply, Served, finite
-from strata_jax.server.requests import CompletionRequest
-from strata_jax.server.tickets import Submit
+from strata_jax.server.replies import Json, Served, finite
+from strata_jax.server.requests import Alternatives, OpenAIRequest
+from strata_jax.server.tickets import Submit, Ticket
 from strata_jax.text import TextStream, Tokenizer
 
 _DEFAULT_LENGTH = 16  # OpenAI's
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 type Prompt = str | list[int]
+
+
+class CompletionRequest(OpenAIRequest):
+    prompt: Any
+    echo: bool = False
+    logprobs: Alternatives | None = None
 
 
 def _echoed(tokenizer: Tokenizer, prompt: Prompt, ids: list[int]) -> list[str]:
@@ -27,13 +35,16 @@ def _echoed(tokenizer: Tokenizer, prompt: Prompt, ids: list[int]) -> list[str]:
     return pieces
 
 
-class TextChoice(Choice):
-    ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+class TextChoice:
+    """`opening`, `push` and `closing` each give a part for a stream."""
 
     def __init__(
         self, generation: Submit, request: CompletionRequest, engine: Engine, prompt: Prompt, ids: list[int]
     ) -> None:
-        super().__init__(generation)
+        self.generation = generation
+        self.scoring: Submit | None = None  # to be run first
+        self.score: Score | None = None  # its result, before `opening`
+        self.result = Result()  # the generation's, before `closing`
         self._request, self._tokenizer, self._prompt, self._ids = request, engine.tokenizer, prompt, ids
         self._pieces = _echoed(engine.tokenizer, prompt, self._ids) if request.echo else []
         self._text = ""
@@ -76,7 +87,6 @@ class TextChoice(Choice):
         return self._part(token.text, rows) if token.text or rated else None
 
     def closing(self) -> Json:
-        self.finish_reason = self.result.finish_reason
         return self._part("", [])
 
     def whole(self) -> Json:
@@ -91,16 +101,61 @@ def _prompts(given: Any) -> list[Prompt]:
     return prompts
 
 
-def prepare(body: Json, served: Served) -> Reply:
-    request, engine = CompletionRequest.of(body), served.engine
-    prompts = _prompts(request.prompt)
-    served.check_choices(len(prompts) * request.n)
-    encoded = [engine.tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
-    options = {"max_new_tokens": request.max_tokens, "logprobs": request.logprobs}
-    generations = served.generations(request, encoded, _DEFAULT_LENGTH, **options)
-    checked = [engine.encode(ids) for ids in encoded]
-    choices = [
-        TextChoice(generation, request, engine, prompts[number // request.n], checked[number // request.n])
-        for number, generation in enumerate(generations)
-    ]
-    return Reply(served.name, request, choices)
+class CompletionReply(ChoicesReply):
+    ID_PREFIX = "cmpl"
+
+    def __init__(self, body: Json, served: Served) -> None:
+        self._request = request = CompletionRequest.of(body)
+        engine, prompts = served.engine, _prompts(request.prompt)
+        served.check_choices(len(prompts) * request.n)
+        encoded = [engine.tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
+        served.check_length(max(map(len, encoded)))
+        given = request.sampling() | {"max_new_tokens": request.max_tokens, "logprobs": request.logprobs}
+        settings = served.settings(given, request.n, _DEFAULT_LENGTH)
+        self._choices = [
+            TextChoice(functools.partial(engine.submit, ids, **options), request, engine, prompt, ids)
+            for prompt, ids in zip(prompts, map(engine.encode, encoded), strict=True)
+            for options in settings
+        ]
+        scorings = [choice.scoring for choice in self._choices if choice.scoring]
+        first_work = scorings or [choice.generation for choice in self._choices]
+        super().__init__(served.name, request, len(self._choices), first_work)
+
+    def _around(self, parts: dict[int, Json]) -> Json:
+        choices = [
+            {"index": index, **part, "finish_reason": self._choices[index].result.finish_reason or None}
+            for index, part in parts.items()
+        ]
+        return self.envelope("text_completion", choices)
+
+    def _usage(self) -> Json:
+        results = [choice.result for choice in self._choices]
+        of_each_prompt = results[:: self._request.n]
+        return usage(
+            prompt=sum(each.prompt_tokens for each in of_each_prompt),
+            reused=sum(each.reused_tokens for each in of_each_prompt),
+            generated=sum(len(each.tokens) for each in results),
+        )
+
+    async def events(self, ticket: Ticket) -> AsyncIterator[Json]:
+        choices = self._choices
+        if scored := [choice for choice in choices if choice.scoring]:
+            async for number, event in ticket.events():
+                assert isinstance(event, Finished)
+                scored[number].score = event.result
+            await ticket.submit([choice.generation for choice in choices])
+        for index, choice in enumerate(choices):
+            if part := (await asyncio.to_thread(choice.opening) if choice.scoring else choice.opening()):
+                yield self._around({index: part})
+        async for index, event in ticket.events():
+            choice = choices[index]
+            if isinstance(event, Finished):
+                choice.result = event.result
+            if part := (choice.closing() if isinstance(event, Finished) else choice.push(event)):
+                yield self._around({index: part})
+        if self._request.stream_options.include_usage:
+            yield self._around({}) | {"usage": self._usage()}
+
+    def whole(self) -> Json:
+        parts = {index: choice.whole() for index, choice in enumerate(self._choices)}
+        return self._around(parts) | {"usage": self._usage()}

@@ -1,14 +1,15 @@
 """Runs one request from its body to the last byte of its reply, for as long as the client stays."""
 
 import asyncio
+import contextlib
 import json
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from strata_jax import Finished
+from strata_jax.server.access import STALL_SECONDS
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Json, Reply
 from strata_jax.server.tickets import Ticket, TicketOffice
@@ -27,36 +28,13 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(_dumps(value), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.as_json(), error.status, error.headers)
+def error_response(error: ApiError, path: str) -> Response:
+    shaped = error.as_anthropic_json() if path.startswith("/v1/messages") else error.as_json()
+    return json_response(shaped, error.status, error.headers)
 
 
-async def _begin(reply: Reply, ticket: Ticket) -> None:
-    """Submit the first work, so that what the engine refuses is refused before a stream begins."""
-    scorings = [choice.scoring for choice in reply.choices if choice.scoring]
-    await ticket.submit(scorings or [choice.generation for choice in reply.choices])
-
-
-async def _parts(reply: Reply, ticket: Ticket) -> AsyncIterator[tuple[int, Json | None]]:
-    choices = reply.choices
-    if scored := [choice for choice in choices if choice.scoring]:
-        async for number, event in ticket.events():
-            assert isinstance(event, Finished)
-            scored[number].score = event.result
-        await ticket.submit([choice.generation for choice in choices])
-    for index, choice in enumerate(choices):
-        yield index, await asyncio.to_thread(choice.opening) if choice.scoring else choice.opening()
-    async for index, event in ticket.events():
-        choice = choices[index]
-        if isinstance(event, Finished):
-            choice.result = event.result
-            yield index, choice.closing()
-        elif not choice.satisfied:
-            choice.generated += 1
-            part = choice.push(event)
-            if choice.satisfied:
-                ticket.cancel_one(index)
-            yield index, part
+class _Stalled(Exception):
+    """The client has stopped reading."""
 
 
 class Exchange(Response):
@@ -86,40 +64,51 @@ class Exchange(Response):
         try:
             with self._office.ticket() as ticket:
                 reply = await asyncio.to_thread(self._prepare)
-                ticket.hold(len(reply.choices))
-                await _begin(reply, ticket)
-                if reply.request.stream:
+                ticket.hold(reply.places)
+                await ticket.submit(reply.first_work)
+                if reply.stream:
                     return await self._stream(reply, ticket, send)
-                async for _ in _parts(reply, ticket):
+                async for _ in reply.events(ticket):
                     pass
             response = await asyncio.to_thread(lambda: json_response(reply.whole()))
+        except _Stalled:
+            self._status = CLIENT_LEFT
+            return
         except Exception as error:
-            response = error_response(ApiError.of(error))
+            response = error_response(ApiError.of(error), scope["path"])
         self._status = response.status_code
         await response(scope, receive, send)
 
     async def _stream(self, reply: Reply, ticket: Ticket, send: Send) -> None:
-        async def write(line: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": f"{line}\n\n".encode(), "more_body": more})
+        async def write(text: str, more: bool = True) -> None:
+            try:
+                async with asyncio.timeout(STALL_SECONDS):
+                    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            except TimeoutError:
+                raise _Stalled from None
+
+        async def write_event(event: Json) -> None:
+            name = f"event: {event['type']}\n" if reply.NAMED_EVENTS else ""
+            await write(f"{name}data: {_dumps(event)}\n\n")
 
         async def beat() -> None:
-            while True:
-                await asyncio.sleep(_HEARTBEAT_SECONDS)
-                await write(": working")
+            with contextlib.suppress(_Stalled):  # the next event finds that too
+                while True:
+                    await asyncio.sleep(_HEARTBEAT_SECONDS)
+                    await write(": working\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         heartbeat = asyncio.create_task(beat())
         try:
-            async for index, part in _parts(reply, ticket):
-                if part is not None:
-                    await write(f"data: {_dumps(reply.chunk(index, part))}")
-            if reply.request.stream_options.include_usage:
-                await write(f"data: {_dumps(reply.usage_chunk())}")
+            async for event in reply.events(ticket):
+                await write_event(event)
             self._status = 200
+        except _Stalled:
+            raise
         except Exception as error:
             failure = ApiError.of(error)
             self._status = failure.status
-            await write(f"data: {_dumps(failure.as_json())}")
+            await write_event(reply.error_event(failure))
         finally:
             heartbeat.cancel()
-        await write("data: [DONE]", more=False)
+        await write("" if reply.NAMED_EVENTS else "data: [DONE]\n\n", more=False)

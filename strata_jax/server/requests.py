@@ -1,6 +1,6 @@
-"""The parameters that each endpoint takes. Any other is refused, since it might have changed the answer."""
+"""How a request's parameters are read. One that is not known is refused, since it might have changed the answer."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -10,48 +10,80 @@ from strata_jax.server.errors import ApiError
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
-_WITHOUT_EFFECT = {  # on the answer
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-_NEUTRAL = {"best_of": 1, "logit_bias": {}, "modalities": ["text"], "suffix": "", "verbosity": "medium"}  # or refused
+_SHARED_WITH_THE_ENGINE = (  # with the names and the ranges of GenerateOptions
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "seed",
+    "stop",
+    "ignore_eos",
+)
 
-type _Alternatives = Annotated[int, Field(ge=0, le=20)]
-type _Stops = Annotated[
+type Alternatives = Annotated[int, Field(ge=0, le=20)]
+type Effort = Annotated[str, Field(min_length=1, max_length=32)]
+type Length = Annotated[  # llama.cpp writes "no limit of my own" as -1
+    Annotated[int, Field(ge=0)] | None, BeforeValidator(lambda value: None if value == -1 else value)
+]
+type Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
 
 
-class _Object(BaseModel):
+class StrictObject(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    WITHOUT_EFFECT: ClassVar[frozenset[str]] = frozenset()  # on the answer
+    NEUTRAL: ClassVar[dict[str, Any]] = {}  # parameters that are not supported, with the value that turns each off
+    SPELLINGS: ClassVar[dict[str, str]] = {}  # other servers' names, with ours
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _keep_what_matters(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept: dict[str, Any] = {}
+        for key, value in given.items():
+            if value is None or key in cls.WITHOUT_EFFECT or cls.NEUTRAL.get(key) == value:
+                continue
+            name = cls.SPELLINGS.get(key) or key
+            if kept.setdefault(name, value) != value:
+                raise ValueError(f"{name} is given under two names, with different values")
+        return kept
+
+    @classmethod
+    def of(cls, given: Any, where: str = "") -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            # Of a union's branches, the one that came furthest says the most.
+            fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+            name = ".".join(map(str, [where, *fault["loc"]])).lstrip(".")[:100] or None
+            if fault["type"] == "extra_forbidden":
+                message = f"the parameter {name} is not supported"
+                raise ApiError(400, message, param=name, code="unsupported_parameter") from None
+            raise ApiError(400, f"{name or 'the request'}: {fault['msg']:.300}", param=name) from None
 
 
-class StreamOptions(_Object):
-    include_usage: bool = False
-    include_obfuscation: bool = False  # padding against eavesdroppers, which is never added
+def typed[T: StrictObject](given: Any, kinds: dict[str, type[T]], where: str, default: str | None = None) -> T:
+    """An object of the class that its `type` names."""
+    kind = (given.get("type") or default) if isinstance(given, dict) else None
+    if not isinstance(kind, str) or kind not in kinds:
+        message = f"{where} has the type {kind!r:.60}, which is not supported; these are: {', '.join(kinds)}"
+        raise ApiError(400, message, param=where, code="unsupported_parameter")
+    return kinds[kind].of({key: value for key, value in given.items() if key != "type"}, where)
 
 
-class Request(_Object):
+class SamplingRequest(StrictObject):
+    """Every protocol takes these, also where its own specification has fewer."""
+
     model: str = ""
-    n: int = Field(1, ge=1)
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(None, ge=0)
-    # The rest have the names and the ranges of GenerateOptions.
     temperature: float | None = None
     top_k: Annotated[int, BeforeValidator(lambda value: 0 if value == -1 else value)] | None = None  # vLLM's "all"
     top_p: float | None = None
@@ -60,26 +92,12 @@ class Request(_Object):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    stop: _Stops | None = None
+    stop: Stops | None = None
     ignore_eos: bool | None = None
-
-    @classmethod
-    def of(cls, body: dict[str, Any]) -> Self:
-        kept = {key: value for key, value in body.items() if key not in _WITHOUT_EFFECT and _NEUTRAL.get(key) != value}
-        try:
-            return cls.model_validate(kept)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            name = ".".join(map(str, first["loc"]))[:100] or None
-            if first["type"] == "extra_forbidden":
-                message = f"the parameter {name} is not supported"
-                raise ApiError(400, message, param=name, code="unsupported_parameter") from None
-            raise ApiError(400, f"{name or 'the request'}: {first['msg']}", param=name) from None
 
     def sampling(self) -> dict[str, Any]:
         """The keywords for the engine that the client gave."""
-        names = Request.model_fields.keys() & GenerateOptions.__dataclass_fields__ & self.model_fields_set
-        given = {name: getattr(self, name) for name in sorted(names)}
+        given = {name: getattr(self, name) for name in _SHARED_WITH_THE_ENGINE if name in self.model_fields_set}
         for name, value in given.items():
             try:
                 GenerateOptions.of(**{name: value})
@@ -88,33 +106,53 @@ class Request(_Object):
         return given
 
 
-class CompletionRequest(Request):
-    prompt: Any
-    echo: bool = False
-    logprobs: _Alternatives | None = None
+OPENAI_WITHOUT_EFFECT = frozenset(
+    {
+        "metadata",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "user",
+    }
+)
+
+type ToolChoice = Literal["auto", "none", "required"]
 
 
-class JsonSchema(_Object):
-    name: str = ""
-    description: str = ""
-    strict: bool = True  # the schema is always enforced
-    schema_: dict[str, Any] = Field(alias="schema")
+class StreamOptions(StrictObject):
+    include_usage: bool = False
+    include_obfuscation: bool = False  # padding against eavesdroppers, which is never added
 
 
-class ResponseFormat(_Object):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+class OpenAIRequest(SamplingRequest):
+    """Of chat and text completions."""
 
+    WITHOUT_EFFECT = OPENAI_WITHOUT_EFFECT | {"store", "id_slot"}
+    NEUTRAL: ClassVar[dict[str, Any]] = {
+        "best_of": 1,
+        "logit_bias": {},
+        "modalities": ["text"],
+        "suffix": "",
+        "verbosity": "medium",
+        # llama.cpp's
+        "cache_prompt": True,
+        "dry_multiplier": 0,
+        "dynatemp_range": 0,
+        "mirostat": 0,
+        "repeat_last_n": -1,
+        "typical_p": 1,
+        "xtc_probability": 0,
+    }
+    SPELLINGS: ClassVar[dict[str, str]] = {
+        "n_predict": "max_tokens",
+        "n_cmpl": "n",
+        "repeat_penalty": "repetition_penalty",
+        "thinking_budget_tokens": "reasoning_budget",
+    }
 
-class ChatRequest(Request):
-    messages: Any  # the chat template checks these, and the tools
-    tools: list[Any] = []
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    max_completion_tokens: int | None = Field(None, ge=0)
-    logprobs: bool = False
-    top_logprobs: _Alternatives = 0
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    n: int = Field(1, ge=1)
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: Length = None

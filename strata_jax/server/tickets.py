@@ -31,13 +31,19 @@ class Ticket:
         self.places = 0
         self._office, self._loop = office, asyncio.get_running_loop()
         self._events: asyncio.Queue[Numbered | ApiError] = asyncio.Queue()
-        self._handles: list[Handle[Any]] = []  # of the last `submit`
+        self._handles: dict[int, Handle[Any]] = {}  # of the last `submit`
+        self._running = 0  # of those, the ones whose end `events` has not given
         self._cancelled = False
 
     def post(self, event: Numbered | ApiError) -> None:
         """From any thread."""
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+            self._loop.call_soon_threadsafe(self._receive, event)
+
+    def _receive(self, item: Numbered | ApiError) -> None:
+        if isinstance(item, Numbered) and isinstance(item.event, Finished) and isinstance(item.event.result, Result):
+            self.places -= 1  # now, as the client may be slow to read the reply
+        self._events.put_nowait(item)
 
     def hold(self, places: int) -> None:
         office = self._office
@@ -52,26 +58,36 @@ class Ticket:
         self.post(Numbered(number, event))
 
     async def submit(self, requests: Sequence[Submit]) -> None:
+        self._handles = {}
+        await self._submit(dict(enumerate(requests)))
+
+    async def submit_again(self, number: int, request: Submit) -> None:
+        """The sequel of a request that has ended. It is not turned away, even if the queue has filled meanwhile."""
+        self.places += 1
+        await self._submit({number: request})
+
+    async def _submit(self, requests: dict[int, Submit]) -> None:
         """Checking a prompt or compiling a schema takes a while, so it is done on another thread."""
 
         def submit_all() -> None:
-            for number, submit in enumerate(requests):
-                self._handles.append(submit(on_event=functools.partial(self._on_event, number)))
+            for number, submit in requests.items():
+                handle = submit(on_event=functools.partial(self._on_event, number))
+                self._handles[number] = handle
                 if self._cancelled:  # the client has left meanwhile
+                    handle.cancel()
                     return self.cancel()
 
-        self._handles = []
+        self._running += len(requests)
         await asyncio.to_thread(submit_all)
 
     async def events(self) -> AsyncIterator[Numbered]:
         """Of what was last submitted, until all of it has ended."""
-        running = len(self._handles)
-        while running:
+        while self._running:
             item = await self._events.get()
             if isinstance(item, ApiError):
                 raise item
             if isinstance(item.event, Finished):
-                running -= 1
+                self._running -= 1
                 if item.event.error:
                     raise ApiError.of(item.event.error, mistake=503)
             yield item
@@ -81,8 +97,8 @@ class Ticket:
 
     def cancel(self) -> None:
         self._cancelled = True
-        handles, self._handles = self._handles, []  # dropped too, since their listeners refer back to this ticket
-        for handle in handles:
+        handles, self._handles = self._handles, {}  # dropped too, since their listeners refer back to this ticket
+        for handle in list(handles.values()):
             handle.cancel()
 
 

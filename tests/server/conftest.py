@@ -3,7 +3,7 @@ import pytest
 from strata_jax import Engine
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
-from tests.server.models import SHAPE, random_model, scripted_model
+from tests.server.models import SHAPE, agent_model, random_model, scripted_model
 from tests.server.support import serving
 
 
@@ -21,6 +21,12 @@ def scripted_engine(tiny_model):
     """For tests that start a server of their own."""
     with Engine.load(scripted_model(tiny_model), **SHAPE) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def agent_site(tiny_model):
+    with Engine.load(agent_model(tiny_model), **SHAPE) as engine, serving(engine) as site:
+        yield site
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import json
 import threading
 from typing import NamedTuple
 
+import anthropic
 import openai
 import pytest
 
@@ -48,6 +49,11 @@ class Site(NamedTuple):
 def client_for(port, api_key="unused"):
     direct = openai.DefaultHttpxClient(trust_env=False)  # no proxy
     return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=api_key, max_retries=0, http_client=direct)
+
+
+def anthropic_client(port, api_key="unused"):
+    direct = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(base_url=f"http://127.0.0.1:{port}", api_key=api_key, max_retries=0, http_client=direct)
 
 
 @contextlib.contextmanager

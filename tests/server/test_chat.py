@@ -131,9 +131,9 @@ def test_one_call_or_none(scripted):
 
 
 def test_a_call_that_is_cut_off_is_not_made(scripted):
-    [choice] = scripted.chat(tools=TOOLS, max_tokens=11).choices
-    assert (choice.message.tool_calls, choice.finish_reason) == (None, "length")
-    assert choice.message.content.endswith("</function>\n")
+    [choice] = scripted.chat(tools=TOOLS, stop="\n3").choices
+    assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
+    assert choice.message.content == CONTENT + CALLS.partition("\n3")[0]
 
 
 def test_a_json_schema(site, scripted):

@@ -1,0 +1,196 @@
+"""A request to OpenAI's /v1/responses, as a `TurnRequest`."""
+
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
+
+from strata_jax.server.errors import ApiError
+from strata_jax.server.history import History, function_tool
+from strata_jax.server.replies import Json
+from strata_jax.server.requests import (
+    OPENAI_WITHOUT_EFFECT,
+    Effort,
+    Length,
+    SamplingRequest,
+    StrictObject,
+    ToolChoice,
+    typed,
+)
+from strata_jax.server.turns import TurnRequest
+
+
+class FunctionName(NamedTuple):
+    name: str
+    namespace: str | None
+
+    @property
+    def flat(self) -> str:
+        """As the model sees it; templates have no namespaces."""
+        return f"{self.namespace}.{self.name}" if self.namespace else self.name
+
+
+class _Item(StrictObject):
+    WITHOUT_EFFECT = frozenset(
+        {"annotations", "id", "logprobs", "parsed", "parsed_arguments", "phase", "prompt_cache_breakpoint", "status"}
+    )
+
+
+class TextPart(_Item):
+    text: str
+
+
+class Message(_Item):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[Any]
+
+
+class Reasoning(_Item):
+    summary: list[Any] = []
+    content: list[Any] = []
+    encrypted_content: str = ""
+
+
+class FunctionCall(_Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+
+class FunctionOutput(_Item):
+    WITHOUT_EFFECT = _Item.WITHOUT_EFFECT | {"name", "namespace"}
+
+    call_id: str
+    output: str | list[Any]
+
+
+class Function(StrictObject):
+    WITHOUT_EFFECT = frozenset({"defer_loading"})
+
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class Namespace(StrictObject):
+    name: str
+    description: str = ""
+    tools: list[Any]
+
+
+class NamedChoice(StrictObject):
+    name: str
+    namespace: str | None = None
+
+
+class ReasoningConfig(StrictObject):
+    WITHOUT_EFFECT = frozenset({"summary", "generate_summary"})
+    NEUTRAL: ClassVar[Json] = {"context": "auto", "mode": "standard"}
+
+    effort: Effort | None = None
+
+
+class TextFormat(StrictObject):
+    WITHOUT_EFFECT = frozenset({"name", "description", "strict"})
+
+    type: Literal["text", "json_object", "json_schema"]
+    schema_: Json | None = Field(default=None, alias="schema")
+
+
+class TextConfig(StrictObject):
+    NEUTRAL: ClassVar[Json] = {"verbosity": "medium"}
+
+    format: TextFormat = TextFormat(type="text")
+
+
+class ResponsesRequest(SamplingRequest):
+    # max_tool_calls counts only hosted tools. With truncation, a prompt past the context is still refused.
+    WITHOUT_EFFECT = OPENAI_WITHOUT_EFFECT | {"client_metadata", "max_tool_calls", "stream_options", "truncation"}
+    NEUTRAL: ClassVar[Json] = {"background": False, "context_management": [], "top_logprobs": 0}
+
+    input: str | list[Any] = []
+    instructions: str = ""
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: Length = None
+    tools: list[Any] = []
+    tool_choice: ToolChoice | Json = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningConfig = ReasoningConfig()
+    reasoning_budget: Length = None
+    text: TextConfig = TextConfig()
+    include: list[str] = []
+
+
+_ITEMS: dict[str, type[_Item]] = {
+    "message": Message,
+    "reasoning": Reasoning,
+    "function_call": FunctionCall,
+    "function_call_output": FunctionOutput,
+}
+_PARTS = dict.fromkeys(["input_text", "output_text", "reasoning_text", "summary_text", "text"], TextPart)
+
+
+def _text(content: str | list[Any], where: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(typed(part, _PARTS, f"{where}.{index}").text for index, part in enumerate(content))
+
+
+def add_items(history: History, items: str | list[Any]) -> None:
+    for index, given in enumerate([{"role": "user", "content": items}] if isinstance(items, str) else items):
+        where = f"input.{index}"
+        match item := typed(given, _ITEMS, where, default="message"):
+            case Message():
+                adders = {"user": history.add_user, "assistant": history.add_answer}
+                adders.get(item.role, history.add_system)(_text(item.content, f"{where}.content"))
+            case Reasoning():
+                text = _text(item.content, f"{where}.content") or _text(item.summary, f"{where}.summary")
+                if item.encrypted_content and not text:
+                    raise ApiError(400, f"{where}.encrypted_content is from another server, and cannot be read here")
+                history.add_reasoning(text)
+            case FunctionCall():
+                history.add_call(item.call_id, FunctionName(item.name, item.namespace).flat, item.arguments)
+            case FunctionOutput():
+                history.add_result(item.call_id, _text(item.output, f"{where}.output"))
+
+
+def functions_of(request: ResponsesRequest) -> dict[FunctionName, Json]:
+    functions = {}
+
+    def add(function: Function, namespace: str | None = None, preface: str = "") -> None:
+        name, description = FunctionName(function.name, namespace), f"{preface}\n\n{function.description}".strip()
+        functions[name] = function_tool(name.flat, description, function.parameters, strict=function.strict)
+
+    kinds: dict[str, type[StrictObject]] = {"function": Function, "namespace": Namespace}
+    for index, given in enumerate(request.tools):
+        tool = typed(given, kinds, f"tools.{index}")
+        if isinstance(tool, Function):
+            add(tool)
+        elif isinstance(tool, Namespace):
+            for number, member in enumerate(tool.tools):
+                function = typed(member, {"function": Function}, f"tools.{index}.tools.{number}")
+                add(function, tool.name, preface="" if number else tool.description)
+    return functions
+
+
+def turn_request(request: ResponsesRequest, messages: list[Json], tools: list[Json]) -> TurnRequest:
+    if "message.output_text.logprobs" in request.include:
+        raise ApiError(400, "include: message.output_text.logprobs is not supported; chat has them", param="include")
+    wanted, choice = request.text.format, request.tool_choice
+    if (wanted.type == "json_schema") != (wanted.schema_ is not None):
+        raise ApiError(400, "schema and the type json_schema go together", param="text.format")
+    named = typed(choice, {"function": NamedChoice}, "tool_choice") if isinstance(choice, dict) else None
+    instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
+    return TurnRequest(
+        messages=instructions + messages,
+        tools=tools,
+        tool_choice="required" if isinstance(choice, dict) else choice,
+        tool_name=FunctionName(named.name, named.namespace).flat if named else None,
+        parallel_calls=request.parallel_tool_calls,
+        json_schema={"type": "object"} if wanted.type == "json_object" else wanted.schema_,
+        effort=request.reasoning.effort,
+        reasoning_budget=request.reasoning_budget,
+        options=request.sampling() | {"max_new_tokens": request.max_output_tokens},
+    )

@@ -4,7 +4,7 @@
 
 A step is one token of plain decoding. A round is verify, commit and three drafts. Each figure is a median with its
 least and greatest value, after one run that warms up. Only the first case of a process has a true start time and peak
-memory of its own.
+memory of its own, and its --vram-limit caps the later ones.
 """
 
 import dataclasses
@@ -162,8 +162,14 @@ def next_turn(runner: Runner) -> Figures:
     return runner.medians(run)
 
 
-def _reading(length: int) -> Callable[[Runner], Figures]:
-    return lambda runner: {f"tokens after {length}": len(runner.generate(runner.prompt(length), 32).tokens)}
+def short_turns(runner: Runner) -> Figures:
+    return runner.medians(
+        lambda: {f"first_token_s of {n}": runner.generate(runner.prompt(n), 32).prompt_seconds for n in (40, 200)}
+    )
+
+
+def _reading(*lengths: int) -> Callable[[Runner], Figures]:
+    return lambda runner: {"tokens": [len(runner.generate(runner.prompt(length), 32).tokens) for length in lengths]}
 
 
 class Case(NamedTuple):
@@ -174,6 +180,7 @@ class Case(NamedTuple):
 
 _PLAIN, _BATCH = {"spec": 1}, {"batch": 8, "max_context": SHORT + _ROOM}
 _SPLIT = {"layer_split": "auto", "split_device": 0}
+_SMALL = {"vram_limit": "12GiB", "ngram_table": "disk"}
 CASES = {
     "step": Case(_PLAIN, steps),
     "round": Case({}, rounds),
@@ -188,7 +195,10 @@ CASES = {
     "trace-round": Case({}, traced, timed=False),
     "disk": Case(_PLAIN | {"ngram_table": "disk"}, short_only),
     "cache": Case(_PLAIN | {"expert_cache": 4096}, cached),
-    "small-card": Case({"vram_limit": "12GiB", "ngram_table": "disk"}, _reading(LONG), timed=False),
+    "small-card": Case(_SMALL, _reading(LONG, LONG), timed=False),
+    "small-card-speed": Case(_SMALL, lambda runner: cached(runner) | short_turns(runner)),
+    "small-card-fixed-width": Case(_SMALL | {"spec_adapt": False}, cached),
+    "small-ram": Case(_SMALL | {"vram_limit": "23GiB", "ram_limit": "28GiB"}, _reading(LONG), timed=False),
     "longest": Case({"max_context": LONGEST + _ROOM}, _reading(LONGEST), timed=False),
     "batch": Case(_PLAIN | _BATCH, slots),
     "batch-mtp": Case(_BATCH | {"batch_mtp": True}, slots),
@@ -230,7 +240,7 @@ def show(name: str, figures: Figures) -> str:
             return "{median:.5g} ({min:.5g} to {max:.5g})".format(**value)
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
-    return "\n".join(f"{name:14}{label:32}{text(value)}" for label, value in figures.items())
+    return "\n".join(f"{name:24}{label:32}{text(value)}" for label, value in figures.items())
 
 
 def _commit() -> str:

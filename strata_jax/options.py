@@ -198,7 +198,7 @@ class LoadOptions(_Checked):
     )
     batch: int = _option(1, _whole(1, 8), "Conversations decoded together.")
     batch_mtp: bool = _option(False, _switch, "Every slot drafts. Otherwise only a request that is alone does.")
-    reuse: bool = _option(True, _switch, "Take a conversation up again at its last checkpoint.")
+    reuse: bool = _option(True, _switch, "Start a prompt from the longest checkpoint that begins it.")
     reuse_memory: int = _option(2 << 30, _size, "Host memory for those checkpoints.")
 
 

@@ -44,7 +44,7 @@ def look_up(
     directory, ranking, slots = cache.directory, cache.ranking, _layout(cache).slots_for(words)
     candidates = slice(slots.kept.start, (slots.lent if isinstance(cache.pool, Stacked) else slots.kept).stop)
     urgency = ranking.urgency if ranking else (directory.clock - directory.stamp) & MOST_URGENT
-    tables = Tables(ranking.urgency_once_used if ranking else None, cache.host_row)
+    tables = Tables(ranking.later if ranking else None, cache.host_row)
     assigned = assign_slots(
         directory, urgency, tables, layer, experts, slots, candidates, implementation=implementation
     )

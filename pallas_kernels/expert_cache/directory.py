@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.expert_cache.layout import Slots
-from pallas_kernels.expert_cache.ranking import MOST_URGENT
+from pallas_kernels.expert_cache.ranking import MOST_URGENT, LaterUrgency
 from pallas_kernels.simt import Implementation
 
 _THREADS = 1024
@@ -51,7 +51,7 @@ class Assignment(NamedTuple):
 class Tables(NamedTuple):
     """What the choice of slots reads about each expert, as int32[layers, experts]."""
 
-    urgency_once_used: Array | None  # None leaves the slots' urgency as it is
+    later: LaterUrgency | None  # None leaves the slots' urgency as it is
     host_row: Array | None  # None if host RAM holds every expert
 
 
@@ -68,6 +68,11 @@ def _reference(
     hit, missed = wanted & present, wanted & ~present
     stamp = old.stamp.at[jnp.where(hit, old.slot_of[layer], nowhere)].set(old.clock[0], mode="drop")
 
+    def with_urgency(urgency: Array, slots: Array, values: Array) -> Array:
+        return urgency.at[jnp.where(slots < 0, nowhere, slots)].set(values, mode="drop")
+
+    if tables.later:
+        urgency = with_urgency(urgency, old.slot_of[layer], tables.later.if_unused[layer])
     most = min(experts.size, count, candidates.stop - candidates.start)
     victim = candidates.start + lax.top_k(jnp.where(stamp == old.clock, -1, urgency)[candidates], most)[1]
     expert = jnp.argsort(~missed, stable=True)[:most]
@@ -86,10 +91,8 @@ def _reference(
         clock=old.clock + 1,
         traffic=old.traffic.at[layer].add(jnp.stack([hit.sum(), missed.sum()])),
     )
-    if tables.urgency_once_used is not None:
-        urgency = urgency.at[jnp.where(wanted, slot_of[layer], nowhere)].set(
-            tables.urgency_once_used[layer], mode="drop"
-        )
+    if tables.later:
+        urgency = with_urgency(urgency, jnp.where(wanted, slot_of[layer], -1), tables.later.if_used[layer])
     source = expert if tables.host_row is None else tables.host_row[layer, expert]
     moves = jnp.where(brings[:, None], jnp.stack([source, slots.row_of(victim)], 1), -1)
     rows = slots.row_of(jnp.where(experts < 0, -1, slot_of[layer][experts]))
@@ -142,7 +145,10 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> N
     simt.atomic_increment(memory.wanted, own, own >= 0)
     simt.barrier()
     wanted = simt.load_one(memory.wanted, thread) > 0
-    slot = simt.load_one(directory.slot_of, layer, thread, mask=wanted)
+    slot = jnp.where(thread < count, simt.load_one(directory.slot_of, layer, thread, mask=thread < count), -1)
+    if tables.later:
+        if_unused = simt.load_one(tables.later.if_unused, layer, thread, mask=slot >= 0)
+        simt.store(memory.urgency, slot, values=[if_unused], mask=slot >= 0)
     uses = simt.load_one(directory.uses, layer, thread, mask=wanted)
     simt.store(directory.uses, layer, thread, values=[uses + 1], mask=wanted)
     hit, missed = wanted & (slot >= 0), wanted & (slot < 0)
@@ -165,9 +171,9 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> N
     simt.barrier()
     slot = simt.load_one(directory.slot_of, layer, own, mask=own >= 0)
     simt.store(memory.rows, thread, values=[slots.row_of(jnp.where(own >= 0, slot, -1))], mask=listed)
-    if tables.urgency_once_used is not None:
-        once_used = simt.load_one(tables.urgency_once_used, layer, own, mask=own >= 0)
-        simt.store(memory.urgency, slot, values=[once_used], mask=own >= 0)
+    if tables.later:
+        if_used = simt.load_one(tables.later.if_used, layer, own, mask=own >= 0)
+        simt.store(memory.urgency, slot, values=[if_used], mask=own >= 0)
 
     @simt.when(thread == 0)
     def _() -> None:

@@ -1,7 +1,8 @@
 """Turns a policy's priorities into the order in which slots are taken.
 
-A policy runs once a window, not once a layer, which would be hundreds of launches. So it is asked in advance for two
-priorities of each expert: after the next window if that uses it, and if not. A kernel then only picks between them.
+A policy runs once a window, not once a layer, which would be hundreds of launches. So it is asked in advance for three
+priorities of each expert: now, after the next window if that uses it, and after that window if it does not. When a
+layer has its turn, a kernel replaces the first by one of the others.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -23,7 +24,14 @@ class Policy(Protocol):
         """The history after a window that used the experts which bool[layers, experts] marks."""
 
     def priority(self, history: Any) -> Array:
-        """float32[layers, experts]. The lowest are evicted."""
+        """float32[layers, experts]. The lowest are evicted. It must be on one scale with the next window's."""
+
+
+class LaterUrgency(NamedTuple):
+    """Of each expert once its layer has had its turn: int32[layers, experts]."""
+
+    if_used: Array
+    if_unused: Array
 
 
 class Ranking(NamedTuple):
@@ -32,7 +40,7 @@ class Ranking(NamedTuple):
     history: Any
     observed_uses: Array  # `Directory.uses`, as far as the history has it
     urgency: Array  # [slots]
-    urgency_once_used: Array  # [layers, experts]
+    later: LaterUrgency
 
 
 def _urgency(priority: Array) -> Array:
@@ -44,10 +52,12 @@ def _urgency(priority: Array) -> Array:
 
 def rank(policy: Policy, history: Any, uses: Array, owner: Array) -> Ranking:
     """`uses` and `owner` are the directory's."""
-    if_unused, if_used = (
-        _urgency(policy.priority(policy.observe(history, jnp.full(uses.shape, used)))) for used in (False, True)
-    )
-    return Ranking(history, uses, jnp.where(owner < 0, MOST_URGENT, if_unused.reshape(-1)[owner]), if_used)
+
+    def after_a_window(*, used: bool) -> Array:
+        return _urgency(policy.priority(policy.observe(history, jnp.full(uses.shape, used))))
+
+    now = jnp.where(owner < 0, MOST_URGENT, _urgency(policy.priority(history)).reshape(-1)[owner])
+    return Ranking(history, uses, now, LaterUrgency(after_a_window(used=True), after_a_window(used=False)))
 
 
 def rank_again(policy: Policy, ranking: Ranking, uses: Array, owner: Array) -> Ranking:

@@ -15,6 +15,7 @@ from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.errors import StrataError
 from strata_jax.options import LoadOptions
+from strata_jax.placement.allocator import warn_of_another_cap
 from strata_jax.placement.devices import dispatch_in_threads, start_runtime, survey
 from strata_jax.placement.expert_profile import Order, read_profile
 from strata_jax.placement.plan import Location, Plan
@@ -138,6 +139,9 @@ def build_runner(
         len(plan.stages) > 1, plan.draft_device is not None, os.environ.get("STRATA_SPLIT_MTP_BATCH")
     )
     _report(checkpoint, plan, why)
+    for card in {location.device for location in plan.locations if not location.in_worker}:
+        has_cache = any(stage.cache for stage in plan.stages if stage.device == card)
+        warn_of_another_cap(card.device, options.vram_limit, has_cache=has_cache)
     cache = jax.config.jax_compilation_cache_dir if jax.config.jax_enable_compilation_cache else None
     deployment = Deployment(checkpoint, options, plan, order, functools.partial(_open_in_worker, model, options, cache))
     chosen = RunnerOptions(

@@ -1,7 +1,9 @@
-"""Reading known tokens into a slot. Each public generator does a chunk's work at a time, as `Request.prefill`."""
+"""Reading known tokens into a slot. Each public generator does a chunk's work at a time, as `Request.prefill`.
 
-import collections
-from collections.abc import Iterator
+None holds a chunk's arrays when it yields: a decode step may come next, and its expert cache takes their memory back.
+"""
+
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -16,6 +18,8 @@ from strata_jax.runtime.model_runner import ModelRunner, Span
 
 _SMALLEST_BUCKET = 32
 
+type UseOutput = Callable[[Span, ModelOutput], object]
+
 
 def bucket(count: int, chunk: int) -> int:
     """The rows that a chunk of `count` tokens is padded to: the chunk size, or a quarter of it, and so on."""
@@ -24,19 +28,19 @@ def bucket(count: int, chunk: int) -> int:
     return chunk
 
 
-def _chunks(runner: ModelRunner, request: Request, end: int) -> Iterator[tuple[Span, Residual]]:
-    """Chunks end at multiples of the chunk size, wherever reading began. One is in flight for each stage."""
+def _chunks(runner: ModelRunner, request: Request, end: int) -> Iterator[Span]:
+    """They end at multiples of the chunk size, wherever reading began. The request counts each as read."""
     chunk = runner.plan.chunk
-    in_flight: collections.deque[Residual] = collections.deque()
     while request.num_computed < end:
         start = request.num_computed
         count = min(end, (start // chunk + 1) * chunk) - start
         span = Span(request.slot, request.tokens, start, count, request.state_position)
-        in_flight.append(runner.prefill(span, bucket(count, chunk)))
         request.num_computed = request.state_position = start + count
-        yield span, in_flight[-1]
-        if len(in_flight) >= len(runner.plan.stages) and request.num_computed < end:
-            runner.wait(in_flight.popleft())
+        yield span
+
+
+def _read_chunk(runner: ModelRunner, span: Span) -> Residual:
+    return runner.prefill(span, bucket(span.length, runner.plan.chunk))
 
 
 def _branch_positions(branch_points: list[int], start: int, end: int, chunk: int) -> set[int]:
@@ -72,8 +76,8 @@ def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iter
     if request.num_computed in branches:
         cache.expect_branch(request.slot)
     for stop in sorted({*branches, end}):
-        for span, residual in _chunks(runner, request, stop):
-            runner.fill_drafter(span, residual)
+        for span in _chunks(runner, request, stop):
+            runner.fill_drafter(span, _read_chunk(runner, span))
             position = request.num_computed
             if position in branches or position > end - chunk:  # the last whole chunk serves another question
                 cache.save(request.slot, request.tokens, position, request.state_position)
@@ -91,50 +95,58 @@ def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iter
     )
 
 
-def chunk_outputs(runner: ModelRunner, span: Span, residual: Residual) -> Iterator[tuple[Span, ModelOutput]]:
+def use_chunk(runner: ModelRunner, span: Span, residual: Residual, use: UseOutput) -> None:
     """The head takes a chunk a few rows at a time, since a whole chunk's logits would be gigabytes."""
     for first in range(0, span.length, MOST_WINDOW_ROWS):
         rows = min(MOST_WINDOW_ROWS, residual.streams.shape[0] - first)
         part = span._replace(start=span.start + first, length=min(rows, span.length - first))
-        yield part, runner.compute_logits(residual, first, rows)
+        use(part, runner.compute_logits(residual, first, rows))
 
 
-def model_outputs(runner: ModelRunner, request: Request, window: int | None) -> Iterator[tuple[Span, ModelOutput]]:
-    """For all of the request's tokens: read in chunks, or in windows of so many rows."""
+def read_all(runner: ModelRunner, request: Request, window: int | None, use: UseOutput) -> Iterator[bool]:
+    """Give `use` the model's outputs for all of the request's tokens: read in chunks, or in windows of so many rows."""
     length = len(request.tokens)
     if window is None:
-        for span, residual in _chunks(runner, request, length):
-            yield from chunk_outputs(runner, span, residual)
+        for span in _chunks(runner, request, length):
+            use_chunk(runner, span, _read_chunk(runner, span), use)
+            yield True
         return
     for start in range(0, length, window):
         span = Span(request.slot, request.tokens, start, min(window, length - start), max(0, start - window))
         request.num_computed = start + span.length
-        yield span, runner.read_window(span)
+        use(span, runner.read_window(span))
+        yield True
 
 
 def logits(runner: ModelRunner, request: Request, window: int | None) -> Iterator[bool]:
     out = np.empty((len(request.tokens), runner.config.vocab), np.float32)
-    for span, output in model_outputs(runner, request, window):
+
+    def keep(span: Span, output: ModelOutput) -> None:
         assert output.logits is not None
         out[span.start :][: span.length] = runner.fetch(output.logits.values)[: span.length]
-        yield True
+
+    yield from read_all(runner, request, window, keep)
     request.result = out
 
 
 def draft_logits(runner: ModelRunner, request: Request, window: int | None) -> Iterator[bool]:
     out = np.empty((len(request.tokens) - 1, runner.config.vocab), np.float32)
-    for span, output in model_outputs(runner, request, window):
+
+    def keep(span: Span, output: ModelOutput) -> None:
         paired = span._replace(length=min(span.length, len(out) - span.start))  # the last state has no token
         out[span.start :][: paired.length] = runner.draft_logits(paired, output.hidden, chunk=window is None)
-        yield True
+
+    yield from read_all(runner, request, window, keep)
     request.result = out
 
 
 def score(runner: ModelRunner, request: Request, alternatives: int) -> Iterator[bool]:
     parts = []
-    for span, output in model_outputs(runner, request, None):
-        parts.append(jax.tree.map(lambda each, count=span.length: each[:count], runner.rate(span, output)))
-        yield True
+
+    def keep(span: Span, output: ModelOutput) -> None:
+        parts.append(jax.tree.map(lambda each: each[: span.length], runner.rate(span, output)))
+
+    yield from read_all(runner, request, None, keep)
     logprobs, top = jax.tree.map(lambda *each: np.concatenate(each)[:-1], *parts)  # nothing follows the last token
     rows = zip(top.ids[:, :alternatives].tolist(), top.values[:, :alternatives].tolist(), strict=True)
     listed = [list(zip(ids, values, strict=True)) for ids, values in rows] if alternatives else []

@@ -90,7 +90,7 @@ class Generation(Request):
         self.steps_in_flight = 0
         self.host_work: Future[HostWork] | None = None  # for the next window, if it `needs_host`
         self.clock = time.perf_counter()  # of its last step, or of getting a slot
-        self._draft_probabilities: list[float] = []
+        self.draft_probabilities: list[float] = []
         self._end_tokens = () if options.ignore_eos else tokenizer.end_ids
         self._text = TextStream(tokenizer, options.stop)
         self._experts: list[np.ndarray] = []
@@ -119,7 +119,7 @@ class Generation(Request):
 
     def take_drafts(self, drafts: list[int], probabilities: list[float] | None = None) -> None:
         self.drafts = drafts
-        self._draft_probabilities = [math.nan] * len(drafts) if probabilities is None else probabilities
+        self.draft_probabilities = [math.nan] * len(drafts) if probabilities is None else probabilities
 
     def _emit(self, token: Token, drafted: bool) -> None:
         result = self.result
@@ -186,7 +186,7 @@ class Generation(Request):
         accepted = sum(result.from_draft[-made:])
         self._count_drafts(len(offered), accepted)
         if self.options.record:
-            probabilities = self._draft_probabilities[: len(offered)]
+            probabilities = self.draft_probabilities[: len(offered)]
             result.record.append(RoundRecord(offered, probabilities, accepted, seconds, step.experts))
             if step.experts is not None:
                 self._experts.append(step.experts[known - 1 :][:made])

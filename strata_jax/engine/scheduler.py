@@ -39,7 +39,7 @@ def out_of_memory(error: BaseException) -> StrataError | None:
 
 
 def _drafts_of(request: Generation) -> Drafts:
-    return Drafts(request.drafts, request._draft_probabilities, request.options.temperature)  # noqa: SLF001
+    return Drafts(request.drafts, request.draft_probabilities, request.options.temperature)
 
 
 class _Batch(NamedTuple):

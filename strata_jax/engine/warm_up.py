@@ -32,8 +32,8 @@ def _chunks(runner: ModelRunner, slot: int) -> Iterator[bool]:
     ):
         residual = runner.prefill(span, rows)
         runner.fill_drafter(span, residual)
-        for _, output in prefill.chunk_outputs(runner, span._replace(length=rows), residual):
-            runner.rate(span, output)
+        prefill.use_chunk(runner, span._replace(length=rows), residual, lambda _, output: runner.rate(span, output))
+        del residual  # a decode step may come next, and need its memory
         yield True
 
 

@@ -24,11 +24,16 @@ logger = logging.getLogger(__name__)
 SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _NEWER_SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 _MIB = 1 << 20
+_NOTICEABLE = 512 * _MIB
 
 
 def pool_share(budget: int, total: int) -> float:
     """Of a card's `total` bytes, if the whole process may use `budget`."""
     return max(0.01, (budget - GPU_RUNTIME) / total)
+
+
+def _budget(limits: Sequence[int] | None, ordinal: int, free: int) -> int:
+    return min(free, limits[min(ordinal, len(limits) - 1)]) if limits else free
 
 
 def cap_pool(limits: Sequence[int] | None) -> None:
@@ -40,8 +45,7 @@ def cap_pool(limits: Sequence[int] | None) -> None:
     with contextlib.suppress(StrataError):  # without a driver there is no pool
         for ordinal in range(cuda.device_count()):
             free, total = cuda.memory(ordinal)
-            limit = limits[min(ordinal, len(limits) - 1)] if limits else free
-            shares.append(pool_share(min(free, limit), total))
+            shares.append(pool_share(_budget(limits, ordinal, free), total))
     if shares:
         os.environ[SHARE_VARIABLE] = str(max(shares))
 
@@ -50,6 +54,25 @@ def worker_environment(budget: int, total: int) -> dict[str, str]:
     """This process's, for a worker that may use `budget` bytes of its card."""
     inherited = {name: value for name, value in os.environ.items() if name != _NEWER_SHARE_VARIABLE}
     return inherited | {SHARE_VARIABLE: str(pool_share(budget, total))}
+
+
+def warn_of_another_cap(device: Any, limits: Sequence[int] | None, *, has_cache: bool) -> None:
+    """If the pool's cap, which was fixed when JAX started, is not what this load would have chosen."""
+    stats = device.memory_stats()
+    if not stats:
+        return
+    ordinal, allowed = device.local_hardware_id, stats["bytes_limit"] + GPU_RUNTIME
+    free = cuda.memory(ordinal)[0] + stats["pool_bytes"]
+    wanted = _budget(limits, ordinal, free)
+    if min(allowed, free) > wanted + _NOTICEABLE:
+        logger.warning("on %s, --vram-limit bounds the plan, but JAX may take %s", device, format_size(allowed))
+    elif has_cache and wanted > allowed + _NOTICEABLE:
+        logger.warning(
+            "%s could give %s, but JAX started with a cap of %s. For more experts on it, load in a new process",
+            device,
+            format_size(wanted),
+            format_size(allowed),
+        )
 
 
 def claim(device: Any, size: int) -> None:

@@ -11,20 +11,23 @@ from pallas_kernels.expert_cache import Policy
 from strata_jax.errors import StrataError
 
 
+class LastUses(NamedTuple):
+    windows: Array  # int32[]
+    last_use: Array  # float32[layers, experts], counted in layers' turns
+
+
 @dataclass(frozen=True)
 class LeastRecentlyUsed:
-    """Its history is each expert's age, counted in layers' turns."""
+    def start(self, layers: int, experts: int) -> LastUses:
+        return LastUses(jnp.int32(0), jnp.zeros((layers, experts), jnp.float32))
 
-    def start(self, layers: int, experts: int) -> Array:
-        return jnp.zeros((layers, experts), jnp.float32)
+    def observe(self, history: LastUses, used: Array) -> LastUses:
+        windows, layers = history.windows + 1, len(used)
+        turn = windows.astype(jnp.float32) * layers + jnp.arange(layers)
+        return LastUses(windows, jnp.where(used, turn[:, None], history.last_use))
 
-    def observe(self, age: Array, used: Array) -> Array:
-        layers = len(age)
-        turns_since = layers - 1 - jnp.arange(layers)
-        return jnp.where(used, turns_since[:, None], age + layers)
-
-    def priority(self, age: Array) -> Array:
-        return -age
+    def priority(self, history: LastUses) -> Array:
+        return history.last_use
 
 
 class CountedUses(NamedTuple):
@@ -76,7 +79,7 @@ class MovingAverages:
         return Averages(decay * history.of_use + (1 - decay) * used, decay * history.of_one + (1 - decay))
 
     def priority(self, history: Averages) -> Array:
-        rates = history.of_use / history.of_one  # so that the slow ones count in full from the start
+        rates = history.of_use / jnp.maximum(history.of_one, 1e-9)  # so that the slow ones count from the start
         return (jnp.array(self.weights, jnp.float32)[:, None, None] * rates).sum(0)
 
 

@@ -53,11 +53,15 @@ def chain_logits(engine, ids, window, fed):
     """The head's logits when it reads the tokens `fed` after `ids`, each with the state of the step before."""
 
     def read(runner, request):
-        drafter, last, found = runner.deployment.drafter.target, len(ids) - 1, []
-        for span, output in prefill.model_outputs(runner, request, window):
+        drafter, last, found, last_rows = runner.deployment.drafter.target, len(ids) - 1, [], []
+
+        def fill(span, output):
             paired = span._replace(length=min(span.length, last - span.start))
             runner.draft_logits(paired, output.hidden, chunk=not window)
-        hidden, state = np.asarray(output.hidden)[span.length - 1], runner.state.drafter.layers[0]
+            last_rows.append(np.array(output.hidden)[span.length - 1])
+
+        list(prefill.read_all(runner, request, window, fill))
+        hidden, state = last_rows[-1], runner.state.drafter.layers[0]
         for step in range(len(fed)):
             tile = jax.device_put(np.stack([hidden] * TILE), drafter.device)
             rows = runner._drafter_rows(Span(request.slot, ids + fed, last + step, 1, 0), tile)

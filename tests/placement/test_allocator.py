@@ -59,3 +59,21 @@ def test_the_pool_grows_in_one_step_unless_it_has_the_room(monkeypatch, pool, in
     monkeypatch.setattr(allocator, "zeros_on", zeros_on)
     allocator.claim(SimpleNamespace(memory_stats=lambda: stats), 800 << 20)
     assert sizes == ([] if asked is None else [asked])
+
+
+@pytest.mark.parametrize(
+    ("cap", "limit", "warning"),
+    [
+        (12, 12, None),
+        (23, None, None),
+        (23, 12, "bounds the plan, but JAX may take 23.00 GiB"),
+        (12, None, "could give 23.00 GiB, but JAX started with a cap of 12.00 GiB"),
+        (12, 16, "could give 16.00 GiB"),
+    ],
+)
+def test_a_cap_from_before_this_load_is_named(cards, caplog, cap, limit, warning):
+    cards.append((23 * GIB, 24 * GIB))
+    stats = {"bytes_limit": cap * GIB - RESERVE, "bytes_in_use": 0, "pool_bytes": 0}
+    card = SimpleNamespace(local_hardware_id=0, memory_stats=lambda: stats)
+    allocator.warn_of_another_cap(card, limit and (limit * GIB,), has_cache=True)
+    assert warning in caplog.text if warning else not caplog.text

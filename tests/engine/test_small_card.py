@@ -1,0 +1,173 @@
+"""A device that is short of memory: slots by size, slots lent to prompts, and experts that are not in host RAM."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from experiments import synth_gguf
+from pallas_kernels.simt import Stacked
+from strata_jax import StrataError
+from strata_jax.engine import loading
+from strata_jax.options import LoadOptions
+from strata_jax.placement.expert_profile import write_profile
+from strata_jax.runtime import roles
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, SHAPE, assert_varied, bits, load, random_ids, runner_of
+
+LAYERS, EXPERTS = 6, 32
+TYPES = ("Q4_0", "Q8_0")  # of the layers' experts, in turn
+COMMON = {"batch": 2, "reuse": True, "suffix_draft": 0}
+REPLY = SAMPLED | {"max_new_tokens": 12}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    def block(preset, layer, attends, plain=synth_gguf._block):
+        for name, shape, kind in plain(preset, layer, attends):
+            yield name, shape, TYPES[layer % 2] if name.endswith("_exps") else kind
+
+    sizes = {"layers": LAYERS, "experts": EXPERTS, "used": 1, "ffn": 128, "width": 128, "out": "Q8_0", "down": "Q8_0"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(synth_gguf, "_block", block)
+        patch.setattr("strata_jax.placement.roles._WIDEN_UP_TO", 0)
+        yield synth_gguf.generate("tiny-qwen35moe", tmp_path_factory.mktemp("mixed") / "m.gguf", overrides=sizes)
+
+
+def plan_of(model, **given):
+    options = LoadOptions.of(**SHAPE | COMMON | given)
+    return loading.plan_for(loading.open_model(model, options), options)
+
+
+@pytest.fixture(scope="module")
+def limit(model):
+    """Too little for the workspace and a fifth of the experts."""
+    resident = plan_of(model)
+    sizes = {"main experts": 0.2, "main workspace for chunks of 32": 1}
+    short = sum(use.bytes * sizes.get(f"{use.role} {use.what}", 0) for use in resident.uses)
+    return resident.total(resident.stages[0].device.name) - int(short)
+
+
+def converse(engine):
+    """Two turns, and beside the second a prompt and a text to score, whose chunks come between its steps."""
+    first = engine.generate(PROMPT, **REPLY)
+    second = engine.submit(PROMPT + first.tokens + random_ids(20, seed=1), **REPLY | {"max_new_tokens": 60})
+    next(iter(second))
+    other, score = engine.generate(random_ids(100, seed=2), **REPLY), engine.score(random_ids(70, seed=3))
+    assert_varied(first)
+    assert second.result.reused_tokens > len(PROMPT)
+    return [*map(bits, (first, second.result, other)), score.logprobs.tolist()]
+
+
+@pytest.fixture(scope="module")
+def wanted(model):
+    with load(model, **COMMON | PLAIN) as engine:
+        return converse(engine)
+
+
+def cache_of(engine):
+    return runner_of(engine).state.stages[0].expert_cache
+
+
+def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wanted, monkeypatch):
+    pools, before_loan, strays = {"prompt": set(), "window": set()}, set(), []
+
+    def addresses():
+        return {each.unsafe_buffer_pointer(): each.nbytes for each in jax.live_arrays()}
+
+    def prefill(stage, state, x, real=roles.Stage.prefill):
+        pools["prompt"].add(sum(part.nbytes for part in jax.tree.leaves(state.expert_cache.pool)))
+        return real(stage, state, x)
+
+    def lend_slots(stage, state, real=roles.Stage.lend_slots):
+        lent_part = state.expert_cache.pool.second
+        real(stage, state)
+        assert lent_part.is_deleted()
+        before_loan.clear()
+        before_loan.update(addresses())
+
+    def take_slots_back(stage, state, real=roles.Stage.take_slots_back):
+        own = {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(runner_of(engine).state)}
+        if before_loan:
+            strays.append([size for address, size in addresses().items() if address not in before_loan | own])
+        real(stage, state)
+        pools["window"].add(sum(part.nbytes for part in jax.tree.leaves(state.expert_cache.pool)))
+
+    for spy in (prefill, lend_slots, take_slots_back):
+        monkeypatch.setattr(roles.Stage, spy.__name__, spy)
+    with load(model, **COMMON, vram_limit=limit, spec_adapt=True) as engine:
+        assert converse(engine) == wanted
+        layout = engine.plan.stages[0].cache
+    assert engine.plan.embedding_on_host
+    assert [4 * size.words for size in layout.sizes] == [3 * 128 * 128 // 32 * size for size in (18, 34)]
+    assert all(size.lent for size in layout.sizes) and layout.slots < LAYERS * EXPERTS
+    assert pools == {"prompt": {layout.nbytes - layout.lent_bytes}, "window": {layout.nbytes}}
+    assert len(strays) > 3 and not any(strays)
+
+
+def test_without_room_to_take_them_back_decoding_goes_on_and_says_so(model, limit, wanted, caplog):
+    with load(model, **COMMON, vram_limit=limit) as engine:
+        lent = engine.plan.stages[0].cache.lent_rows, engine.plan.stages[0].cache.row_words
+
+        def zeros_on(device, like, real=roles.zeros_on):
+            if getattr(like, "shape", None) == lent:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+            return real(device, like)
+
+        with mock.patch.object(roles, "zeros_on", zeros_on):
+            assert converse(engine) == wanted
+        assert not isinstance(cache_of(engine).pool, Stacked)
+    assert caplog.text.count("no room to take back") == 1
+
+
+def test_with_little_ram_the_profiles_experts_stay_on_the_device_alone(model, limit, wanted, tmp_path):
+    uses = np.random.default_rng(0).permutation(LAYERS * EXPERTS).reshape(LAYERS, EXPERTS) + 1
+    write_profile(tmp_path / "profile.json", uses, [])
+    all_experts = LAYERS * EXPERTS * 3 * 128 * 128 // 32 * 26
+    ram_limit = plan_of(model, vram_limit=limit).ram - all_experts // 5
+    with load(
+        model, **COMMON, vram_limit=limit, ram_limit=ram_limit, expert_profile=tmp_path / "profile.json"
+    ) as engine:
+        assert converse(engine) == wanted
+        fixed, decoder = engine.plan.stages[0].fixed_experts, runner_of(engine).deployment.stages[0].target.weights
+        assert 0 < fixed < EXPERTS / 3
+        assert [len(layer.ffn.experts.data) for layer in decoder.layers] == [EXPERTS - fixed] * LAYERS
+        np.testing.assert_array_equal(np.asarray(cache_of(engine).host_row) < 0, uses >= np.sort(uses)[:, -fixed, None])
+
+        runner_of(engine).pause()
+        jax.tree.leaves(cache_of(engine).pool)[0].delete()  # as a failed program would, so they are read again
+        with pytest.raises(Exception, match="deleted"):
+            engine.generate(PROMPT, **REPLY)
+        assert bits(engine.generate(PROMPT, **REPLY)) == wanted[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Faulty:
+    fault: str
+
+    def start(self, layers, experts):
+        return jnp.zeros((layers, experts), jnp.float32)
+
+    def observe(self, history, used):
+        return used if self.fault == "history" else history + (np.asarray(used) if self.fault == "numpy" else used)
+
+    def priority(self, history):
+        return history[0] if self.fault == "shape" else history
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (Faulty("history"), r"starts with a history of float32\[6, 32\], but observes bool\[6, 32\]"),
+        (Faulty("shape"), r"priority of shape \[6, 32\], not float32\[32\]"),
+        (Faulty("numpy"), "Faulty must be hashable and run under jax.jit"),
+        (Faulty(["a list"]), "Faulty must be hashable"),
+        (Faulty, "an object with start, observe and priority"),
+        ("mru", "one of auto, ema, lfru, lru"),
+    ],
+)
+def test_a_bad_policy_is_refused_before_loading(model, policy, message):
+    with pytest.raises(StrataError, match=message):
+        plan_of(model, expert_policy=policy)

@@ -17,7 +17,7 @@ from strata_jax.checkpoint import Checkpoint
 from strata_jax.decoding import stage
 from strata_jax.decoding.proposers import DrafterRows, MtpProposer
 from strata_jax.decoding.state import DecodeState, SequenceState, StageState
-from strata_jax.decoding.step import DRAFTER, SAMPLER, StepConfig, stage_role
+from strata_jax.decoding.step import DRAFTER, SAMPLER, SEQUENCES, StepConfig, stage_role
 from strata_jax.model import Decoder
 from strata_jax.options import LoadOptions
 from strata_jax.placement.plan import Plan, draft_module, stage_module
@@ -83,10 +83,17 @@ def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: An
     )
     step = StepConfig(plan.window_rows, True, options.suffix_draft, table.lookback, end_tokens=(2,))
     format = messages.step_format(step, config, slots, table)
-    ports = tuple(
-        Port(_array(*mailbox_shape(MOST_PENDING, each.size)), True) for each in (format.inputs, format.output)
+    inbox, mask_port, outbox = (
+        Port(_array(*mailbox_shape(MOST_PENDING, each.size)), kernels=True)
+        for each in (format.inputs, format.masks, format.output)
     )
-    weights = {stage_role(0): decoder, SAMPLER: None, DRAFTER: proposer, HOST_LINK: ports}
+    weights = {
+        stage_role(0): decoder,
+        DRAFTER: proposer,
+        SEQUENCES: None,
+        SAMPLER: mask_port,
+        HOST_LINK: (inbox, outbox),
+    }
     sequences = jax.eval_shape(lambda: SequenceState.empty(plan.shape))
     launched = Launched(DecodeState(sequences, (StageState(layer_states, cache),), drafter_state), _array(1))
     loop = jax.jit(

@@ -114,11 +114,15 @@ def watching_kernels(log: Path) -> Iterator[dict[str, Kernel]]:
 
 
 def count_launches(hlo: str) -> int:
-    """Of a compiled program's text. A loop's body counts once, and so does each branch."""
-    computations = re.split(r"\n(?=\S)", hlo)
-    inlined = set(re.findall(r"(?:calls|to_apply)=(%[\w.-]+)", hlo))
-    run = [each for each in computations if each.split(" ", 1)[0] not in inlined]
-    return sum(len(re.findall(r"[\])}] (?:fusion|custom-call|copy|sort)\(", each)) for each in run)
+    """Of a compiled program's text. A loop's body counts once, and a branch as its first case: greedy sampling."""
+    computations = dict(re.findall(r"^(ENTRY|%[\w.-]+) (.*?)^}", hlo, re.DOTALL | re.MULTILINE))
+
+    def within(name: str) -> int:
+        own = re.findall(r"[\])}] (?:fusion|custom-call|copy|sort)\(", computations[name])
+        called = re.findall(r"(?:condition=|body=|branch_computations={)(%[\w.-]+)", computations[name])
+        return len(own) + sum(map(within, called))
+
+    return within("ENTRY")
 
 
 class Compiled(NamedTuple):

@@ -1,15 +1,18 @@
 """Every choice that a user can make, with its default, its check and its help. The flags are made from these."""
 
 import dataclasses
+import json
 import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from strata_jax.errors import StrataError
+
+MOST_BIASES = 1024
 
 type Check = Callable[[Any], Any]  # returns the value in its one form, or raises ValueError with what is wanted
 
@@ -86,6 +89,16 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
     return tuple(
         map(_such_that(lambda each: isinstance(each, str) and each != "", "strings that are not empty"), strings)
     )
+
+
+def _biases(value: Any) -> dict[int, float]:
+    try:
+        given = json.loads(value) if isinstance(value, str) else value
+        if isinstance(given, Mapping) and len(given) <= MOST_BIASES:
+            return {_whole(0)(token): _real(-100, 100)(bias) for token, bias in given.items()}
+    except (ValueError, RecursionError):
+        pass
+    raise ValueError(f'up to {MOST_BIASES} token ids, each with a number from -100 to 100, as in {{"42": -5}}')
 
 
 def _policy(value: Any) -> Any:
@@ -227,6 +240,7 @@ class GenerateOptions(_Checked):
     repetition_penalty: float = _option(
         1.0, _real(0.01, 100), "Divides the logit of each token in the prompt or the reply."
     )
+    logit_bias: Any = _option(None, _biases, 'Added to these tokens\' logits, as in {"42": -5}.')
     seed: int = _option(0, _whole(-(2**63), 2**64 - 1), "Seed of the sampling noise.")
     stop: tuple[str, ...] = _option((), _stop_strings, "End the reply before this text.")
     ignore_eos: bool = _option(False, _switch, "Go on past end tokens.")

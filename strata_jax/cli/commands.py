@@ -24,7 +24,7 @@ class Command(NamedTuple):
 
 _GENERATE = flags_of(GenerateOptions)
 _LOADING = list(flags_of(LoadOptions).values())
-_FOR_ONE_REPLY = ("logprobs", "record", "time_drafts", "json_schema")
+_FOR_ONE_REPLY = ("logit_bias", "logprobs", "record", "time_drafts", "json_schema")
 _SAMPLING = {name: flag for name, flag in _GENERATE.items() if name not in (*_FOR_ONE_REPLY, "drafter")}
 _UNTIL_FULL = _SAMPLING["max_new_tokens"]._replace(default="until the context is full")
 _REQUEST_DEFAULTS = [

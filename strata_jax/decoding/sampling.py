@@ -6,7 +6,7 @@ a draft is right exactly when it equals the model's own token, and a drafter tha
 A request's options are data. Work that no row of a step needs is skipped by a branch inside the program.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
+
+from strata_jax.options import MOST_BIASES
 
 MOST_ALTERNATIVES = 20
 SHORTLIST = 64  # a top-k up to this is cut from a sorted list; any other cut is found by bisection
@@ -33,19 +35,32 @@ class SamplingParams(NamedTuple):
     prompt_length: Array
     ignore_eos: Array  # 0 or 1
     alternatives: Array  # how many of the likeliest tokens to report
+    bias_tokens: Array  # int32[MOST_BIASES], padded with -1
+    biases: Array  # float32, likewise
 
     @classmethod
-    def of(cls, *, seed: int = 0, **given: float) -> "SamplingParams":
+    def of(cls, *, seed: int = 0, logit_bias: Mapping[int, float] | None = None, **given: float) -> "SamplingParams":
         """In NumPy. The defaults are greedy decoding."""
         whole = {"top_k", "prompt_length", "ignore_eos", "alternatives"}
         values = dict.fromkeys(cls._fields, 0.0) | {"top_p": 1.0, "repetition_penalty": 1.0} | given
         arrays = {name: np.array(value, np.int32 if name in whole else np.float32) for name, value in values.items()}
         arrays["seed"] = np.array(divmod(seed % 2**64, 2**32), np.uint32)
+        biases, padding = logit_bias or {}, MOST_BIASES - len(logit_bias or {})
+        arrays["bias_tokens"] = np.array([*biases, *[-1] * padding], np.int32)
+        arrays["biases"] = np.array([*biases.values(), *[0] * padding], np.float32)
         return cls(**arrays)  # type: ignore[arg-type]
+
+    def without_biases(self) -> "SamplingParams":
+        """They are most of its bytes, which matters in a hand-off."""
+        return self._replace(bias_tokens=None, biases=None)  # type: ignore[arg-type]
 
     @property
     def has_penalty(self) -> Array:
         return (self.presence_penalty != 0) | (self.frequency_penalty != 0) | (self.repetition_penalty != 1)
+
+    @property
+    def has_bias(self) -> Array:
+        return self.bias_tokens[..., 0] >= 0
 
     @property
     def has_filter(self) -> Array:
@@ -77,6 +92,11 @@ def top_k(scores: Array, count: int) -> TopLogprobs:
     _, chosen = lax.top_k(runs.max(-1), count)
     values, places = lax.top_k(jnp.take_along_axis(runs, chosen[..., None], 1).reshape(rows, -1), count)
     return TopLogprobs(values, jnp.take_along_axis(chosen, places // SHORTLIST, 1) * SHORTLIST + places % SHORTLIST)
+
+
+def add_biases(logits: Array, params: SamplingParams) -> Array:
+    columns = jnp.where(params.bias_tokens < 0, logits.shape[1], params.bias_tokens)
+    return logits.at[jnp.arange(len(logits))[:, None], columns].add(params.biases, mode="drop")
 
 
 def penalise(logits: Array, history: Array, length: Array, params: SamplingParams) -> Array:

@@ -10,11 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.mailbox import Port
 from pallas_kernels.rows import TILE, Rows, by_tile
+from strata_jax.decoding.masks import MaskFormat
 from strata_jax.decoding.sampling import (
     MOST_ALTERNATIVES,
     SamplingParams,
     TopLogprobs,
+    add_biases,
     apply_mask,
     penalise,
     sample,
@@ -51,10 +54,12 @@ def recent_tokens(sequences: SequenceState, rows: Rows, lookback: int) -> Array:
 class _Sampled(NamedTuple):
     tokens: Array  # int32[rows]
     top: TopLogprobs  # [rows, MOST_ALTERNATIVES]
+    has_all_masks: Array  # bool[slots]
 
 
-def _sample_rows(sequences: SequenceState, rows: Rows, logits: Logits, inputs: StepInputs) -> _Sampled:
+def _sample_rows(sequences: SequenceState, rows: Rows, logits: Logits, inputs: StepInputs, mask_port: Port) -> _Sampled:
     """By the cheapest of three branches that serves every row. They agree on a row that more than one could serve."""
+    unconstrained = inputs.has_mask == 0
 
     def params_of(slot: Array) -> SamplingParams:
         return jax.tree.map(lambda each: each[slot], sequences.sampling)
@@ -68,39 +73,50 @@ def _sample_rows(sequences: SequenceState, rows: Rows, logits: Logits, inputs: S
         return top._replace(values=top.values - logits.logsumexp[:, None])
 
     def greedy() -> _Sampled:
-        return _Sampled(jnp.argmax(logits.values, 1), no_alternatives())
+        return _Sampled(jnp.argmax(logits.values, 1), no_alternatives(), unconstrained)
 
     def with_temperature() -> _Sampled:
         def tile(values: Array, slot: Array, length: Array) -> Array:
             return sample(values, length, params_of(slot), filters=False)
 
-        return _Sampled(by_tile(tile, logits.values, rows.slot, rows.length), no_alternatives())
+        return _Sampled(by_tile(tile, logits.values, rows.slot, rows.length), no_alternatives(), unconstrained)
 
     def with_everything() -> _Sampled:
         def tile(operands: list[Array]) -> Array:
-            values, slot, length = operands
+            values, slot, length, banned = operands
             params, history = params_of(slot), sequences.tokens[slot]
+            values = lax.cond(params.has_bias.any(), lambda: add_biases(values, params), lambda: values)
             values = lax.cond(
                 params.has_penalty.any(), lambda: penalise(values, history, length, params), lambda: values
             )
-            masks = jnp.where(inputs.has_mask[slot, None] == 1, inputs.token_masks[slot], jnp.uint32(0xFFFFFFFF))
-            return sample(lax.optimization_barrier(apply_mask(values, masks)), length, params, filters=True)
+            return sample(lax.optimization_barrier(apply_mask(values, ~banned)), length, params, filters=True)
 
-        tiles = [each.reshape(-1, TILE, *each.shape[1:]) for each in (logits.values, rows.slot, rows.length)]
+        masks = MaskFormat(len(unconstrained), *logits.values.shape).receive(
+            mask_port, inputs.number, ~unconstrained.all()
+        )
+        by_row = logits.values, rows.slot, rows.length, masks.banned
+        tokens = lax.map(tile, [each.reshape(-1, TILE, *each.shape[1:]) for each in by_row]).reshape(-1)
         wanted = ((rows.count > 0) & (sequences.sampling.alternatives > 0)).any()
-        return _Sampled(lax.map(tile, tiles).reshape(-1), lax.cond(wanted, alternatives, no_alternatives))
+        return _Sampled(tokens, lax.cond(wanted, alternatives, no_alternatives), unconstrained | masks.arrived)
 
     params = sequences.sampling
-    needs_everything = params.has_penalty | params.has_filter | (params.alternatives > 0) | (inputs.has_mask == 1)
+    needs_everything = (
+        params.has_bias | params.has_penalty | params.has_filter | (params.alternatives > 0) | ~unconstrained
+    )
     branches = jnp.where(needs_everything, 2, jnp.where(params.temperature > 0, 1, 0))
     return lax.switch(jnp.where(rows.count > 0, branches, 0).max(), [greedy, with_temperature, with_everything])
 
 
 def accept(
-    sequences: SequenceState, rows: Rows, logits: Logits, inputs: StepInputs, end_tokens: tuple[int, ...]
+    sequences: SequenceState,
+    rows: Rows,
+    logits: Logits,
+    inputs: StepInputs,
+    mask_port: Port,
+    end_tokens: tuple[int, ...],
 ) -> tuple[Accepted, SequenceState]:
     """Keep each slot's rows up to the first whose sampled token is not the next row's draft, or is an end token."""
-    sampled = _sample_rows(sequences, rows, logits, inputs)
+    sampled = _sample_rows(sequences, rows, logits, inputs, mask_port)
     following = sequences.tokens[rows.slot, rows.length]
     in_prompt = rows.length < sequences.length[rows.slot]
     tokens = jnp.where(in_prompt, following, sampled.tokens)
@@ -111,6 +127,7 @@ def accept(
     slot_rows = jnp.minimum(rows.first[:, None] + jnp.arange(TILE), len(tokens) - 1)
     stops = ((tokens != following) | ends)[slot_rows]
     kept = jnp.minimum(jnp.where(stops, jnp.arange(1, TILE + 1), TILE).min(1), rows.count)
+    kept = jnp.where(sampled.has_all_masks, kept, 0)
     verified = VerifyResult(
         num_rows=rows.count,
         num_kept=kept,
@@ -128,6 +145,6 @@ def accept(
         tokens=sequences.tokens.at[jnp.arange(len(kept)), place].set(tokens[last_row], mode="drop"),
         length=length,
         num_computed=num_computed,
-        state_position=jnp.where(moved, sequences.num_computed, sequences.state_position),
+        state_position=jnp.where(rows.count > 0, sequences.num_computed, sequences.state_position),
         max_length=jnp.where(moved & ends[last_row], length, sequences.max_length),
     )

@@ -88,9 +88,8 @@ class StepInputs(NamedTuple):
     max_rows: Array  # int32[slots]; 0 for a slot that takes no part
     has_drafts: Array  # int32[slots]: 1 where a Python drafter's ids replace the slot's drafts
     drafts: DraftTokens
-    has_mask: Array  # int32[slots]: 1 where a grammar constrains the next token
+    has_mask: Array  # int32[slots]: 1 where a grammar's masks will follow
     ngram_rows: Array | None  # uint8[rows, heads, row bytes], if the n-gram table is on disk
-    token_masks: Array  # uint32[slots, ceil(vocab / 32)], a bit for each allowed token. Last, as it is seldom sent.
 
 
 class Routing(NamedTuple):
@@ -105,7 +104,8 @@ class VerifyResult(NamedTuple):
     """What a window gave, by slot and then by the slot's row."""
 
     num_rows: Array  # int32[slots]: the rows that the slot had
-    num_kept: Array  # those before the first wrong draft or past an end token; each gives one token
+    # Those before the first wrong draft or past an end token; each gives one token. 0 if the slot's masks came late.
+    num_kept: Array
     tokens: Array  # int32[slots, TILE]: the token after each row
     logprobs: Array  # float32[slots, TILE]
     top: TopLogprobs  # [slots, TILE, MOST_ALTERNATIVES]; zeros unless a request of the step asked

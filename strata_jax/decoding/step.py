@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax import Array
 
+from pallas_kernels.mailbox import Port
 from pallas_kernels.rows import Rows
 from strata_jax.decoding import sequences as bookkeeping
 from strata_jax.decoding.proposers import (
@@ -32,7 +33,9 @@ class Role(NamedTuple):
     number: int = 0
 
 
-SAMPLER = Role("sampler")  # owns the sequences. It is on the last stage's device, where the logits are.
+# These two are on the last stage's device, where the logits are.
+SEQUENCES = Role("sequences")
+SAMPLER = Role("sampler")  # its weights are the port at which grammars' masks arrive
 DRAFTER = Role("drafter")
 
 
@@ -76,10 +79,10 @@ def open_window(sequences: SequenceState, inputs: StepInputs, *, config: StepCon
 
 
 def commit(
-    sequences: SequenceState, rows: Rows, logits: Logits, inputs: StepInputs, *, config: StepConfig
+    mask_port: Port, sequences: SequenceState, rows: Rows, logits: Logits, inputs: StepInputs, *, config: StepConfig
 ) -> tuple[Accepted, SequenceState]:
     with jax.named_scope("commit"):
-        return bookkeeping.accept(sequences, rows, logits, inputs, config.end_tokens)
+        return bookkeeping.accept(sequences, rows, logits, inputs, mask_port, config.end_tokens)
 
 
 def conclude(
@@ -99,7 +102,7 @@ def decode_step(
     state: DecodeState, inputs: StepInputs, config: StepConfig, run: Executor
 ) -> tuple[DecodeState, StepOutput]:
     """Verify each slot's drafts, accept those up to the first wrong one, and draft again."""
-    window, sequences = run(SAMPLER, open_window, state.sequences, inputs, config=config)
+    window, sequences = run(SEQUENCES, open_window, state.sequences, inputs, config=config)
 
     x, stages = window, []
     for number, stage_state in enumerate(state.stages):
@@ -119,10 +122,11 @@ def decode_step(
             start=window.rows.start,
         )
         if config.head_drafts:
-            drafts, drafter = run(DRAFTER, MtpProposer.propose, drafter, DrafterInputs(kept, sequences.sampling))
+            seen = DrafterInputs(kept, sequences.sampling.without_biases())
+            drafts, drafter = run(DRAFTER, MtpProposer.propose, drafter, seen)
         else:
             drafts, drafter = run(DRAFTER, MtpProposer.draft_fill, drafter, kept, chunk=False)
 
-    _, sequences = run(SAMPLER, conclude, sequences, verified.num_kept, drafts, config=config)
+    _, sequences = run(SEQUENCES, conclude, sequences, verified.num_kept, drafts, config=config)
     output = StepOutput(inputs.number, verified, sequences.drafts, x.routing)
     return DecodeState(sequences, tuple(stages), drafter), output

@@ -140,6 +140,7 @@ class Engine:
 
     def _generation(self, prompt: Prompt, given: Mapping[str, Any], grammar: Grammar | None = None) -> Generation:
         options, ids = GenerateOptions.of(**given), self.encode(prompt)
+        checked_ids(options.logit_bias or (), self.config.vocab, "logit_bias")
         if grammar and (options.json_schema is not None or options.ignore_eos or options.drafter):
             raise StrataError("a grammar, as of enforced calls, cannot go with json_schema, ignore_eos or a drafter")
         if options.json_schema is not None:

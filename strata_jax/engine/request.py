@@ -5,7 +5,7 @@ import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -60,13 +60,6 @@ class Request:
         self.on_event(self.finished)
 
 
-class HostWork(NamedTuple):
-    """What only Python can make for a request's next step."""
-
-    drafts: list[int]
-    allowed: np.ndarray | None
-
-
 class Generation(Request):
     result: Result
 
@@ -84,11 +77,15 @@ class Generation(Request):
         self.branch_points: list[int] = []  # lengths of the beginnings that later prompts are likely to share
         self.result = Result(prompt_tokens=len(prompt))
         shared = {name: getattr(options, name) for name in SamplingParams._fields if hasattr(options, name)}
-        self.sampling = SamplingParams.of(**shared, prompt_length=len(prompt), alternatives=options.logprobs)
+        self.sampling = SamplingParams.of(
+            **shared, logit_bias=options.logit_bias, prompt_length=len(prompt), alternatives=options.logprobs
+        )
         self.end_reason: EndReason | None = "length" if max_length == len(prompt) else None
         self.drafts: list[int] = []  # for the next window
         self.steps_in_flight = 0
-        self.host_work: Future[HostWork] | None = None  # for the next window, if it `needs_host`
+        self.host_work: Future[np.ndarray] | None = None  # for the next window, if it `needs_host`
+        self.host_drafts = 0  # the most drafts that that covers
+        self.masks_were_late = False  # for its last step, which so gave no token
         self.clock = time.perf_counter()  # of its last step, or of getting a slot
         self.draft_probabilities: list[float] = []
         self._end_tokens = () if options.ignore_eos else tokenizer.end_ids
@@ -111,11 +108,13 @@ class Generation(Request):
     def stop_string(self) -> str | None:
         return self._text.stop_string
 
-    def do_host_work(self, most_drafts: int, vocab: int) -> HostWork:
-        """On a thread of its own, between two of this request's steps."""
-        proposed = self.options.drafter(list(self.tokens)) if self.options.drafter and most_drafts else None
-        drafts = checked_ids([] if proposed is None else proposed, vocab, "what the drafter returned")[:most_drafts]
-        return HostWork(drafts, self._grammar.allowed() if self._grammar else None)
+    def do_host_work(self, most_drafts: int, vocab: int) -> np.ndarray:
+        """On a thread of its own, after a step: a grammar's masks for the next window, or a Python drafter's ids."""
+        if self._grammar:
+            return self._grammar.look_ahead(self.drafts[:most_drafts])
+        proposed = self.options.drafter(list(self.tokens)) if most_drafts else None
+        drafts = checked_ids([] if proposed is None else proposed, vocab, "what the drafter returned")
+        return np.array(drafts[:most_drafts], np.int32)
 
     def take_drafts(self, drafts: list[int], probabilities: list[float] | None = None) -> None:
         self.drafts = drafts
@@ -165,6 +164,10 @@ class Generation(Request):
 
     def record(self, step: SlotResult) -> None:
         """Take a step's tokens, up to the first that ends the reply."""
+        self.masks_were_late = not step.tokens
+        if self.masks_were_late:
+            self.state_position = self.num_computed
+            return
         result, seconds, before = self.result, self._count_time(), len(self.tokens)
         known = len(self.tokens) - self.num_computed  # rows before the drafts: more than one only at the prompt's end
         offered = self.drafts[: step.num_rows - known]

@@ -15,7 +15,7 @@ from pallas_kernels.rows import TILE
 from strata_jax.engine import prefill
 from strata_jax.engine.draft_width import Drafts, DraftWidth, Round
 from strata_jax.engine.prefix_cache import PrefixCache
-from strata_jax.engine.request import Generation, HostWork, Request
+from strata_jax.engine.request import Generation, Request
 from strata_jax.engine.results import EndReason
 from strata_jax.errors import StrataError
 from strata_jax.options import LoadOptions
@@ -160,17 +160,21 @@ class Scheduler:
         spec = max(1, self._options.spec)
         if not request.started:
             return TILE  # for the end of its prompt
-        if request.needs_host:
-            return 1 if request.constrained else spec
+        if request.options.drafter:
+            return spec
         if alone:
             return min(TILE, spec + _SUFFIX_ROWS) if self._options.suffix_draft else spec
         return spec if self._options.batch_mtp else 1
+
+    def _masks_may_follow(self, request: Generation) -> bool:
+        """Whether its step can start before its host work has ended."""
+        return request.constrained and self.runner.queues_ahead and not request.masks_were_late
 
     def _is_ready(self, request: Generation) -> bool:
         if request.done or len(request.tokens) + request.steps_in_flight >= request.max_length:
             return False  # each step gives at least one token
         if request.host_work is not None:
-            return not request.steps_in_flight and request.host_work.done()
+            return not request.steps_in_flight and (request.host_work.done() or self._masks_may_follow(request))
         return request.started or not request.steps_in_flight
 
     def _lookahead(self, decoding: Sequence[Generation]) -> int:
@@ -187,8 +191,9 @@ class Scheduler:
 
     def _start_host_work(self, request: Generation) -> None:
         if request.needs_host:
-            most_drafts = self._max_rows(request, alone=False) - 1 if request.started else 0
-            request.host_work = self._host_threads.submit(request.do_host_work, most_drafts, self.runner.config.vocab)
+            alone, vocab = len(self._decoding()) == 1, self.runner.config.vocab
+            request.host_drafts = self._max_rows(request, alone=alone) - 1 if request.started else 0
+            request.host_work = self._host_threads.submit(request.do_host_work, request.host_drafts, vocab)
 
     def _await_host_work(self) -> None:
         pending = [each.host_work for each in self._decoding() if each.host_work]
@@ -198,10 +203,13 @@ class Scheduler:
             self.drain()
 
     def _slot_work(self, request: Generation, *, alone: bool) -> SlotWork:
-        supplied = HostWork(request.drafts, None) if request.host_work is None else request.host_work.result()
-        if request.host_work is not None:
-            request.take_drafts(supplied.drafts)
         max_rows = self._max_rows(request, alone=alone)
+        if request.host_work is not None and request.started:
+            max_rows = min(max_rows, 1 + request.host_drafts)
+        if request.host_work is not None and request.host_work.done():
+            supplied = request.host_work.result()  # which raises its error
+            if not request.constrained:
+                request.take_drafts(supplied.tolist())
         if self._width and request.started:
             max_rows = min(max_rows, 1 + self._width.worth_verifying(_drafts_of(request)))
         return SlotWork(
@@ -209,15 +217,15 @@ class Scheduler:
             max_rows=max_rows,
             tokens=request.tokens,
             num_computed=request.num_computed,
-            drafts=supplied.drafts,
-            own_drafts=request.needs_host,
-            allowed=supplied.allowed,
+            drafts=request.drafts,
+            own_drafts=request.options.drafter is not None,
+            masks=request.host_work if request.constrained else None,
         )
 
     def _queue_steps(self) -> None:
         decoding = self._decoding()
         for request in decoding:
-            if request.host_work is not None and not request.steps_in_flight:
+            if request.host_work is not None and not request.steps_in_flight and not self._masks_may_follow(request):
                 futures.wait([request.host_work], max(0.0, request.clock + _HOST_GRACE_SECONDS - time.perf_counter()))
         lookahead, alone = self._lookahead(decoding), len(decoding) == 1
         while sum(len(batch.steps) for batch in self._in_flight) < lookahead:
@@ -278,7 +286,7 @@ class Scheduler:
         self._age(self.waiting.copy(), request, TILE)
         with self._own_errors(request):
             request.record(step.slots[request.slot])
-            if not request.end_reason:
+            if not (request.end_reason or request.masks_were_late):
                 self._start_host_work(request)
         if request.end_reason and not request.done:
             self._end_reply(request, request.end_reason)

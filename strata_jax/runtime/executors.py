@@ -13,6 +13,7 @@ from jax.profiler import TraceAnnotation
 
 from pallas_kernels import mailbox
 from pallas_kernels.mailbox import Port
+from strata_jax.decoding.masks import MaskFormat
 from strata_jax.decoding.sequences import row_counts
 from strata_jax.decoding.state import DecodeState, StepInputs, StepOutput
 from strata_jax.decoding.step import DRAFTER, Role, StepConfig, decode_step
@@ -27,10 +28,11 @@ _PATIENCE_MS = 100  # for a step's inputs. Without them the step changes nothing
 
 @dataclass(frozen=True)
 class StepFormat:
-    """A step's configuration, and the layout of its two messages."""
+    """A step's configuration, and the layout of its messages."""
 
     config: StepConfig
     inputs: Packing[StepInputs]
+    masks: MaskFormat
     output: Packing[StepOutput]
 
 

@@ -1,7 +1,7 @@
 """Between requests and steps: what the host writes into a step's inputs, and what it reads from its output."""
 
-import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import ModelConfig
+from strata_jax.decoding.masks import MaskFormat, SlotMasks
 from strata_jax.decoding.sampling import MOST_ALTERNATIVES, TopLogprobs
 from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, Routing, StepInputs, StepOutput, VerifyResult
 from strata_jax.decoding.step import StepConfig
@@ -27,7 +28,7 @@ class SlotWork(NamedTuple):
     num_computed: int
     drafts: Sequence[int]
     own_drafts: bool = False  # whether `drafts` come from a Python drafter, and so are news to the device
-    allowed: np.ndarray | None = None  # bool[vocab], from a grammar
+    masks: Future[np.ndarray] | None = None  # a grammar's allowed tokens, as bits, for the rows that sample
 
 
 class SlotResult(NamedTuple):
@@ -55,7 +56,6 @@ def step_format(config: StepConfig, model: ModelConfig, slots: int, table: Ngram
         drafts=drafts,
         has_mask=array(slots),
         ngram_rows=array(config.rows, *table.row_shape, dtype=np.uint8) if table.on_disk else None,
-        token_masks=array(slots, math.ceil(model.vocab / 32), dtype=np.uint32),
     )
     top = slots, TILE, min(MOST_ALTERNATIVES, model.vocab)
     verified = VerifyResult(
@@ -68,7 +68,8 @@ def step_format(config: StepConfig, model: ModelConfig, slots: int, table: Ngram
     routing = None
     if model.moe:
         routing = Routing(array(config.rows, model.layers, model.moe.used), array(model.layers), array(model.layers))
-    return StepFormat(config, Packing.of(inputs), Packing.of(StepOutput(array(), verified, drafts, routing)))
+    output = StepOutput(array(), verified, drafts, routing)
+    return StepFormat(config, Packing.of(inputs), MaskFormat(slots, config.rows, model.vocab), Packing.of(output))
 
 
 def write_inputs(format: StepFormat, window: Sequence[tuple[SlotWork, int]], table: NgramReader) -> np.ndarray:
@@ -81,16 +82,23 @@ def write_inputs(format: StepFormat, window: Sequence[tuple[SlotWork, int]], tab
         if work.own_drafts:
             inputs.has_drafts[slot], inputs.drafts.length[slot] = 1, len(work.drafts)
             inputs.drafts.tokens[slot, : len(work.drafts)] = work.drafts
-        if work.allowed is not None:
-            bits = np.packbits(work.allowed, bitorder="little")
-            inputs.has_mask[slot] = 1
-            inputs.token_masks[slot].view(np.uint8)[: len(bits)] = bits
+        inputs.has_mask[slot] = work.masks is not None
         if table.on_disk:
             since = max(0, work.num_computed - table.lookback)
             known = [*work.tokens[since:], *work.drafts]
             recent = table.recent(known, work.num_computed - since, work.max_rows)
             inputs.ngram_rows[first_row : first_row + work.max_rows] = table.gather(recent)
-    return words if inputs.has_mask.any() else words[: format.inputs.words_of(len(format.inputs.leaves) - 1)]
+    return words
+
+
+def write_masks(format: StepFormat, window: Sequence[tuple[SlotWork, int]], number: int) -> np.ndarray:
+    """Those that are ready. The first row that samples is that of a sequence's last known token."""
+    by_slot = {}
+    for work, first_row in window:
+        if work.masks and work.masks.done() and not work.masks.exception():
+            known = len(work.tokens) - work.num_computed
+            by_slot[work.slot] = SlotMasks(first_row + known - 1, work.masks.result()[: work.max_rows - known + 1])
+    return format.masks.write(number, by_slot)
 
 
 def read_slot(output: StepOutput, slot: int, first_row: int) -> SlotResult:

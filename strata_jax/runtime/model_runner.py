@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from strata_jax.decoding.proposers import DrafterRows
 from strata_jax.decoding.sampling import SamplingParams
 from strata_jax.decoding.stage import Batch, ModelOutput
 from strata_jax.decoding.state import MOST_DRAFTS, DecodeState, DraftTokens, Routing, SequenceState, StageState
-from strata_jax.decoding.step import StepConfig, stage_role
+from strata_jax.decoding.step import SAMPLER, StepConfig, stage_role
 from strata_jax.errors import StrataError
 from strata_jax.model import Residual
 from strata_jax.placement.plan import Plan
@@ -30,11 +31,13 @@ from strata_jax.runtime.executors import HOST_LINK, Fused, Launched, Staged, Ste
 from strata_jax.runtime.messages import SlotResult, SlotWork
 from strata_jax.runtime.ngram_table import NgramReader
 from strata_jax.runtime.places import Placed, ThisProcess, is_ready
+from strata_jax.runtime.programs import Programs
 from strata_jax.runtime.roles import Drafter, Ratings, Sampler, Stage
 from strata_jax.runtime.site import Site
 from strata_jax.runtime.step_queue import Device, StepProgram, StepQueue
 
 _FUSED_LOOKAHEAD = 16  # steps: enough to outlast the sending of the next launch, on the fastest card
+_MASK_PATIENCE_SECONDS = 4e-3  # about one step, which is all that a slow grammar may cost the others
 
 type RoleArrays = list[Any]  # for each stage, and then for the drafter
 
@@ -101,7 +104,9 @@ class ModelRunner:
         device = Device(self._launch, self._is_idle, self._wait_for_launches, self._transfers.check)
         self._queue = StepQueue(self._format(plan.window_rows, True), device)
         ports = deployment.sampler_site.make(Site.open_ports, [self._queue.inbox.address, self._queue.outbox.address])
-        roles = deployment.roles | {HOST_LINK: ports}
+        mask_port = deployment.sampler_site.make(Site.open_port, self._queue.masks.address)
+        self._port_roles = ports, mask_port
+        roles = deployment.roles | {HOST_LINK: ports, SAMPLER: mask_port}
         self._staged, self._timed = Staged(roles, self._transfers), Timed(roles, self._transfers)
         local = [place for place in deployment.places if isinstance(place, ThisProcess)]
         self._fused = Fused(roles) if local == deployment.places[:1] == deployment.places else None
@@ -118,6 +123,8 @@ class ModelRunner:
 
     def _reset(self) -> None:
         deployment = self.deployment
+        for role in self._port_roles:
+            role.ask(Programs.forget_outputs)
         self.state = DecodeState(
             sequences=deployment.sampler.call(Sampler.empty_state),
             stages=tuple(each.call(Stage.empty_state) for each in deployment.stages),
@@ -220,13 +227,17 @@ class ModelRunner:
         timed = timed and drafter is not None
         fused = self._fused if self.fuses and not self.profiling else None
         executor = self._timed if timed else fused or self._staged
+        masks = [work.masks for work, _ in window if work.masks]
         # A staged step that is launched for nothing costs a whole step, so only one that needs the host is sent early.
-        needs_host = self._inputs_follow_outputs or any(
-            work.own_drafts or work.allowed is not None for work, _ in window
-        )
+        needs_host = self._inputs_follow_outputs or bool(masks) or any(work.own_drafts for work, _ in window)
         ahead = self.queues_ahead and not timed and (executor is fused or needs_host)
-        words = messages.write_inputs(format, window, self.table)
-        number = self._queue.put(StepProgram(executor, format), words, launch_ahead=ahead)
+        number = self._queue.put(StepProgram(executor, format), messages.write_inputs(format, window, self.table))
+        if masks:
+            if ahead and not all(each.done() for each in masks):
+                self._queue.launch(ahead=True)  # the layers run while the grammars work
+            futures.wait(masks, _MASK_PATIENCE_SECONDS)
+            self._queue.masks.post(messages.write_masks(format, window, number))
+        self._queue.launch(ahead=ahead)
         waits = 1 + 2 * timed + (drafter.ask(Drafter.take_waits) if drafter and not self._options.one_scan else 0)
         first_rows = {work.slot: first_row for work, first_row in window}
         return PendingStep(number, format, first_rows, waits, self._timed.draft_seconds if timed else 0.0)

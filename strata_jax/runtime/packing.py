@@ -32,13 +32,9 @@ class Packing[T]:
         edges = itertools.accumulate((leaf.size * leaf.dtype.itemsize // 4 for leaf in self.leaves), initial=0)
         return [slice(*each) for each in itertools.pairwise(edges)]
 
-    def words_of(self, leaves: int) -> int:
-        """The length of a message that holds only the first so many leaves."""
-        return _VECTOR * math.ceil(self._spans[leaves - 1].stop / _VECTOR)
-
     @property
     def size(self) -> int:
-        return self.words_of(len(self.leaves))
+        return _VECTOR * math.ceil(self._spans[-1].stop / _VECTOR)
 
     def pack(self, tree: T) -> Array:
         """In a program."""

@@ -85,17 +85,20 @@ class Site:
     def make_sampler(self) -> Sampler:
         return Sampler(self.device, self._plan.shape)
 
+    def _port(self, address: MailboxAddress) -> Port:
+        mailbox = address.open()
+        self._mailboxes.append(mailbox)
+        if self._kernels:
+            return Port(self._host.expose(mailbox.memory, self.device), kernels=True)
+        return Port(jax.device_put(np.int32(mailbox.number), self.device), kernels=False)
+
+    def open_port(self, address: MailboxAddress) -> Programs:
+        """A role whose weights are a port to this mailbox."""
+        return Programs(self.device, self._port(address))
+
     def open_ports(self, addresses: Sequence[MailboxAddress]) -> Programs:
-        """A role whose weights are a tuple of ports, one to each of these mailboxes."""
-        ports = []
-        for address in addresses:
-            mailbox = address.open()
-            self._mailboxes.append(mailbox)
-            if self._kernels:
-                ports.append(Port(self._host.expose(mailbox.memory, self.device), kernels=True))
-            else:
-                ports.append(Port(jax.device_put(np.int32(mailbox.number), self.device), kernels=False))
-        return Programs(self.device, tuple(ports))
+        """Likewise, a tuple of ports."""
+        return Programs(self.device, tuple(map(self._port, addresses)))
 
     def new_token(self) -> jax.Array:
         """For `mailbox.post` and `mailbox.receive`."""

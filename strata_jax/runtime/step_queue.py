@@ -1,4 +1,4 @@
-"""The host's end of the two mailboxes: it writes each step's inputs, reads its output, and keeps launches ahead."""
+"""The host's end of the mailboxes: it writes each step's inputs, reads its output, and keeps launches ahead."""
 
 import time
 from collections.abc import Callable
@@ -33,6 +33,7 @@ class StepQueue:
 
     def __init__(self, largest: StepFormat, device: Device) -> None:
         self.inbox = SharedMailbox(MOST_PENDING, largest.inputs.size)
+        self.masks = SharedMailbox(largest.masks.slots, largest.masks.size)  # a constrained request has one step queued
         self.outbox = SharedMailbox(MOST_PENDING, largest.output.size)
         self._device = device
         self._program: StepProgram | None = None  # of the launches since the last pause
@@ -40,12 +41,9 @@ class StepQueue:
         self._written = self._resolved = 0  # the last step, and the last that has run or been dropped
         self._outputs: dict[int, np.ndarray] = {}
 
-    def put(self, program: StepProgram, words: np.ndarray, *, launch_ahead: bool) -> int:
-        """Queue a step with these inputs, and return its number.
-
-        With `launch_ahead`, the program of the step after it is sent too, while this one runs.
-        """
-        if program != self._program or self.inbox.expired:
+    def put(self, program: StepProgram, words: np.ndarray) -> int:
+        """Write a step's inputs, and return its number. `launch` must follow."""
+        if program != self._program or self.inbox.expired or self.masks.expired:
             self._wait_for(self._written)
             self.pause()
         self._program = program
@@ -53,10 +51,14 @@ class StepQueue:
         words[0] = self._written
         self.inbox.post(words)
         self._spare -= 1
-        while self._spare < launch_ahead:
-            self._device.launch(program)
-            self._spare += program.executor.steps_per_launch
         return self._written
+
+    def launch(self, *, ahead: bool) -> None:
+        """Send the last step's program if none is waiting for it; and `ahead`, that of the step after it too."""
+        assert self._program is not None
+        while self._spare < ahead:
+            self._device.launch(self._program)
+            self._spare += self._program.executor.steps_per_launch
 
     def _read_outputs(self) -> None:
         while (words := self.outbox.take()) is not None:
@@ -92,6 +94,7 @@ class StepQueue:
     def reset(self) -> None:
         """Drop all steps whose output has not been read. No launch may be running."""
         self.inbox.clear()
+        self.masks.clear()
         self.outbox.clear()
         self._program, self._spare, self._resolved = None, 0, self._written
 

@@ -18,6 +18,7 @@ _SHARED_WITH_THE_ENGINE = (  # with the names and the ranges of GenerateOptions
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
+    "logit_bias",
     "seed",
     "stop",
     "ignore_eos",
@@ -127,13 +128,21 @@ class StreamOptions(StrictObject):
     include_obfuscation: bool = False  # padding against eavesdroppers, which is never added
 
 
+def _as_openai_writes_biases(given: Any) -> Any:
+    """llama.cpp also takes a list of pairs, and false for a token that must not come."""
+    pairs = given.items() if isinstance(given, dict) else given
+    try:
+        return {str(token): -100 if bias is False else bias for token, bias in pairs}
+    except (TypeError, ValueError):
+        raise ValueError("must map token ids to numbers") from None
+
+
 class OpenAIRequest(SamplingRequest):
     """Of chat and text completions."""
 
     WITHOUT_EFFECT = OPENAI_WITHOUT_EFFECT | {"store", "id_slot"}
     NEUTRAL: ClassVar[dict[str, Any]] = {
         "best_of": 1,
-        "logit_bias": {},
         "modalities": ["text"],
         "suffix": "",
         "verbosity": "medium",
@@ -156,3 +165,4 @@ class OpenAIRequest(SamplingRequest):
     n: int = Field(1, ge=1)
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Length = None
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_as_openai_writes_biases)] | None = None

@@ -1,8 +1,9 @@
 """Which tokens may come next in a reply that must be JSON of a given schema, or must make its calls rightly."""
 
+import math
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,16 +53,34 @@ class Grammar:
         self._check()
         self._reasoning_tail = b"" if after_reasoning and calls is None else None
 
+    def _allowed_bits(self) -> NDArray[np.uint32]:
+        if self._reasoning_tail is None:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+            self._check()
+            return bits[: math.ceil(self._vocab_size / 32)]
+        allowed = np.ones(32 * math.ceil(self._vocab_size / 32), np.bool_)
+        allowed[[*self._end_ids, *self._overshooting(self._reasoning_tail)]] = False
+        return np.packbits(allowed, bitorder="little").view(np.uint32)
+
     def allowed(self) -> NDArray[np.bool_]:
         """A mask over the vocabulary. End tokens are in it only where the value is complete."""
-        if self._reasoning_tail is not None:
-            mask = np.ones(self._vocab_size, np.bool_)
-            mask[self._end_ids] = False
-            mask[self._overshooting(self._reasoning_tail)] = False
-            return mask
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        bits = self._allowed_bits().view(np.uint8)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def look_ahead(self, drafts: Sequence[int]) -> NDArray[np.uint32]:
+        """The allowed tokens as packed bits: now, and after each draft up to the first that cannot be continued."""
+        masks, reasoning_tail, matched = [self._allowed_bits()], self._reasoning_tail, 0
+        for id in drafts:
+            if id in self._end_ids or not masks[-1][id // 32] >> id % 32 & 1:
+                break
+            matched += self._reasoning_tail is None
+            self.advance(id)
+            masks.append(self._allowed_bits())
+        if matched:
+            self._matcher.rollback(matched)
+            self._check()
+        self._reasoning_tail = reasoning_tail
+        return np.stack(masks)
 
     def advance(self, id: int) -> None:
         if self._reasoning_tail is None:

@@ -1,6 +1,7 @@
 """Only the time changes: drafts, neighbours and placement leave every token and log-probability as it is."""
 
 import functools
+import json
 import random
 
 import jax
@@ -108,6 +109,29 @@ def test_suffix_drafts(engines, plain, spec):
     assert bits(result) == bits(plain(FLASH, "repeating"))
     repeats = [each for each in result.record if each.drafts and np.isnan(each.probabilities).all()]
     assert 0 < sum(each.accepted for each in repeats) < sum(len(each.drafts) for each in repeats)
+
+
+def test_a_grammar_keeps_the_drafts_and_gives_the_same_bits(engines):
+    """The constant repeats, so that suffix drafts are right, and then stops repeating, so that they are forbidden."""
+    items = [{"const": "日本日本日本日本語"}, {"type": "string", "minLength": 30, "maxLength": 30}]
+    options = {
+        "ignore_eos": False,
+        "json_schema": {"type": "array", "prefixItems": items, "minItems": 2, "maxItems": 2},
+    }
+    result = run(engines(FLASH, spec=1, suffix_draft=1, spec_min_p=0.001), "sampled", **options)
+    assert bits(result) == bits(run(engines(FLASH, **PLAIN), "sampled", **options))
+    constant, free = json.loads(result.text)
+    assert (constant, len(free)) == (items[0]["const"], 30)
+    assert 8 < result.drafts_accepted < result.drafts_offered
+
+
+def test_biases_are_added_to_the_logits_with_drafts_too(engines):
+    plain, biases = engines(FLASH, **PLAIN), {token: 1.5 * (-1) ** token for token in range(1000)}
+    result = run(engines(FLASH, suffix_draft=0), "looping", max_new_tokens=12, logit_bias=biases)
+    assert bits(result) == bits(run(plain, "looping", max_new_tokens=12, logit_bias=biases))
+    logits = plain.logits(PROMPT + result.tokens)[len(PROMPT) - 1 : -1]
+    biased = logits + np.pad(list(biases.values()), (0, logits.shape[1] - 1000))
+    assert result.tokens == biased.argmax(1).tolist() != logits.argmax(1).tolist()
 
 
 def test_the_min_p_cut_and_the_chain_that_waits_for_each_step(engines, plain):

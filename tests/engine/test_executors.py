@@ -1,6 +1,7 @@
 """Every executor runs the same step: with drafts, batches, an expert cache, a table on disk, stop strings and reuse."""
 
 import functools
+import itertools
 import time
 
 import chex
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from strata_jax.text import Grammar
 from tests.engine.support import (
     PLAIN,
     PROMPT,
@@ -115,3 +117,20 @@ def test_a_host_that_is_slower_than_the_devices_patience_changes_no_token(engine
     prompt, options = fresh(5), REPLY | {"max_new_tokens": 6}
     slowed = engine.submit(prompt, on_event=lambda _: time.sleep(0.15), **options)
     assert bits(slowed.result) == bits(plain.generate(prompt, **options))
+
+
+def test_masks_that_come_late_cost_a_step_and_change_no_token(engines, fresh, monkeypatch):
+    engine, plain = engines
+    prompt, calls = fresh(12), itertools.count()
+    options = REPLY | {"max_new_tokens": 9, "ignore_eos": False, "json_schema": {"type": "array", "minItems": 9}}
+    wanted = plain.generate(prompt, **options)
+
+    def sometimes_slow(grammar, drafts, real=Grammar.look_ahead):
+        time.sleep(0.2 * (next(calls) % 3 == 0))
+        return real(grammar, drafts)
+
+    monkeypatch.setattr(Grammar, "look_ahead", sometimes_slow)
+    result = engine.generate(prompt, **options)
+    assert bits(result) == bits(wanted)
+    assert result.drafts_offered
+    assert (result.rounds + result.drafts_accepted > 9) == runner_of(engine).queues_ahead

@@ -122,6 +122,7 @@ EVERY_OPTION = [
     {"temperature": 1, "top_p": 0.9},
     {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 1.1},
     {"logprobs": 5, "stop": "zzz", "ignore_eos": True},
+    {"logit_bias": {5: 3.0}},
     {"record": True},
     {"time_drafts": True},
     {"json_schema": {"type": "integer"}},

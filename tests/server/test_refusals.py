@@ -26,7 +26,10 @@ def schema(value):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"logit_bias": {"5": 100}}, "logit_bias is not supported"),
+        ({"logit_bias": {"5": 101}}, "a number from -100 to 100"),
+        ({"logit_bias": [["Hello", 1]]}, "token ids"),
+        ({"logit_bias": [5]}, "must map token ids to numbers"),
+        ({"logit_bias": {"99999": 1}}, "99999 in logit_bias is not a token id"),
         ({"mirostat": 2}, "mirostat is not supported"),
         ({"functions": [TOOL["function"]]}, "functions is not supported"),
         ({"modalities": ["audio"]}, "modalities is not supported"),

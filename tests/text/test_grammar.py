@@ -40,6 +40,28 @@ def test_random_allowed_tokens_make_a_valid_value(seed):
     assert all(map(tagged.token_bytes, ids[:-1]))
 
 
+@pytest.mark.parametrize("reasoning", ["", "Hm.</think>"])
+def test_looking_ahead_gives_each_drafts_mask_and_leaves_no_trace(reasoning):
+    tagged = tokenizer("tagged")
+    ids, wrong = tagged.encode(reasoning + VALUE), tagged.encode("}}}")[0]
+    looking, stepping = (Grammar(tagged, SIZE, SCHEMA, after_reasoning=bool(reasoning)) for _ in range(2))
+    wanted = [stepping.allowed()]
+    for id in ids:
+        stepping.advance(id)
+        wanted.append(stepping.allowed())
+
+    def looked(drafts):
+        return np.unpackbits(looking.look_ahead(drafts).view(np.uint8), axis=1, count=SIZE, bitorder="little")
+
+    for place, id in enumerate(ids):
+        np.testing.assert_array_equal(
+            looked([*ids, tagged.end_ids[0], 5][place : place + 4]), wanted[place : place + 5]
+        )
+        if not wanted[place + 1][wrong]:
+            np.testing.assert_array_equal(looked([id, wrong, id]), wanted[place : place + 2])
+        looking.advance(id)
+
+
 def test_only_end_tokens_follow_a_complete_value():
     grammar = Grammar(tokenizer("tagged"), SIZE, SCHEMA)
     follow(grammar, tokenizer("tagged").encode(VALUE))

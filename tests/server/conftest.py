@@ -9,7 +9,7 @@ from tests.server.support import serving
 
 @pytest.fixture(scope="session")
 def site(tiny_model):
-    """Random weights. The expert cache sizes itself, under a limit that leaves room for the usual number of slots."""
+    """Random weights. The expert cache sizes itself, under a limit at which prompts must borrow its slots."""
     path, options = random_model(tiny_model), LoadOptions.of(**SHAPE)
     limit = loading.plan_for(loading.open_model(path, options), options).total("cpu:0")
     with Engine.load(path, **SHAPE | {"expert_cache": "auto", "vram_limit": limit}) as engine, serving(engine) as site:

@@ -60,7 +60,7 @@ def test_turns_and_regenerated_replies_read_only_what_is_new(site):
 
 
 def test_a_cache_sized_automatically_takes_the_longest_prompt(site):
-    assert site.engine.plan.expert_slots == CACHE
+    assert site.engine.plan.expert_slots > CACHE and site.engine.plan.stages[0].lent_bytes
     before = site.metrics()
     reply = site.complete(list(range(CONTEXT - 8)), extra=ENDLESS)
     change = {name: value - before.get(name, 0) for name, value in site.metrics().items()}

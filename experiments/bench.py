@@ -77,7 +77,7 @@ def decoding(runner: Runner, length: int, **options: Any) -> Figures:
         missed = {"missed_mb": result.expert_bytes_moved / result.rounds / 1e6} if result.expert_misses else {}
         return figures | missed
 
-    label = f"{length}{' sampled' if 'temperature' in options else ''}"
+    label = f"{length}, temperature {options['temperature']}" if "temperature" in options else length
     return {f"{name} at {label}": value for name, value in runner.medians(run).items()}
 
 
@@ -162,6 +162,11 @@ def next_turn(runner: Runner) -> Figures:
     return runner.medians(run)
 
 
+def sampled(runner: Runner) -> Figures:
+    """Random weights accept more drafts at the higher temperature."""
+    return decoding(runner, SHORT, temperature=1) | decoding(runner, SHORT, temperature=4)
+
+
 def short_turns(runner: Runner) -> Figures:
     return runner.medians(
         lambda: {f"first_token_s of {n}": runner.generate(runner.prompt(n), 32).prompt_seconds for n in (40, 200)}
@@ -196,8 +201,8 @@ CASES = {
     "disk": Case(_PLAIN | {"ngram_table": "disk"}, short_only),
     "cache": Case(_PLAIN | {"expert_cache": 4096}, cached),
     "small-card": Case(_SMALL, _reading(LONG, LONG), timed=False),
-    "small-card-speed": Case(_SMALL, lambda runner: cached(runner) | short_turns(runner)),
-    "small-card-fixed-width": Case(_SMALL | {"spec_adapt": False}, cached),
+    "small-card-speed": Case(_SMALL, lambda runner: sampled(runner) | short_turns(runner)),
+    "small-card-fixed-width": Case(_SMALL | {"spec_adapt": False}, sampled),
     "small-ram": Case(_SMALL | {"vram_limit": "23GiB", "ram_limit": "28GiB"}, _reading(LONG), timed=False),
     "longest": Case({"max_context": LONGEST + _ROOM}, _reading(LONGEST), timed=False),
     "batch": Case(_PLAIN | _BATCH, slots),
@@ -240,7 +245,7 @@ def show(name: str, figures: Figures) -> str:
             return "{median:.5g} ({min:.5g} to {max:.5g})".format(**value)
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
-    return "\n".join(f"{name:24}{label:32}{text(value)}" for label, value in figures.items())
+    return "\n".join(f"{name:24}{label:40}{text(value)}" for label, value in figures.items())
 
 
 def _commit() -> str:

@@ -56,9 +56,15 @@ def worker_environment(budget: int, total: int) -> dict[str, str]:
     return inherited | {SHARE_VARIABLE: str(pool_share(budget, total))}
 
 
+def _pool_stats(device: Any) -> dict[str, int] | None:
+    """None for a CPU, or an allocator that keeps no pool."""
+    stats = device.memory_stats() or {}
+    return stats if {"pool_bytes", "bytes_limit"} <= stats.keys() else None
+
+
 def warn_of_another_cap(device: Any, limits: Sequence[int] | None, *, has_cache: bool) -> None:
     """If the pool's cap, which was fixed when JAX started, is not what this load would have chosen."""
-    stats = device.memory_stats()
+    stats = _pool_stats(device)
     if not stats:
         return
     ordinal, allowed = device.local_hardware_id, stats["bytes_limit"] + GPU_RUNTIME
@@ -77,7 +83,7 @@ def warn_of_another_cap(device: Any, limits: Sequence[int] | None, *, has_cache:
 
 def claim(device: Any, size: int) -> None:
     """Have the pool grow in one step to where `size` bytes are free."""
-    stats = device.memory_stats()
+    stats = _pool_stats(device)
     if not stats or stats["pool_bytes"] - stats["bytes_in_use"] >= size:
         return
     mebibytes = min(size, stats["bytes_limit"] - stats["pool_bytes"]) // _MIB - 1

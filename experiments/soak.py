@@ -50,7 +50,7 @@ _MALFORMED = [
     b'{"messages": []}',
     b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
     b'{"messages": [{"role": "user", "content": "hi"}], "temperature": "warm"}',
-    b'{"messages": [{"role": "user", "content": "hi"}], "logit_bias": {"5": 100}}',
+    b'{"messages": [{"role": "user", "content": "hi"}], "logit_bias": {"5": 101}}',
     json.dumps({"messages": [{"role": "user", "content": "1 " * 300_000}]}).encode(),
     json.dumps(
         {

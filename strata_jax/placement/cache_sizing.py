@@ -26,7 +26,8 @@ class CacheSizing:
     @property
     def most_fixed(self) -> int:
         """How many experts of each layer can stay for good, and still leave room for a window and a prompt."""
-        spare = self.room - self.borrowed - _WORD * self.window_experts * sum(set(self.slot_words))
+        reserved_slots = self.window_experts + 1  # of each size; one may be lost to rounding
+        spare = self.room - self.borrowed - _WORD * reserved_slots * sum(set(self.slot_words))
         return max(0, min(self.experts - 1, spare // (_WORD * sum(self.slot_words))))
 
     def lay_out(self, fixed: int = 0) -> PoolLayout:

@@ -36,7 +36,7 @@ class Site:
         self._host = HostMemory()
         planned, budget = plan.total(location.device.name), dict(plan.budgets)[location.device.name]
         has_device_alone = all(each == location or each.device != location.device for each in plan.locations)
-        if has_device_alone and 2 * planned > budget:
+        if has_device_alone and 2 * planned > budget:  # below half, a pool that doubles cannot run out
             claim(self.device, planned - GPU_RUNTIME)
         lends = any(stage.lent_bytes for stage in plan.stages_at(location))
         self._loader = Loader(self._advance, self._host.array, compact=lends)

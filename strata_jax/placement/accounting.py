@@ -9,6 +9,7 @@ import jax
 from strata_jax.checkpoint import Checkpoint, ModelConfig
 from strata_jax.model import Layer, StateShape
 from strata_jax.model.weights import Pending, distinct
+from strata_jax.options import MOST_BIASES
 from strata_jax.placement import workspace
 from strata_jax.placement.plan import Location, Plan, StagePlan, draft_module, stage_module
 from strata_jax.placement.report import Use
@@ -52,6 +53,8 @@ def _weights_and_state(checkpoint: Checkpoint, plan: Plan) -> Iterator[Use]:
         recurrent = sum(size for layer, size in state.items() if config.recurrent[layer])
         if plan.reuse and recurrent:  # the newest stays until the next is taken
             yield Use(stage.device.name, role, "one checkpoint", recurrent // plan.shape.slots)
+    last, words = plan.stages[-1], plan.shape.capacity + 2 * MOST_BIASES
+    yield Use(last.device.name, _role(plan, last), "tokens and sampling options", 4 * plan.shape.slots * words)
     if plan.draft_device:
         head = draft_module(checkpoint, plan)
         yield from weights(plan.locations[-1], "drafter", "weights", head)

@@ -24,7 +24,8 @@ def test_logit_bias_in_openais_form_and_in_llama_cpps(site):
     spell = site.engine.tokenizer.token_text
     assert site.complete(IDS, max_tokens=3, logit_bias={"300": 100}).choices[0].text == 3 * spell(300)
     best, second = np.argsort(-site.engine.logits(IDS)[-1])[:2].tolist()
-    assert site.complete(IDS, max_tokens=1, extra_body={"logit_bias": [[best, False]]}).choices[0].text == spell(second)
+    [choice] = site.complete(IDS, max_tokens=1, logprobs=0, extra={"logit_bias": [[best, False]]}).choices
+    assert choice.logprobs.tokens == [spell(second)]
 
 
 def test_several_prompts(site):

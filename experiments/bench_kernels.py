@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
 
-from experiments.synth_gguf import random_blocks
-from experiments.traces import trace_of
+from strata_jax.runners.synth_gguf import random_blocks
+from strata_jax.runners.traces import trace_of
 from pallas_kernels.matmul import matmul
 from pallas_kernels.weights import FORMATS, TILE_ROWS, Layout, Matrix
 from strata_jax.checkpoint import dequantize

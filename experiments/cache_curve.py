@@ -17,7 +17,7 @@ import numpy as np
 from absl import flags
 from tqdm.auto import tqdm
 
-from experiments import runner, texts
+from strata_jax.runners import runner, texts
 from experiments.cache_policies import Request, fixed_profile, least_recently_used, optimum, replay, requests_of
 from pallas_kernels.expert_cache import Policy
 from strata_jax import Engine, StrataError

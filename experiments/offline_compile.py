@@ -26,7 +26,8 @@ from absl import app, flags
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core, utils
 
-from experiments import abstract_programs, runner, synth_gguf
+from experiments import abstract_programs
+from strata_jax.runners import runner, synth_gguf
 from pallas_kernels import simt
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.options import LoadOptions

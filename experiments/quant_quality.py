@@ -13,8 +13,8 @@ from pathlib import Path
 from absl import flags
 from tqdm.auto import tqdm
 
-from experiments import runner, texts
-from experiments.divergence import COLUMNS, Divergence
+from strata_jax.runners import runner, texts
+from strata_jax.runners.divergence import COLUMNS, Divergence
 from strata_jax import Engine, StrataError
 from strata_jax.engine.loading import open_model
 from strata_jax.options import LoadOptions

@@ -28,7 +28,7 @@ import psutil
 from absl import app, flags
 from prometheus_client.parser import text_string_to_metric_families
 
-from experiments.synth_gguf import generate
+from strata_jax.runners.synth_gguf import generate
 from strata_jax.server.tickets import IDLE_SECONDS
 
 type Json = dict[str, Any]

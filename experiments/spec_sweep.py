@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from absl import flags
 from tqdm.auto import tqdm
 
-from experiments import runner, texts
-from experiments.acceptance import COLUMNS, Acceptance
+from strata_jax.runners import runner, texts
+from strata_jax.runners.acceptance import COLUMNS, Acceptance
 from strata_jax import Engine, StrataError
 from strata_jax.options import GenerateOptions, LoadOptions
 

@@ -16,7 +16,7 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes
 
 import jax
 
-from experiments.synth_gguf import generate
+from strata_jax.runners.synth_gguf import generate
 from strata_jax.checkpoint import open_checkpoint
 
 jax.config.update("jax_num_cpu_devices", 3)

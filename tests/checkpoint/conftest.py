@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from experiments.synth_gguf import generate
+from strata_jax.runners.synth_gguf import generate
 from tests.checkpoint.files import SMALL
 
 

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from experiments.synth_gguf import generate
+from strata_jax.runners.synth_gguf import generate
 from strata_jax import checkpoint as ck
 from strata_jax.checkpoint import describe, format_description, open_checkpoint
 from strata_jax.checkpoint.quants import READABLE_TYPES

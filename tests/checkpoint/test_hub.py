@@ -8,7 +8,7 @@ import chex
 import pytest
 from huggingface_hub import constants, file_download
 
-from experiments.synth_gguf import generate
+from strata_jax.runners.synth_gguf import generate
 from strata_jax.checkpoint import describe, open_checkpoint
 from strata_jax.checkpoint.hub_names import HubName
 from strata_jax.cli import inspect

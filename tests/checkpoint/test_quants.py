@@ -3,7 +3,7 @@ import gguf
 import numpy as np
 import pytest
 
-from experiments.synth_gguf import random_blocks
+from strata_jax.runners.synth_gguf import random_blocks
 from strata_jax.checkpoint import dequantize, quantize
 from strata_jax.checkpoint.quants import READABLE_TYPES, WRITABLE_TYPES
 from strata_jax.errors import StrataError

@@ -1,6 +1,6 @@
-from experiments import texts
-from experiments.acceptance import Acceptance
-from experiments.draft_training.prompts import HELD_OUT
+from strata_jax.runners import texts
+from strata_jax.runners.acceptance import Acceptance
+from strata_jax.runners.draft_training.prompts import HELD_OUT
 from strata_jax import Engine
 from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments import synth_gguf
+from strata_jax.runners import synth_gguf
 from pallas_kernels.simt import Stacked
 from strata_jax import StrataError
 from strata_jax.engine import loading

@@ -2,7 +2,7 @@
 
 import pytest
 
-from experiments.parity.runs import Worker
+from strata_jax.runners.parity.runs import Worker
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 import pytest
 
-from experiments.hetero_test import check_placements
-from experiments.parity.matrix import Rig, Skipped, build_matrix, select
-from experiments.parity.runs import Runs, Variant, Worker, Workload, stream_hash, verdict
+from strata_jax.runners.hetero_test import check_placements
+from strata_jax.runners.parity.matrix import Rig, Skipped, build_matrix, select
+from strata_jax.runners.parity.runs import Runs, Variant, Worker, Workload, stream_hash, verdict
 from experiments.split_mtp_batch_parity import compare_passes
 from strata_jax import Engine, Result, StrataError
 from strata_jax.placement.devices import Capability

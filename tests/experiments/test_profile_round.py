@@ -1,7 +1,7 @@
 import pytest
 
-from experiments import profile_round
-from experiments.traces import Event, device_events
+from strata_jax.runners import profile_round
+from strata_jax.runners.traces import Event, device_events
 from strata_jax import StrataError
 
 ROUND = [  # kernel, program, start and duration within a round of 100 us

@@ -5,7 +5,7 @@ import chex
 import numpy as np
 import pytest
 
-from experiments.divergence import Divergence
+from strata_jax.runners.divergence import Divergence
 from experiments.quant_quality import measure_quality
 from strata_jax import StrataError
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from experiments import texts
-from experiments.runner import make_folder, markdown_table
+from strata_jax.runners import texts
+from strata_jax.runners.runner import make_folder, markdown_table
 from strata_jax import StrataError
 
 

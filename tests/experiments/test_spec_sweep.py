@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from experiments.acceptance import Acceptance
+from strata_jax.runners.acceptance import Acceptance
 from experiments.spec_sweep import sweep
 from strata_jax import Result, StrataError
 

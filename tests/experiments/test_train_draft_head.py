@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import pytest
 
-from experiments.draft_training import layer, replies
-from experiments.draft_training.agreement import first_draft_logits, load_head, measure_agreement
-from experiments.draft_training.fitting import Recipe, choose_vocabulary, draw_sequence
-from experiments.draft_training.prompts import HELD_OUT, make_prompts
-from experiments.draft_training.replies import Conversation, Request, collect_replies
-from experiments.synth_gguf import generate
-from experiments.texts import questions
-from experiments.train_draft_head import train
+from strata_jax.runners.draft_training import layer, replies
+from strata_jax.runners.draft_training.agreement import first_draft_logits, load_head, measure_agreement
+from strata_jax.runners.draft_training.fitting import Recipe, choose_vocabulary, draw_sequence
+from strata_jax.runners.draft_training.prompts import HELD_OUT, make_prompts
+from strata_jax.runners.draft_training.replies import Conversation, Request, collect_replies
+from strata_jax.runners.synth_gguf import generate
+from strata_jax.runners.texts import questions
+from strata_jax.runners.train_draft_head import train
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
 from strata_jax.checkpoint.sidecar import PACKAGED_HEADS

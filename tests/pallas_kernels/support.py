@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from experiments.synth_gguf import random_blocks
+from strata_jax.runners.synth_gguf import random_blocks
 from pallas_kernels.rows import Rows
 from pallas_kernels.weights import FORMATS, Matrix
 from strata_jax.checkpoint import dequantize

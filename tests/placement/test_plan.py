@@ -8,7 +8,7 @@ import re
 import jax
 import pytest
 
-from experiments import synth_gguf
+from strata_jax.runners import synth_gguf
 from strata_jax import StrataError
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.options import LoadOptions

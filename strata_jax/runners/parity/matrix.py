@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from experiments.parity.runs import Variant, Workload
+from strata_jax.runners.parity.runs import Variant, Workload
 from strata_jax import StrataError
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions

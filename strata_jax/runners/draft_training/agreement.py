@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from experiments.draft_training.replies import Conversation
+from strata_jax.runners.draft_training.replies import Conversation
 from pallas_kernels.attention import CAPACITY_STEP
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import Checkpoint

@@ -17,8 +17,8 @@ from unittest import mock
 
 import numpy as np
 
-from experiments.runner import Load, make_folder
-from experiments.texts import prompt_of_length
+from strata_jax.runners.runner import Load, make_folder
+from strata_jax.runners.texts import prompt_of_length
 from strata_jax import Engine, Result, StrataError
 from strata_jax.options import GenerateOptions
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from absl import app, flags
 
-from experiments.traces import Event, device_events
+from strata_jax.runners.traces import Event, device_events
 from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from absl import flags
 
-from experiments import runner
-from experiments.parity.matrix import Skipped, build_matrix, detect_rig, select
-from experiments.parity.runs import Runs, Variant, Worker, Workload, spell, stream_hash, verdict
+from strata_jax.runners import runner
+from strata_jax.runners.parity.matrix import Skipped, build_matrix, detect_rig, select
+from strata_jax.runners.parity.runs import Runs, Variant, Worker, Workload, spell, stream_hash, verdict
 
 _COLUMNS = ("variant", "stream hash", "slots", "misses", "drafts accepted", "drafting ms/round", "tok/s", "verdict")
 _CHUNK = 128  # so that a short prompt is still several chunks, which can overlap

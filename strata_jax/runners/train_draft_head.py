@@ -12,11 +12,11 @@ from pathlib import Path
 
 from absl import app, flags
 
-from experiments.draft_training.agreement import Agreement, measure_agreement
-from experiments.draft_training.fitting import Recipe, choose_vocabulary, fit
-from experiments.draft_training.prompts import HELD_OUT, make_prompts
-from experiments.draft_training.replies import Request, collect_replies
-from experiments.texts import questions
+from strata_jax.runners.draft_training.agreement import Agreement, measure_agreement
+from strata_jax.runners.draft_training.fitting import Recipe, choose_vocabulary, fit
+from strata_jax.runners.draft_training.prompts import HELD_OUT, make_prompts
+from strata_jax.runners.draft_training.replies import Request, collect_replies
+from strata_jax.runners.texts import questions
 from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
 from strata_jax.errors import StrataError

@@ -24,9 +24,9 @@ import numpy as np
 import psutil
 from absl import app, flags
 
-from experiments.profile_round import steady_rounds
-from experiments.synth_gguf import PRESETS, generate
-from experiments.traces import device_events
+from strata_jax.runners.profile_round import steady_rounds
+from strata_jax.runners.synth_gguf import PRESETS, generate
+from strata_jax.runners.traces import device_events
 from strata_jax import Engine, Result, StrataError
 from strata_jax.files import user_path, write_text
 

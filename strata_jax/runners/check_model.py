@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from absl import flags
 
-from experiments import acceptance, activation_peak, divergence, runner, texts
+from strata_jax.runners import acceptance, activation_peak, divergence, runner, texts
 from strata_jax import Engine, StrataError
 from strata_jax.checkpoint import Checkpoint, describe, format_description
 from strata_jax.engine.loading import open_model, plan_for

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from absl import flags
 
-from strata_jax.runners import runner
 from strata_jax import Engine
+from strata_jax.runners import runner
 from strata_jax.text.branch_points import shared_length
 
 TARGET = 0.95

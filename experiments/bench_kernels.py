@@ -15,14 +15,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import flags
 
-from strata_jax.runners.synth_gguf import random_blocks
-from strata_jax.runners.traces import trace_of
 from pallas_kernels.matmul import matmul
 from pallas_kernels.weights import FORMATS, TILE_ROWS, Layout, Matrix
 from strata_jax.checkpoint import dequantize
+from strata_jax.errors import StrataError
 from strata_jax.files import write_text
+from strata_jax.runners import provenance
+from strata_jax.runners.command_line import Command
+from strata_jax.runners.synth_gguf import random_blocks
+from strata_jax.runners.traces import trace_of
 
 ROTATED_BYTES = 256 << 20
 DISTINCT_ROWS = 512  # a taller matrix repeats these, which keeps the check quick
@@ -78,7 +81,8 @@ def measure(type_name: str, rows: int, columns: int, implementations: Sequence[s
 def main(_: Sequence[str]) -> None:
     options, device = flags.FLAGS, jax.devices()[0]
     if device.platform != "gpu":
-        raise app.UsageError("this benchmark needs a GPU", exitcode=2)
+        raise StrataError("this benchmark needs a GPU")
+    print(provenance.sentence())
     bandwidth, results = copy_bandwidth(), []
     print(f"{device.device_kind}, jax {jax.__version__}, copy {bandwidth / 1e9:.0f} GB/s")
     print(f"{'type':8} {'shape':>12} {'kernel us':>10} {'share':>6} {'XLA bf16 us':>12} {'reference us':>13}")
@@ -94,7 +98,7 @@ def main(_: Sequence[str]) -> None:
             print(f"{type_name:8} {shape:>12} {times}", flush=True)
     if options.out:
         report = {"card": device.device_kind, "jax": jax.__version__, "copy_bytes_per_s": bandwidth, "results": results}
-        write_text(options.out, json.dumps(report, indent=1))
+        write_text(options.out, json.dumps(report | provenance.record(), indent=1))
 
 
 if __name__ == "__main__":
@@ -102,4 +106,4 @@ if __name__ == "__main__":
     flags.DEFINE_list("shapes", ["248320x2560", "10240x2560", "2560x6144", "2560x640"], "Rows x columns.")
     flags.DEFINE_bool("reference", True, "Also time the jax.numpy reference.")
     flags.DEFINE_string("out", None, "A JSON file for the results.")
-    app.run(main)
+    Command(__doc__, main).run_as_script()

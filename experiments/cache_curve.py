@@ -17,11 +17,11 @@ import numpy as np
 from absl import flags
 from tqdm.auto import tqdm
 
-from strata_jax.runners import runner, texts
 from experiments.cache_policies import Request, fixed_profile, least_recently_used, optimum, replay, requests_of
 from pallas_kernels.expert_cache import Policy
 from strata_jax import Engine, StrataError
 from strata_jax.placement.expert_policies import POLICIES, check_policy
+from strata_jax.runners import runner, texts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

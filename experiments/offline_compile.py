@@ -22,12 +22,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
-from absl import app, flags
+from absl import flags
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core, utils
 
 from experiments import abstract_programs
-from strata_jax.runners import runner, synth_gguf
 from pallas_kernels import simt
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.options import LoadOptions
@@ -35,6 +34,8 @@ from strata_jax.placement import workspace
 from strata_jax.placement.accounting import chunk_workspace
 from strata_jax.placement.devices import assumed
 from strata_jax.placement.planner import make_plan
+from strata_jax.runners import provenance, runner, synth_gguf
+from strata_jax.runners.command_line import Command
 
 _MIB = 1 << 20
 _REGISTERS_PER_BLOCK = 65536
@@ -184,6 +185,7 @@ def main(_: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # a cached kernel would not be assembled
     given = flags.FLAGS
+    print(provenance.sentence())
     sizes = {"layers": 4} | _pairs(given.set)
     faults = check(
         CARDS[given.card], given.preset, sizes, _pairs(given.load), given.most_launches, prompts_only=given.prompts_only
@@ -198,4 +200,4 @@ if __name__ == "__main__":
     flags.DEFINE_list("load", [], "Loading options, such as vram_limit=5GiB,kv=int8.")
     flags.DEFINE_integer("most_launches", None, "Fail if a step has more.")
     flags.DEFINE_bool("prompts_only", False, "Leave the decode step out.")
-    app.run(main)
+    Command(__doc__, main).run_as_script()

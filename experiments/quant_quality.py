@@ -13,11 +13,11 @@ from pathlib import Path
 from absl import flags
 from tqdm.auto import tqdm
 
-from strata_jax.runners import runner, texts
-from strata_jax.runners.divergence import COLUMNS, Divergence
 from strata_jax import Engine, StrataError
 from strata_jax.engine.loading import open_model
 from strata_jax.options import LoadOptions
+from strata_jax.runners import runner, texts
+from strata_jax.runners.divergence import COLUMNS, Divergence
 
 _STORED = "as stored"
 

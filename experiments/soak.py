@@ -25,9 +25,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-from absl import app, flags
+from absl import flags
 from prometheus_client.parser import text_string_to_metric_families
 
+from strata_jax.runners import provenance
+from strata_jax.runners.command_line import Command
 from strata_jax.runners.synth_gguf import generate
 from strata_jax.server.tickets import IDLE_SECONDS
 
@@ -270,16 +272,16 @@ def soak(server: Running, requests: int, clients: int, warm_up: int, allowed_gro
     return [each for each in early + outcomes if each.startswith("FAIL")] + [name for name in checks if checks[name]]
 
 
-def main(argv: Sequence[str]) -> int:
+def main(serve_flags: Sequence[str]) -> bool:
     given = flags.FLAGS
     with tempfile.TemporaryDirectory() as folder:
         model = given.model or generate("tiny-qwen35moe", Path(folder) / "random.gguf")
-        with running_server([f"--model={model}", *_SERVE, *argv[1:]]) as server:
+        with running_server([f"--model={model}", *_SERVE, *serve_flags]) as server:
             failures = soak(server, given.requests, given.clients, given.warm_up, given.allowed_growth)
     if server.process.returncode or any(line.startswith("Traceback") for line in server.log):
         failures.append(f"the server ended with {server.process.returncode}:\n{''.join(server.log[-40:])}")
-    print("\n".join([*failures, "FAIL" if failures else "PASS"]))
-    return int(bool(failures))
+    print("\n".join([provenance.sentence(), *failures, "FAIL" if failures else "PASS"]))
+    return not failures
 
 
 if __name__ == "__main__":  # flags are global, so importing this module defines none
@@ -288,4 +290,4 @@ if __name__ == "__main__":  # flags are global, so importing this module defines
     flags.DEFINE_integer("clients", 16, "Clients at once.", lower_bound=1)
     flags.DEFINE_integer("warm_up", 200, "Requests before memory is first measured.", lower_bound=0)
     flags.DEFINE_float("allowed_growth", 16, "MiB by which resident memory may end above its level after the warm-up.")
-    app.run(main)
+    Command(__doc__, main, takes_arguments=True).run_as_script()

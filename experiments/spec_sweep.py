@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from absl import flags
 from tqdm.auto import tqdm
 
-from strata_jax.runners import runner, texts
-from strata_jax.runners.acceptance import COLUMNS, Acceptance
 from strata_jax import Engine, StrataError
 from strata_jax.options import GenerateOptions, LoadOptions
+from strata_jax.runners import runner, texts
+from strata_jax.runners.acceptance import COLUMNS, Acceptance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

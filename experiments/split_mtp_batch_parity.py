@@ -11,10 +11,10 @@ from pathlib import Path
 
 from absl import flags
 
+from strata_jax import StrataError
 from strata_jax.runners import runner
 from strata_jax.runners.parity.matrix import detect_rig
 from strata_jax.runners.parity.runs import Runs, Variant, Worker, Workload, log_of, stream_hash, verdict
-from strata_jax import StrataError
 
 _ARMS = {"batched": "1", "by-window": "0", "batched-again": "1"}  # STRATA_SPLIT_MTP_BATCH
 _COLUMNS = ("arm", "the engine's log", "stream hash", "drafts accepted", "prompt tok/s", "decode tok/s", "verdict")

@@ -16,8 +16,8 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes
 
 import jax
 
-from strata_jax.runners.synth_gguf import generate
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.runners.synth_gguf import generate
 
 jax.config.update("jax_num_cpu_devices", 3)
 

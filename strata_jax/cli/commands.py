@@ -5,11 +5,12 @@ import textwrap
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from strata_jax.cli.flags import Flag, Kind, flags_of
+from strata_jax.flags import Flag, Kind, flags_of
 from strata_jax.options import GenerateOptions, InspectOptions, LoadOptions
 from strata_jax.server.options import ServerOptions
 
 _HELP_COLUMN = 30
+_FLAGFILE = "--flagfile FILE reads more flags from a file, one a line."
 
 
 class Command(NamedTuple):
@@ -20,6 +21,13 @@ class Command(NamedTuple):
     @property
     def flags(self) -> dict[str, Flag]:
         return {flag.name: flag for group in self.groups.values() for flag in group}
+
+
+class Runner(NamedTuple):
+    """A command that defines its own flags and writes its own help."""
+
+    summary: str
+    module: str  # in strata_jax.runners
 
 
 _GENERATE = flags_of(GenerateOptions)
@@ -110,6 +118,13 @@ COMMANDS = {
     ),
 }
 
+RUNNERS = {
+    "train-head": Runner("Train a draft head for a model, from the model's own replies.", "train_draft_head"),
+    "check": Runner("Compare a model's tokens and logits with llama.cpp's, and write a report.", "check_model"),
+    "placement-test": Runner("Check on this machine that placement never changes a token.", "hetero_test"),
+    "bench": Runner("Time prompts and decoding, on a model or on random weights of full size.", "bench"),
+}
+
 
 def _row(label: str, text: str, column: int = _HELP_COLUMN) -> str:
     width = max(60, min(120, shutil.get_terminal_size().columns))
@@ -118,7 +133,7 @@ def _row(label: str, text: str, column: int = _HELP_COLUMN) -> str:
 
 
 def overview() -> str:
-    rows = "\n".join(_row(name, command.summary, 12) for name, command in COMMANDS.items())
+    rows = "\n".join(_row(name, command.summary, 18) for name, command in (COMMANDS | RUNNERS).items())
     return f"usage: strata-jax COMMAND [flags]\n\n{rows}\n\nstrata-jax COMMAND --help lists a command's flags."
 
 
@@ -130,4 +145,4 @@ def help_for(name: str) -> str:
 
     command = COMMANDS[name]
     groups = (f"{title}:\n" + "\n".join(map(described, flags)) for title, flags in command.groups.items())
-    return "\n\n".join([f"usage: strata-jax {name} {command.usage} [flags]", command.summary, *groups])
+    return "\n\n".join([f"usage: strata-jax {name} {command.usage} [flags]", command.summary, *groups, _FLAGFILE])

@@ -2,40 +2,17 @@
 
 import dataclasses
 import difflib
-import enum
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from absl import flags as absl_flags
 
 from strata_jax.errors import StrataError
+from strata_jax.flagfile import expand_flagfiles
+from strata_jax.flags import Flag, Kind
 from strata_jax.options import flag_name
 
 type Given = dict[str, Any]  # only the flags on the command line, by option name
-
-_SPELLINGS = {"max_new_tokens": ("max_new", "max_new_tokens"), "batch": ("batch", "slots")}  # the first is shown
-_SIZES = {"reuse_memory", "max_body"}
-
-
-class Kind(enum.Enum):
-    VALUE = enum.member(absl_flags.DEFINE_string)
-    SWITCH = enum.member(absl_flags.DEFINE_boolean)
-    REPEATED = enum.member(absl_flags.DEFINE_multi_string)
-
-
-class Flag(NamedTuple):
-    name: str
-    help: str
-    kind: Kind = Kind.VALUE
-    default: str = ""  # as shown; the value itself stays with the option
-
-    @property
-    def spellings(self) -> tuple[str, ...]:
-        return _SPELLINGS.get(self.name, (self.name,))
-
-    @property
-    def shown(self) -> str:
-        return flag_name(self.spellings[0])
 
 
 class UnknownFlag(StrataError):
@@ -43,22 +20,6 @@ class UnknownFlag(StrataError):
         self.written = written
         close = difflib.get_close_matches(_plain(written), known, 1, 0.7)
         super().__init__(f"unknown flag {written}" + (f"; did you mean {flag_name(close[0])}?" if close else ""))
-
-
-def flags_of(options: Any) -> dict[str, Flag]:
-    """A flag for each field of an options class. Values stay text, for that class to check."""
-
-    def described(field: dataclasses.Field[Any]) -> Flag:
-        name, text = field.name, field.metadata["help"]
-        default: Any = field.default
-        if field.type in (bool, bool | None):
-            return Flag(name, text, Kind.SWITCH, {True: "on", False: "off", None: ""}[default])
-        if isinstance(default, tuple):
-            return Flag(name, f"{text} May be repeated.", Kind.REPEATED)
-        shown = f"{default >> 20}MiB" if name in _SIZES else "" if default is None else str(default)
-        return Flag(name, text, Kind.VALUE, shown)
-
-    return {field.name: described(field) for field in dataclasses.fields(options)}
 
 
 def chosen(given: Given, options: Any) -> Given:
@@ -105,7 +66,7 @@ def parse(words: Sequence[str], flags: Mapping[str, Flag]) -> Given:
     for flag in flags.values():
         flag.kind.value(flag.name, None, flag.help, flag_values=values)
     try:
-        values(["strata-jax", *_as_absl_writes(words, flags.values())])
+        values(["strata-jax", *_as_absl_writes(list(expand_flagfiles(words)), flags.values())])
     except (absl_flags.Error, ValueError) as error:
         raise StrataError(str(error)) from error
     return {name: values[name].value for name in flags if values[name].present}

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from strata_jax.cli import flags
-from strata_jax.cli.commands import COMMANDS, help_for, overview
+from strata_jax.cli.commands import COMMANDS, RUNNERS, help_for, overview
 from strata_jax.errors import StrataError
 from strata_jax.options import LoadOptions
 
@@ -34,8 +34,8 @@ def _parse(name: str, words: Sequence[str]) -> flags.Given:
 
 
 @contextlib.contextmanager
-def _logging_to_stderr(level: int) -> Iterator[None]:
-    logger, handler = logging.getLogger("strata_jax"), logging.StreamHandler(sys.stderr)
+def _logging_to_stderr(level: int, name: str = "strata_jax") -> Iterator[None]:
+    logger, handler = logging.getLogger(name), logging.StreamHandler(sys.stderr)
     before = logger.level, logger.propagate
     logger.setLevel(level)
     logger.propagate = False
@@ -48,29 +48,45 @@ def _logging_to_stderr(level: int) -> Iterator[None]:
         logger.propagate = before[1]
 
 
-def _dispatch(words: Sequence[str]) -> None:
+def _run_runner(name: str, words: Sequence[str]) -> int:
+    try:
+        module = importlib.import_module(f"strata_jax.runners.{RUNNERS[name].module}")
+    except ModuleNotFoundError as error:
+        if error.name != "optax":
+            raise
+        raise StrataError(f"{name} needs optax: pip install 'strata-jax[train]'") from error
+    with _logging_to_stderr(logging.INFO, module.COMMAND.logger):
+        return module.COMMAND.run(words)
+
+
+def _dispatch(words: Sequence[str]) -> int:
     if not words:
         raise StrataError(f"give a command\n{overview()}")
     name, *rest = words
     if name == "--version":
         print("strata-jax", importlib.metadata.version("strata-jax"))
     elif name in (*_HELP, "help"):
-        print(help_for(rest[0]) if rest and rest[0] in COMMANDS else overview())
+        if rest and rest[0] in COMMANDS | RUNNERS:
+            return _dispatch([rest[0], "--help"])
+        print(overview())
+    elif name in RUNNERS:
+        return _run_runner(name, ["--help"] if any(word in _HELP for word in rest) else rest)
     elif name not in COMMANDS:
-        raise StrataError(f"{name!r:.80} is not a command; the first word is one of {', '.join(COMMANDS)}")
+        raise StrataError(f"{name!r:.80} is not a command; the first word is one of {', '.join(COMMANDS | RUNNERS)}")
     elif any(word in _HELP for word in rest):
         print(help_for(name))
     else:
         given = _parse(name, rest)
         with _logging_to_stderr(logging.WARNING if given.get("quiet") else logging.INFO):
             importlib.import_module(f"strata_jax.cli.{name}").run(given)
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     try:
-        _dispatch(sys.argv[1:] if argv is None else argv)
+        status = _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except StrataError as error:
         print(f"strata-jax: {error}", file=sys.stderr)
@@ -81,4 +97,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
         return _PIPE_CLOSED
-    return 0
+    return status

@@ -1,6 +1,6 @@
 """Wall time through the public API, on a full-size file with random weights or on any model.
 
-    python -m experiments.bench --model flash-next|35b|PATH [--cases step,round] [--load kv=int8] [--out bench.json]
+    strata-jax bench --model flash-next|35b|PATH [--cases step,round] [--load kv=int8] [--out bench.json]
 
 A step is one token of plain decoding. A round is verify, commit and three drafts. Each figure is a median with its
 least and greatest value, after one run that warms up. Only the first case of a process has a true start time and peak
@@ -12,7 +12,6 @@ import hashlib
 import json
 import resource
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -22,13 +21,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import psutil
-from absl import app, flags
+from absl import flags
 
+from strata_jax import Engine, Result, StrataError
+from strata_jax.files import user_path, write_text
+from strata_jax.runners import provenance
+from strata_jax.runners.command_line import Command
 from strata_jax.runners.profile_round import steady_rounds
 from strata_jax.runners.synth_gguf import PRESETS, generate
 from strata_jax.runners.traces import device_events
-from strata_jax import Engine, Result, StrataError
-from strata_jax.files import user_path, write_text
 
 type Figures = dict[str, Any]
 
@@ -248,43 +249,35 @@ def show(name: str, figures: Figures) -> str:
     return "\n".join(f"{name:24}{label:40}{text(value)}" for label, value in figures.items())
 
 
-def _commit() -> str:
-    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"
-
-
 def main(_: Sequence[str]) -> None:
     options, began = flags.FLAGS, psutil.Process().create_time()
     if unknown := set(options.cases) - set(CASES):
-        raise app.UsageError(f"no case {min(unknown)!r}; there are {', '.join(CASES)}", exitcode=2)
+        raise StrataError(f"no case {min(unknown)!r}; there are {', '.join(CASES)}")
     more = {name.replace("-", "_"): value for name, _, value in (each.partition("=") for each in options.load)}
-    report: Figures = {"model": Path(options.model).name, "load": more, "jax": jax.__version__, "commit": _commit()}
-    report["cases"] = {}
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            model = user_path(options.model)
-            if options.model in PRESETS:
-                model, began = generate(options.model, Path(folder) / "model.gguf"), time.time()
-            for name in options.cases:
-                trace = user_path(options.traces or folder) / name
-                report["cases"][name] = run_case(model, CASES[name], more, options.repeats, trace, began)
-                print(show(name, report["cases"][name]), flush=True)
-                device, began = jax.devices()[0], time.time()
-                report |= {"card": device.device_kind, "runtime": device.client.platform_version}
-                if options.out:
-                    write_text(options.out, json.dumps(report, indent=1))
-    except StrataError as error:
-        raise app.UsageError(str(error), exitcode=2) from error
+    report: Figures = {"model": Path(options.model).name, "load": more, "jax": jax.__version__}
+    report |= provenance.record() | {"cases": {}}
+    print(provenance.sentence(), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        model = user_path(options.model)
+        if options.model in PRESETS:
+            model, began = generate(options.model, Path(folder) / "model.gguf"), time.time()
+        for name in options.cases:
+            trace = user_path(options.traces or folder) / name
+            report["cases"][name] = run_case(model, CASES[name], more, options.repeats, trace, began)
+            print(show(name, report["cases"][name]), flush=True)
+            device, began = jax.devices()[0], time.time()
+            report |= {"card": device.device_kind, "runtime": device.client.platform_version}
+            if options.out:
+                write_text(options.out, json.dumps(report, indent=1))
 
 
-if __name__ == "__main__":
-    flags.DEFINE_string("model", None, f"A GGUF, or a preset to generate: {', '.join(PRESETS)}.", required=True)
+def define_flags() -> None:
+    flags.DEFINE_string("model", None, f"A GGUF, or a preset to generate: {', '.join(PRESETS)}.")
     flags.DEFINE_list("cases", ["step", "round"], f"Any of {', '.join(CASES)}.")
     flags.DEFINE_list("load", [], "More options for every case, such as expert_cache=80,kv=int8.")
     flags.DEFINE_string("traces", None, "A folder that keeps the traces of the trace cases.")
     flags.DEFINE_integer("repeats", 3, "Timed runs of each figure.", lower_bound=1)
     flags.DEFINE_string("out", None, "A JSON file for the results.")
-    app.run(main)
+
+
+COMMAND = Command(__doc__, main, define_flags, required=["model"])

@@ -1,7 +1,7 @@
 """Check this engine on a real GGUF against llama.cpp, and write a report to share.
 
     pip install llama-cpp-python
-    python -m experiments.check_model --model M.gguf --out DIR [load flags]
+    strata-jax check --model M.gguf --out DIR [load flags]
 
 Compares tokenisation and logits, then measures the largest activation and how many drafts are accepted. llama.cpp runs
 first, on the CPU, and is closed before the engine loads. Writes DIR/report.md; the exit status is 1 if the two disagree
@@ -18,12 +18,12 @@ from typing import NamedTuple
 import numpy as np
 from absl import flags
 
-from strata_jax.runners import acceptance, activation_peak, divergence, runner, texts
 from strata_jax import Engine, StrataError
 from strata_jax.checkpoint import Checkpoint, describe, format_description
 from strata_jax.engine.loading import open_model, plan_for
 from strata_jax.files import user_path
 from strata_jax.options import LoadOptions
+from strata_jax.runners import acceptance, activation_peak, divergence, runner, texts
 from strata_jax.text import Tokenizer
 
 # Engines round differently, and llama.cpp quantises activations to 8 bits. A wrong formula is far outside both limits.
@@ -134,8 +134,10 @@ def check_model(
     return passed
 
 
-if __name__ == "__main__":
+def define_flags() -> None:
     flags.DEFINE_string("text", None, "A text file to compare on. Default: a few hundred tokens of ours.")
     flags.DEFINE_string("questions", None, "A text file with a question on each line. Default: eight of ours.")
     flags.DEFINE_integer("max_new", 64, "The most tokens in an answer.", lower_bound=2)
-    runner.run(check_model)
+
+
+COMMAND = runner.command(check_model, define_flags=define_flags)

@@ -1,6 +1,6 @@
 """Check on this machine that placement never changes a token or a log-probability.
 
-    python -m experiments.hetero_test --model M --out DIR [--cpu-devices 3] [--variants V4,split-same,cache-min]
+    strata-jax placement-test --model M --out DIR [--cpu-devices 3] [--variants V4,split-same,cache-min]
 
 Runs one request under every placement that the rig allows, compares each run with plain decoding, and writes
 DIR/report.md and DIR/logs/. The exit status is 1 if a stream differs or a run crashes.
@@ -87,7 +87,7 @@ def check_placements(
     return totals["PASS"] == len(done)
 
 
-if __name__ == "__main__":
+def define_flags() -> None:
     flags.DEFINE_integer("prompt_tokens", 2 * _CHUNK + 8, "Length of the prompt.", lower_bound=1)
     flags.DEFINE_integer("max_new", 60, "Tokens to generate.", lower_bound=2)
     flags.DEFINE_float("temperature", 0.8, "0 is greedy. Above it, even random weights accept some drafts.")
@@ -96,7 +96,8 @@ if __name__ == "__main__":
     flags.DEFINE_list("cache_sizes", ["min", "25%", "50%"], "Expert slots: min, a number, or a share of V0's.")
     flags.DEFINE_list("variants", [], "Run only these, and plain decoding. Default: all that the rig allows.")
     flags.DEFINE_bool("fresh_processes", True, "A new process for each variant. Sharing one is quicker.")
-    placement = ("main_device", "draft_device", "auto_roles", "layer_split", "split_device", "expert_cache")
-    runner.run(
-        check_placements, sets=(*placement, "device_processes", "draft_chain_batch", "draft_prefill_parallel", "reuse")
-    )
+
+
+_PLACEMENT = ("main_device", "draft_device", "auto_roles", "layer_split", "split_device", "expert_cache")
+_VARIED = (*_PLACEMENT, "device_processes", "draft_chain_batch", "draft_prefill_parallel", "reuse")
+COMMAND = runner.command(check_placements, sets=_VARIED, define_flags=define_flags)

@@ -1,7 +1,7 @@
 """Turn a GPU trace into a table of time and launches, by stage and by kernel, and a timeline picture.
 
     strata-jax generate --model M --prompt "..." --profile TRACE
-    python -m experiments.profile_round TRACE [--picture timeline.png]
+    python -m strata_jax.runners.profile_round TRACE [--picture timeline.png]
 
 The table covers the steady rounds: those after the last prompt chunk, less the first two and the last.
 """
@@ -11,11 +11,13 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from absl import app, flags
+from absl import flags
 
-from strata_jax.runners.traces import Event, device_events
 from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path
+from strata_jax.runners import provenance
+from strata_jax.runners.command_line import Command
+from strata_jax.runners.traces import Event, device_events
 
 STAGES = {  # by the program that launched a kernel
     "jit_receive_inputs": "open",
@@ -132,18 +134,21 @@ def draw(rounds: Sequence[Sequence[Event]], path: str) -> None:
         figure.savefig(temporary, dpi=110)
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) != 2:
-        raise app.UsageError("give the folder of a trace", exitcode=2)
-    try:
-        rounds = steady_rounds(device_events(argv[1]))
-        print(table(rounds))
-        if flags.FLAGS.picture:
-            draw(rounds, flags.FLAGS.picture)
-    except StrataError as error:
-        raise app.UsageError(str(error), exitcode=2) from error
+def main(arguments: Sequence[str]) -> None:
+    if len(arguments) != 1:
+        raise StrataError("give the folder of a trace")
+    rounds = steady_rounds(device_events(arguments[0]))
+    print(table(rounds))
+    print(provenance.sentence())
+    if flags.FLAGS.picture:
+        draw(rounds, flags.FLAGS.picture)
 
+
+def define_flags() -> None:
+    flags.DEFINE_string("picture", None, "A PNG file for the timeline.")
+
+
+COMMAND = Command(__doc__, main, define_flags, takes_arguments=True)
 
 if __name__ == "__main__":
-    flags.DEFINE_string("picture", None, "A PNG file for the timeline.")
-    app.run(main)
+    COMMAND.run_as_script()

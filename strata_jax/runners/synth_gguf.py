@@ -1,6 +1,6 @@
 """Write a GGUF with a published model's shapes and types but random weights.
 
-    python -m experiments.synth_gguf PRESET PATH [--mtp inside|none|only] [--set layers=8,up=IQ3_S]
+    python -m strata_jax.runners.synth_gguf PRESET PATH [--mtp inside|none|only] [--set layers=8,up=IQ3_S]
 
 The full-size presets are for timing; the tiny ones are for comparing two engines' logits. Random weights route almost
 uniformly and make drafts that are almost never accepted.
@@ -19,13 +19,14 @@ from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
-from absl import app, flags
+from absl import flags
 
 from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.architectures.terms import Layers
 from strata_jax.checkpoint.quants import BLOCKS, FLOAT_TYPES, READABLE_TYPES, TYPE_IDS
 from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path, user_path
+from strata_jax.runners.command_line import Command
 
 type Entry = tuple[str, tuple[int, ...], str | float]  # name, NumPy shape, type or the mean of a small F32 vector
 
@@ -395,23 +396,25 @@ def _tokenizer(first_special: int) -> dict[str, Any]:
     }
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) != 3:
-        raise app.UsageError(f"give a preset ({', '.join(PRESETS)}) and a path", exitcode=2)
+def main(arguments: Sequence[str]) -> None:
+    if len(arguments) != 2:
+        raise StrataError(f"give a preset ({', '.join(PRESETS)}) and a path")
     options = flags.FLAGS
     pairs = (item.partition("=") for item in options.set)
     overrides = {key: int(value) if value.isdecimal() else value for key, _, value in pairs}
     chosen = {"seed": options.seed, "mtp": options.mtp, "f32": options.f32, "shards": options.shards}
-    try:
-        print(generate(argv[1], argv[2], overrides=overrides, **chosen))
-    except StrataError as error:
-        raise app.UsageError(str(error), exitcode=2) from error
+    print(generate(arguments[0], arguments[1], overrides=overrides, **chosen))
 
 
-if __name__ == "__main__":  # flags are global, so importing this module defines none
+def define_flags() -> None:
     flags.DEFINE_integer("seed", 0, "Seed of the weights.", lower_bound=0)
     flags.DEFINE_enum("mtp", "inside", ["inside", "none", "only"], "Where the MTP layer goes; 'only' writes a sidecar.")
     flags.DEFINE_bool("f32", False, "Store every tensor as F32.")
     flags.DEFINE_integer("shards", 1, "Number of files; the first of several holds metadata alone.", lower_bound=1)
     flags.DEFINE_list("set", [], "Sizes or types to change, such as layers=8,up=IQ3_S.")
-    app.run(main)
+
+
+COMMAND = Command(__doc__, main, define_flags, takes_arguments=True)
+
+if __name__ == "__main__":
+    COMMAND.run_as_script()

@@ -1,6 +1,6 @@
 """Train a draft head for a model from the model's own replies, and write it as a sidecar GGUF.
 
-    python -m experiments.train_draft_head --model MODEL --out HEAD.gguf --work FOLDER
+    strata-jax train-head --model MODEL --out HEAD.gguf --work FOLDER
 
 The replies are kept in the work folder, so a second run generates only what the first did not.
 """
@@ -10,17 +10,19 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from absl import app, flags
+from absl import flags
 
+from pallas_kernels.rows import TILE
+from strata_jax.checkpoint import open_checkpoint, write_draft_head
+from strata_jax.errors import StrataError
+from strata_jax.files import user_path
+from strata_jax.runners import provenance
+from strata_jax.runners.command_line import Command
 from strata_jax.runners.draft_training.agreement import Agreement, measure_agreement
 from strata_jax.runners.draft_training.fitting import Recipe, choose_vocabulary, fit
 from strata_jax.runners.draft_training.prompts import HELD_OUT, make_prompts
 from strata_jax.runners.draft_training.replies import Request, collect_replies
 from strata_jax.runners.texts import questions
-from pallas_kernels.rows import TILE
-from strata_jax.checkpoint import open_checkpoint, write_draft_head
-from strata_jax.errors import StrataError
-from strata_jax.files import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -59,38 +61,32 @@ def train(
     logger.info("training on %s", data)
     vocabulary = choose_vocabulary(training, checkpoint.config.vocab, draft_vocab_size)
     tensors = fit(checkpoint, training, vocabulary, recipe)
-    write_draft_head(out, checkpoint, tensors, vocabulary, f"Trained on {data}. {recipe}")
+    write_draft_head(out, checkpoint, tensors, vocabulary, f"Trained on {data}. {recipe}. {provenance.sentence()}")
     return measure_agreement(open_checkpoint(model, quantize=quantize, mtp=out), testing)
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"unexpected argument {argv[1]!r}", exitcode=2)
+def main(_: Sequence[str]) -> None:
     options = flags.FLAGS
     recipe = Recipe(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Recipe)})
     chosen = {name: getattr(options, name) for name in ("draft_vocab_size", "length", "slots", "quantize")}
-    try:
-        prompts = questions(options.prompts) if options.prompts else make_prompts(options.conversations, recipe.seed)
-        held_out = questions(options.held_out)
-        found = train(
-            options.model, user_path(options.out), user_path(options.work), prompts, held_out, recipe, **chosen
-        )
-    except StrataError as error:
-        raise app.UsageError(str(error), exitcode=2) from error
+    prompts = questions(options.prompts) if options.prompts else make_prompts(options.conversations, recipe.seed)
+    held_out = questions(options.held_out or HELD_OUT)
+    found = train(options.model, user_path(options.out), user_path(options.work), prompts, held_out, recipe, **chosen)
     offered = max(found.offered, 1)
     print(
         f"{options.out}: {found.agreed} of {found.offered} held-out first drafts agree ({found.agreed / offered:.1%});"
         f" the draft vocabulary has {found.in_vocabulary / offered:.1%} of those tokens"
     )
+    print(provenance.sentence())
 
 
-if __name__ == "__main__":  # flags are global, so importing this module defines none
-    flags.DEFINE_string("model", None, "A GGUF, a Hugging Face folder or a hub id.", required=True)
-    flags.DEFINE_string("out", None, "The GGUF to write.", required=True)
-    flags.DEFINE_string("work", None, "The folder that keeps the model's replies.", required=True)
+def define_flags() -> None:
+    flags.DEFINE_string("model", None, "A GGUF, a Hugging Face folder or a hub id.")
+    flags.DEFINE_string("out", None, "The GGUF to write.")
+    flags.DEFINE_string("work", None, "The folder that keeps the model's replies.")
     flags.DEFINE_string("quantize", "none", "q8_0, q4_0 or none, for a Hugging Face model.")
     flags.DEFINE_string("prompts", None, "A file of training prompts, one a line, in place of the built-in ones.")
-    flags.DEFINE_string("held_out", str(HELD_OUT), "A file of prompts to measure the head on, one a line.")
+    flags.DEFINE_string("held_out", None, "A file of prompts to measure the head on, one a line. Default: ours.")
     flags.DEFINE_integer("conversations", 1000, "How many built-in prompts to make.", lower_bound=1)
     flags.DEFINE_integer("length", 256, "The most tokens in a prompt and its reply.", lower_bound=2)
     flags.DEFINE_integer("slots", 128, "Replies generated at once.", lower_bound=TILE)
@@ -104,4 +100,6 @@ if __name__ == "__main__":  # flags are global, so importing this module defines
     flags.DEFINE_float("state_weight", Recipe.state_weight, "Of the state's error in the loss.", lower_bound=0)
     flags.DEFINE_float("noise", Recipe.noise, "Added to the input state, in units of its spread.", lower_bound=0)
     flags.DEFINE_integer("seed", Recipe.seed, "Of the built-in prompts and of training.", lower_bound=0)
-    app.run(main)
+
+
+COMMAND = Command(__doc__, main, define_flags, required=["model", "out", "work"])

@@ -6,9 +6,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from strata_jax.runners.synth_gguf import generate
 from strata_jax.checkpoint import describe, format_description, open_checkpoint
 from strata_jax.errors import StrataError
+from strata_jax.runners.synth_gguf import generate
 from tests.checkpoint.files import PRESETS, Q2_0, SMALL, load_gguf, save_gguf
 
 

@@ -3,9 +3,9 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_jax.runners.synth_gguf import generate, random_blocks
 from strata_jax.checkpoint import dequantize, open_checkpoint, quantize, sidecar, write_draft_head
 from strata_jax.errors import StrataError
+from strata_jax.runners.synth_gguf import generate, random_blocks
 from tests.checkpoint.files import (
     GOLDEN,
     PRESETS,

@@ -8,9 +8,9 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_jax.runners.synth_gguf import random_blocks
 from strata_jax import Engine, StrataError
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.runners.synth_gguf import random_blocks
 from tests.checkpoint.files import FP8, GOLDEN, load_gguf, save_gguf, values_of
 
 NVFP4 = gguf.GGMLQuantizationType.NVFP4

@@ -7,11 +7,11 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_jax.runners.synth_gguf import generate
 from strata_jax import checkpoint as ck
 from strata_jax.checkpoint import describe, format_description, open_checkpoint
 from strata_jax.checkpoint.quants import READABLE_TYPES
 from strata_jax.errors import StrataError
+from strata_jax.runners.synth_gguf import generate
 from tests.checkpoint.files import GOLDEN, SMALL, load_folder, load_gguf, save_folder, save_gguf, values_of
 
 

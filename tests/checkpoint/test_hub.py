@@ -8,11 +8,11 @@ import chex
 import pytest
 from huggingface_hub import constants, file_download
 
-from strata_jax.runners.synth_gguf import generate
 from strata_jax.checkpoint import describe, open_checkpoint
 from strata_jax.checkpoint.hub_names import HubName
 from strata_jax.cli import inspect
 from strata_jax.errors import StrataError
+from strata_jax.runners.synth_gguf import generate
 from tests.checkpoint.files import GOLDEN, SMALL, load_folder, load_gguf, save_folder, save_gguf, values_of
 from tests.checkpoint.mock_hub import MockHub
 

@@ -3,10 +3,10 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_jax.runners.synth_gguf import random_blocks
 from strata_jax.checkpoint import dequantize, quantize
 from strata_jax.checkpoint.quants import READABLE_TYPES, WRITABLE_TYPES
 from strata_jax.errors import StrataError
+from strata_jax.runners.synth_gguf import random_blocks
 
 
 def test_the_type_lists_are_what_the_gguf_package_can_do_plus_q2_0():

@@ -5,10 +5,10 @@ import sys
 import numpy as np
 import pytest
 
-from strata_jax.runners.synth_gguf import generate, random_blocks
 from strata_jax.checkpoint import dequantize, open_checkpoint
 from strata_jax.checkpoint.quants import READABLE_TYPES
 from strata_jax.errors import StrataError
+from strata_jax.runners.synth_gguf import generate, random_blocks
 from tests.checkpoint.files import GOLDEN, PRESETS
 
 

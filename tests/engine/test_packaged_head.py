@@ -1,8 +1,8 @@
+from strata_jax import Engine
+from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
 from strata_jax.runners import texts
 from strata_jax.runners.acceptance import Acceptance
 from strata_jax.runners.draft_training.prompts import HELD_OUT
-from strata_jax import Engine
-from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
 
 
 def test_smollm2_drafts_with_the_packaged_head_by_default():

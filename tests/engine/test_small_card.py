@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from strata_jax.runners import synth_gguf
 from pallas_kernels.simt import Stacked
 from strata_jax import StrataError
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
 from strata_jax.placement.expert_profile import write_profile
+from strata_jax.runners import synth_gguf
 from strata_jax.runtime import roles
 from tests.engine.support import PLAIN, PROMPT, SAMPLED, SHAPE, assert_varied, bits, load, random_ids, runner_of
 

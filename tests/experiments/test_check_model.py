@@ -6,9 +6,9 @@ import types
 import numpy as np
 import pytest
 
+from strata_jax import Engine, StrataError
 from strata_jax.runners import activation_peak
 from strata_jax.runners.check_model import check_model
-from strata_jax import Engine, StrataError
 from tests.checkpoint.files import GOLDEN, load_gguf, save_gguf
 
 

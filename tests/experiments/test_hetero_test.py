@@ -9,12 +9,12 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_jax.runners.hetero_test import check_placements
-from strata_jax.runners.parity.matrix import Rig, Skipped, build_matrix, select
-from strata_jax.runners.parity.runs import Runs, Variant, Worker, Workload, stream_hash, verdict
 from experiments.split_mtp_batch_parity import compare_passes
 from strata_jax import Engine, Result, StrataError
 from strata_jax.placement.devices import Capability
+from strata_jax.runners.hetero_test import check_placements
+from strata_jax.runners.parity.matrix import Rig, Skipped, build_matrix, select
+from strata_jax.runners.parity.runs import Runs, Variant, Worker, Workload, stream_hash, verdict
 
 REQUEST = {"prompt_tokens": 40, "max_new": 12, "temperature": 2.0, "seed": 7, "repeats": 2, "fresh_processes": False}
 CPUS = [Capability("cpu", index, "CPU", None, 1, 1, False) for index in range(3)]

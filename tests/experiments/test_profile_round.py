@@ -1,8 +1,8 @@
 import pytest
 
+from strata_jax import StrataError
 from strata_jax.runners import profile_round
 from strata_jax.runners.traces import Event, device_events
-from strata_jax import StrataError
 
 ROUND = [  # kernel, program, start and duration within a round of 100 us
     ("loop_select_fusion_1", "jit_open_window", 0, 1),

@@ -5,9 +5,9 @@ import chex
 import numpy as np
 import pytest
 
-from strata_jax.runners.divergence import Divergence
 from experiments.quant_quality import measure_quality
 from strata_jax import StrataError
+from strata_jax.runners.divergence import Divergence
 
 
 def test_divergence_of_distributions_small_enough_to_follow():

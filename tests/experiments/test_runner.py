@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
+from strata_jax import StrataError
 from strata_jax.runners import texts
 from strata_jax.runners.runner import make_folder, markdown_table
-from strata_jax import StrataError
 
 
 @pytest.mark.parametrize(

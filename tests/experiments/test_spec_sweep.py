@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from strata_jax.runners.acceptance import Acceptance
 from experiments.spec_sweep import sweep
 from strata_jax import Result, StrataError
+from strata_jax.runners.acceptance import Acceptance
 
 
 def test_totals_over_replies_of_unequal_windows():

@@ -6,6 +6,12 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels.rows import Rows
+from strata_jax.checkpoint import open_checkpoint, write_draft_head
+from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
+from strata_jax.errors import StrataError
+from strata_jax.model import Decoder, Loader, Source, StateShape
+from strata_jax.model.weights import raw_rows
 from strata_jax.runners.draft_training import layer, replies
 from strata_jax.runners.draft_training.agreement import first_draft_logits, load_head, measure_agreement
 from strata_jax.runners.draft_training.fitting import Recipe, choose_vocabulary, draw_sequence
@@ -14,12 +20,6 @@ from strata_jax.runners.draft_training.replies import Conversation, Request, col
 from strata_jax.runners.synth_gguf import generate
 from strata_jax.runners.texts import questions
 from strata_jax.runners.train_draft_head import train
-from pallas_kernels.rows import Rows
-from strata_jax.checkpoint import open_checkpoint, write_draft_head
-from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
-from strata_jax.errors import StrataError
-from strata_jax.model import Decoder, Loader, Source, StateShape
-from strata_jax.model.weights import raw_rows
 from tests.checkpoint.files import SMALL
 
 LENGTH = 48

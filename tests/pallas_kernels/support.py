@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from strata_jax.runners.synth_gguf import random_blocks
 from pallas_kernels.rows import Rows
 from pallas_kernels.weights import FORMATS, Matrix
 from strata_jax.checkpoint import dequantize
+from strata_jax.runners.synth_gguf import random_blocks
 
 KERNEL = "cuda" if jax.default_backend() == "gpu" else "interpret"
 BOTH = ("reference", KERNEL)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strata_jax.runners import synth_gguf
 from strata_jax import StrataError
 from strata_jax.placement.expert_profile import read_profile, write_profile
+from strata_jax.runners import synth_gguf
 from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load, runner_of
 
 SLOTS = 44

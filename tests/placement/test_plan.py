@@ -8,12 +8,12 @@ import re
 import jax
 import pytest
 
-from strata_jax.runners import synth_gguf
 from strata_jax import StrataError
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.options import LoadOptions
 from strata_jax.placement.planner import make_plan
 from strata_jax.placement.remedies import advice
+from strata_jax.runners import synth_gguf
 from tests.placement.rigs import GIB, cpu, gpu
 
 EXPERTS = 48 * 512

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from strata_jax.runners.draft_training.replies import Conversation
 from pallas_kernels.attention import CAPACITY_STEP
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import Checkpoint
 from strata_jax.model import DraftHead, Loader, Source, StateShape
+from strata_jax.runners.draft_training.replies import Conversation
 
 
 class Agreement(NamedTuple):

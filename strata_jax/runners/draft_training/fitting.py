@@ -12,10 +12,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from strata_jax.runners.draft_training.layer import Tensors, forward, frozen_tensors, initial_tensors, target_logits
-from strata_jax.runners.draft_training.replies import Conversation
 from strata_jax.checkpoint import Checkpoint, ModelConfig
 from strata_jax.errors import StrataError
+from strata_jax.runners.draft_training.layer import Tensors, forward, frozen_tensors, initial_tensors, target_logits
+from strata_jax.runners.draft_training.replies import Conversation
 
 logger = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from unittest import mock
 
 import numpy as np
 
-from strata_jax.runners.runner import Load, make_folder
-from strata_jax.runners.texts import prompt_of_length
 from strata_jax import Engine, Result, StrataError
 from strata_jax.options import GenerateOptions
+from strata_jax.runners.runner import Load, make_folder
+from strata_jax.runners.texts import prompt_of_length
 
 
 @dataclass(frozen=True)

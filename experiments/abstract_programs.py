@@ -51,7 +51,7 @@ def _cache(decoder: Decoder, plan: Plan) -> ExpertCache | None:
     layout, shape = planned.cache, (len(decoder.layers), decoder.layers[0].ffn.experts.data.shape[0])
     for layer in decoder.layers:
         in_ram = layer.ffn.experts.data.pick(range(planned.fixed_experts, shape[1]), on_host=True)
-        layer.ffn.experts = dataclasses.replace(layer.ffn.experts, data=in_ram)
+        layer.ffn.experts.weight.set_value(in_ram)
     directory = jax.eval_shape(lambda: Directory.empty(*shape, layout.slots))
     ranking = jax.eval_shape(lambda it: rank(policy, policy.start(*shape), it.uses, it.owner), directory)
     kept, lent = (_array(rows, layout.row_words, dtype=np.uint32) for rows in (layout.kept_rows, layout.lent_rows))

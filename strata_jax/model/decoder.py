@@ -1,6 +1,6 @@
 """One decoder for every architecture, assembled from a `ModelConfig`."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,24 +8,29 @@ from flax import nnx
 from jax import Array, lax
 
 from pallas_kernels.expert_cache import ExpertCache
-from pallas_kernels.matmul import matmul
 from pallas_kernels.residual import Update
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import ModelConfig, Tensor
-from strata_jax.model.feed_forward import FeedForward
+from strata_jax.errors import StrataError
+from strata_jax.model.feed_forward import FeedForward, summed
+from strata_jax.model.linear import Block, Linear, Projection
 from strata_jax.model.mixers import Attention, DeltaNet, StateShape
 from strata_jax.model.ngram import NgramEmbedding, table_rows
+from strata_jax.model.points import NO_POINTS, Points, Tap
 from strata_jax.model.residual import Entry, Residual
+from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.step import Step
 from strata_jax.model.weights import Source
 
 
 class LayerState(NamedTuple):
+    """With None for both, a layer reads whole sequences, caches nothing and has a gradient."""
+
     mixer: Any  # an AttentionState or a DeltaState
     ngram: Any  # the ring of the layer that reads the n-gram table, else None
 
 
-class Layer(nnx.Module):
+class Layer(Block):
     def __init__(
         self,
         config: ModelConfig,
@@ -36,8 +41,8 @@ class Layer(nnx.Module):
         ngram: bool = False,
         cache_layer: int | None = None,
     ) -> None:
-        self.implementation = source.implementation
-        self.ngram = nnx.data(NgramEmbedding(config, source) if ngram else None)
+        super().__init__(config, source)
+        self.ngram = NgramEmbedding(config, source) if ngram else None
         self.mixer_entry = Entry(config, source, "attn_norm", "hc_attn")
         self.mixer = DeltaNet(config, source) if recurrent else Attention(config, source, sparse)
         self.ffn_entry = Entry(config, source, "post_attention_norm", "hc_ffn")
@@ -46,59 +51,116 @@ class Layer(nnx.Module):
     def empty_state(self, shape: StateShape) -> LayerState:
         return LayerState(self.mixer.empty_state(shape), None if self.ngram is None else self.ngram.empty_state(shape))
 
+    @checks_shapes
     def __call__(
-        self, residual: Residual, state: LayerState, cache: ExpertCache | None, step: Step
-    ) -> tuple[Residual, LayerState, ExpertCache | None, Array | None]:
-        """Also returns the experts picked, int32[rows, used]."""
+        self,
+        residual: Annotated[Residual, "rows streams width"],
+        state: LayerState,
+        cache: ExpertCache | None,
+        step: Step,
+    ) -> tuple[
+        Annotated[Residual, "rows streams width"], LayerState, ExpertCache | None, Annotated[Array | None, "rows used"]
+    ]:
+        """Also returns the experts picked."""
         ring = state.ngram
         if self.ngram is not None:
             with jax.named_scope("ngram"):
                 streams, ring = self.ngram(self.mixer_entry.settle(residual).streams, ring, step)
                 residual = Residual(streams)
+
         with jax.named_scope("mixer"):
             streams, x, inject = self.mixer_entry(residual)
-            mixed, mixer_state = self.mixer(x, state.mixer, step)
+            mixed, mixer_state = self.mixer(step.at("mixer.input", x), state.mixer, step)
+            residual = Residual(streams, Update(step.at("mixer.output", mixed), inject=inject))
+
         with jax.named_scope("feed_forward"):
-            streams, x, inject = self.ffn_entry(Residual(streams, Update(mixed, inject=inject)))
-            update, picks, cache = self.ffn(x, step.rows, cache)
-        residual = Residual(streams, update._replace(inject=inject))
+            streams, x, inject = self.ffn_entry(residual)
+            update, picks, cache = self.ffn(step.at("ffn.input", x), step, cache)
+            if step.wants("ffn.output"):
+                output = step.at("ffn.output", self.row_wise(summed, update))
+                update = Update(output) if step.changes("ffn.output") else update
+            residual = Residual(streams, update._replace(inject=inject))
+
         if self.implementation == "reference":  # XLA would round the sum differently inside the next layer's program
             residual = self.ffn_entry.settle(residual)
         return lax.optimization_barrier(residual), LayerState(mixer_state, ring), cache, picks
 
 
-class Embedding(nnx.Module):
+class LayerOutput(NamedTuple):
+    residual: Residual
+    state: LayerState
+    cache: ExpertCache | None
+    experts: Array | None  # int32[rows, used]
+    captured: dict[str, Array]  # by the names within the layer, such as "router"
+
+
+def run_layer(
+    layer: Layer,
+    residual: Residual,
+    state: LayerState,
+    cache: ExpertCache | None,
+    step: Step,
+    points: Points = NO_POINTS,
+) -> LayerOutput:
+    """Call a layer, of any subclass, with its hooks and captures: `points` is `Points.of_layer`'s, and static.
+
+    Without points, this traces exactly what the call itself does. A hook at the residual leaves no pending update.
+    """
+    if not points:
+        return LayerOutput(*layer(residual, state, cache, step), captured={})
+    tap = Tap(points)
+    step = step._replace(tap=tap)
+    residual, state, cache, experts = layer(residual, state, cache, step)
+    if step.wants("residual"):
+        streams = layer.ffn_entry.settle(residual).streams
+        seen = step.at("residual", streams if layer.config.hyper else streams[:, 0])
+        if step.changes("residual"):
+            residual = lax.optimization_barrier(Residual(seen.reshape(streams.shape)))
+    if missed := sorted(tap.wanted - tap.visited):
+        raise StrataError(f"{type(layer).__name__} never passes the point {missed[0]}; call step.at there")
+    return LayerOutput(residual, state, cache, experts, tap.captured)
+
+
+class Embedding(Block):
     def __init__(self, config: ModelConfig, source: Source, table: Any = None) -> None:
         """`table` is the n-gram table, uint8[rows, row bytes], unless the host gathers its rows."""
-        self.config = config
-        self.tokens = nnx.data(source.matrix("token_embd"))
+        super().__init__(config, source)
+        self.tokens = Linear(source, "token_embd")
         self.table = nnx.data(table)
 
-    def __call__(self, recent: Array, rows: Rows, ngram_rows: Array | None = None) -> tuple[Residual, Step]:
-        """`recent` is int32[rows, n-gram size or 1]: each row's token and then those before it, padded with -1."""
+    @checks_shapes
+    def __call__(
+        self, recent: Annotated[Array, "rows lookback"], rows: Rows, ngram_rows: Array | None = None
+    ) -> tuple[Annotated[Residual, "rows streams width"], Step]:
+        """`recent` has each row's token and then, for an n-gram table, those before it, padded with -1."""
         config = self.config
         x = self.tokens.take(jnp.maximum(recent[:, 0], 0)) * config.embedding_scale
         if config.ngram and self.table is not None:
+            if recent.shape[1] != config.ngram.size:
+                raise StrataError(f"the n-gram table needs {config.ngram.size} tokens a row, not {recent.shape[1]}")
             ngram_rows = self.table[table_rows(recent, config.ngram)]
         return Residual(jnp.repeat(x[:, None], config.streams, 1)), Step.of(config, rows, ngram_rows)
 
 
-class Head(nnx.Module):
+class Head(Block):
     def __init__(self, config: ModelConfig, source: Source, output: Tensor, norm: str, mixer: str) -> None:
-        self.config, self.implementation = config, source.implementation
+        super().__init__(config, source)
         self.entry = Entry(config, source, norm, mixer)
-        self.output = nnx.data(source.matrix(output))
+        self.output: Projection = Linear(source, output)
 
-    def __call__(self, residual: Residual, with_logits: bool = True) -> tuple[Array, Array | None]:
-        """The state that a draft head takes, float32[rows, streams, width], and the logits float32[rows, vocab]."""
+    @checks_shapes
+    def __call__(
+        self, residual: Annotated[Residual, "rows streams width"], with_logits: bool = True
+    ) -> tuple[Annotated[Array, "rows streams width"], Annotated[Array | None, "rows tokens"]]:
+        """The state that a draft head takes, and the logits."""
         streams, x, _ = self.entry(residual)
         hidden = streams if self.config.hyper else x[:, None].astype(jnp.float32)
         if not with_logits:
             return hidden, None
-        return hidden, matmul(x, self.output, implementation=self.implementation)[0] * self.config.logit_scale
+        return hidden, self.project(x, self.output)[0] * self.config.logit_scale
 
 
-_apply_layer = jax.jit(Layer.__call__)  # layers of one shape are traced and lowered once
+_run_layer_once = jax.jit(run_layer)  # layers of one shape are traced and lowered once
 
 
 class Decoder(nnx.Module):
@@ -141,7 +203,7 @@ class Decoder(nnx.Module):
         """Run the layers, between `self.embedding(...)` and `self.head(...)`. Also returns each one's experts."""
         updated, picked = [], []
         for layer, state in zip(self.layers, states, strict=True):
-            residual, state, cache, picks = _apply_layer(layer, residual, state, cache, step)
+            residual, state, cache, picks, _ = _run_layer_once(layer, residual, state, cache, step)
             updated.append(state)
             picked.append(picks)
         return residual, updated, cache, picked

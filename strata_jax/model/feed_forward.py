@@ -1,63 +1,100 @@
 """The feed-forward sublayer: routed experts, a dense network, or both with the dense one as the shared expert."""
 
-import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-from pallas_kernels import expert_cache
+from pallas_kernels import differentiable, expert_cache
 from pallas_kernels.expert_cache import ExpertCache
 from pallas_kernels.experts import apply_experts
-from pallas_kernels.matmul import matmul
 from pallas_kernels.residual import Update
 from pallas_kernels.routing import Groups, route, softmax_over_all
-from pallas_kernels.rows import Rows
 from pallas_kernels.weights import Experts
 from strata_jax.checkpoint import ModelConfig
+from strata_jax.model.linear import Block, Linear, Projection, RoutedExperts
+from strata_jax.model.shapes import checks_shapes
+from strata_jax.model.step import Step
 from strata_jax.model.weights import Source
 
 
-class FeedForward(nnx.Module):
+class FeedForward(Block):
     def __init__(self, config: ModelConfig, source: Source, cache_layer: int | None = None) -> None:
         """With a `cache_layer`, its number within an expert cache, the experts stay in host RAM."""
-        self.implementation = source.implementation
-        self.used = config.moe.used if config.moe and "ffn_gate_inp" in source else 0
-        self.renormalized = config.moe is None or config.moe.renormalized
-        dense = [f"ffn_{part}{'_shexp' if self.used else ''}" for part in ("gate", "up", "down")]
-        self.dense: Any = nnx.data(tuple(source.matrix(name) for name in dense if name in source))
-        self.gates = nnx.data(
-            tuple(source.matrix(name) for name in ("ffn_gate_inp", "ffn_gate_inp_shexp") if name in source)
-        )
-        self.experts: Any = nnx.data(source.experts(on_host=cache_layer is not None) if self.used else None)
+        super().__init__(config, source)
+
+        def optional(name: str) -> Projection:
+            return Linear(source, name) if name in source else None
+
+        self.router = optional("ffn_gate_inp")
+        self.experts: Any = None if self.router is None else RoutedExperts(source, on_host=cache_layer is not None)
+        suffix = "" if self.router is None else "_shexp"
+        self.gate_proj = optional(f"ffn_gate{suffix}")
+        self.up_proj = optional(f"ffn_up{suffix}")
+        self.down_proj = optional(f"ffn_down{suffix}")
+        self.shared_expert_gate = optional("ffn_gate_inp_shexp")
         # An array, so that all layers of one shape share a compiled program.
         self.cache_layer = nnx.data(None if cache_layer is None else np.array(cache_layer, np.int32))
 
+    @checks_shapes
+    def __call__(
+        self, x: Annotated[Array, "rows width"], step: Step, cache: ExpertCache | None
+    ) -> tuple[Update, Annotated[Array | None, "rows used"], ExpertCache | None]:
+        """The residual's update, the experts picked, and the cache."""
+        if self.router is None:
+            (hidden,) = self.project(x, (self.gate_proj, self.up_proj), trim=False)
+            return Update(dense=self.project(hidden, self.down_proj)[0]), None, cache
+
+        moe = self.config.moe
+        assert moe is not None
+        if self.down_proj is None:
+            (logits,) = self.project(x, self.router, trim=False)
+            shared_gate = shared_hidden = None
+        else:
+            parts = self.router, self.shared_expert_gate, (self.gate_proj, self.up_proj)
+            logits, shared_gate, shared_hidden = self.project(x, *parts, trim=False)
+
+        logits = step.at("router", logits[:, : moe.experts])
+        routing = route(logits, step.rows, moe.used, implementation=self.implementation)
+        weights = routing.weights if moe.renormalized else softmax_over_all(logits, routing, step.rows)
+
+        experts, groups, cache = self._on_device(routing.groups, cache, step.rows.chunk)
+        routed, shared = self._apply_experts(x, experts, groups, moe.used, shared_hidden)
+        return Update(dense=shared, dense_gate=shared_gate, routed=routed, weights=weights), routing.experts, cache
+
     def _on_device(self, groups: Groups, cache: Any, chunk: bool) -> tuple[Experts, Groups, Any]:
         if self.cache_layer is None:
-            return self.experts, groups, cache
+            return self.experts.held_in(self.experts.data), groups, cache
         operands = cache, self.experts.data, self.cache_layer, groups.expert
         if chunk:
             staged = expert_cache.stage(*operands, implementation=self.implementation)
-            return dataclasses.replace(self.experts, data=staged), groups, cache
+            return self.experts.held_in(staged), groups, cache
         cache, slots = expert_cache.fetch(*operands, implementation=self.implementation)
-        return dataclasses.replace(self.experts, data=cache.pool), groups._replace(expert=slots), cache
+        return self.experts.held_in(cache.pool), groups._replace(expert=slots), cache
 
-    def __call__(
-        self, x: Array, rows: Rows, cache: ExpertCache | None
-    ) -> tuple[Update, Array | None, ExpertCache | None]:
-        """x[rows, width] to the residual's update, the experts picked as int32[rows, used], and the cache."""
+    def _apply_experts(
+        self, x: Array, experts: Experts, groups: Groups, used: int, shared_hidden: Array | None
+    ) -> tuple[Array, Array | None]:
+        """The routed experts' outputs and the shared one's, whose last product joins their launch if it can."""
         how = self.implementation
-        outputs = matmul(x, *self.gates, *([self.dense[:2]] if self.dense else []), implementation=how, trim=False)
-        if not self.used:
-            return Update(matmul(outputs[0], self.dense[2], implementation=how)[0]), None, cache
-        logits = outputs[0][:, : self.gates[0].layout.rows]
-        routing = route(logits, rows, self.used, implementation=how)
-        if not self.renormalized:
-            routing = routing._replace(weights=softmax_over_all(logits, routing, rows))
-        experts, groups, cache = self._on_device(routing.groups, cache, rows.chunk)
-        shared = (outputs[-1], self.dense[2]) if self.dense else None
-        routed, dense = apply_experts(x, experts, groups, self.used, shared, implementation=how)
-        dense_gate = outputs[1] if len(self.gates) > 1 else None
-        return Update(dense, dense_gate, routed, routing.weights), routing.experts, cache
+        if shared_hidden is not None and self.fuses(self.down_proj):
+            return apply_experts(x, experts, groups, used, (shared_hidden, self.down_proj.matrix), implementation=how)
+        if self.differentiable:
+            routed = differentiable.apply_experts(x, experts, groups, used)
+        else:
+            routed, _ = apply_experts(x, experts, groups, used, implementation=how)
+        return routed, None if shared_hidden is None else self.project(shared_hidden, self.down_proj)[0]
+
+
+def summed(update: Update) -> Array:
+    """The sublayer's output as one float32[rows, width]. Otherwise only the next norm's launch ever adds it up."""
+    terms = []
+    if update.routed is not None:
+        weights = update.weights[..., None]
+        terms += list(jnp.where(weights > 0, weights * update.routed, 0).swapaxes(0, 1))
+    if update.dense is not None:
+        terms.append(update.dense * (1 if update.dense_gate is None else jax.nn.sigmoid(update.dense_gate[:, :1])))
+    return sum(terms[1:], terms[0])

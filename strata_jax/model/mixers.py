@@ -1,14 +1,24 @@
-"""The sublayers that mix tokens: attention, dense or sparse, and gated DeltaNet."""
+"""The sublayers that mix tokens: attention, dense or sparse, and gated DeltaNet.
 
-from typing import NamedTuple
+Each is called with its state, which it extends by the rows. With None for the state, the rows are whole sequences:
+nothing is cached, and the call has a gradient.
+"""
 
+import functools
+from typing import Annotated, NamedTuple
+
+import jax
+import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
-from pallas_kernels import attention
+from pallas_kernels import attention, differentiable
+from pallas_kernels.attention.heads import shape_heads
 from pallas_kernels.deltanet import DeltaInputs, DeltaState, DeltaWeights, gated_delta
-from pallas_kernels.matmul import matmul
+from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import ModelConfig
+from strata_jax.model.linear import Block, Linear, Projection, value_of
+from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.step import Step
 from strata_jax.model.weights import Source
 
@@ -24,71 +34,146 @@ class AttentionState(NamedTuple):
     indexer: attention.IndexCache | None
 
 
-class Attention(nnx.Module):
-    """x[rows, width] to float32[rows, width]."""
+class Indexer(Block):
+    """Chooses the blocks of tokens that each row of sparse attention reads."""
+
+    def __init__(self, config: ModelConfig, source: Source) -> None:
+        assert config.indexer is not None
+        super().__init__(config, source)
+        self.geometry = config.indexer
+        self.q_proj: Projection = Linear(source, "indexer.q_proj")
+        self.k_proj: Projection = Linear(source, "indexer.k_proj")
+        self.q_norm = nnx.Param(source.vector("indexer.q_norm"))
+        self.k_norm = nnx.Param(source.vector("indexer.k_norm"))
+
+    def empty_state(self, shape: StateShape) -> attention.IndexCache:
+        return attention.IndexCache.empty(shape.slots, shape.capacity, self.geometry.dim, shape.kv)
+
+    def __call__(
+        self, queries: Array, keys: Array, cache: attention.IndexCache | None, step: Step
+    ) -> tuple[Array, attention.IndexCache | None]:
+        """From the results of `q_proj` and `k_proj`, which attention makes in one launch with its own."""
+        turns = step.turns, step.block_turns
+        if cache is not None:
+            return self._select(queries, keys, turns, cache, step.rows)
+
+        def from_empty(queries: Array, keys: Array, turns: tuple[Array, Array]) -> Array:
+            length, zero = len(keys), jnp.zeros(1, jnp.int32)
+            empty = self.empty_state(StateShape(1, length + attention.INDEX_BLOCK, "f32"))
+            rows = Rows.of(length, zero, zero + length, zero, zero, chunk=True)
+            return self._select(queries, keys, turns, empty, rows)[0]
+
+        return step.by_sequence(from_empty, *lax.stop_gradient((queries, keys)), turns), None
+
+    def _select(
+        self, queries: Array, keys: Array, turns: tuple[Array, Array | None], cache: attention.IndexCache, rows: Rows
+    ) -> tuple[Array, attention.IndexCache]:
+        geometry, how = self.geometry, self.implementation
+        queries = queries.reshape(len(queries), geometry.heads, -1)
+        norms = value_of(self.q_norm), value_of(self.k_norm)
+        queries, cache = attention.index_append(
+            queries, keys, norms, turns, cache, rows, self.config.eps, implementation=how
+        )
+        budget = geometry.budget // geometry.block
+        return attention.select_blocks(queries, cache.pooled, rows, budget, implementation=how), cache
+
+
+class Attention(Block):
+    """With gated attention, each head of `q_proj` gives its query and then the gate of its output."""
 
     def __init__(self, config: ModelConfig, source: Source, sparse: bool) -> None:
-        self.config, self.implementation = config, source.implementation
-        self.indexer = config.indexer if sparse else None
-        names = ["attn_q", "attn_k", "attn_v", *(["indexer.q_proj", "indexer.k_proj"] if sparse else [])]
-        self.projections = nnx.data(tuple(map(source.matrix, names)))
-        self.norms = nnx.data(
-            tuple(source.vector(f"attn_{x}_norm") if config.attention.qk_norm else None for x in "qk")
-        )
-        self.index_norms = nnx.data(tuple(source.vector(f"indexer.{x}_norm") for x in "qk" if sparse))
-        self.output = nnx.data(source.matrix("attn_output"))
+        super().__init__(config, source)
+        self.q_proj: Projection = Linear(source, "attn_q")
+        self.k_proj: Projection = Linear(source, "attn_k")
+        self.v_proj: Projection = Linear(source, "attn_v")
+        self.q_norm = nnx.Param(source.vector("attn_q_norm")) if config.attention.qk_norm else None
+        self.k_norm = nnx.Param(source.vector("attn_k_norm")) if config.attention.qk_norm else None
+        self.indexer = Indexer(config, source) if sparse else None
+        self.o_proj: Projection = Linear(source, "attn_output")
 
     def empty_state(self, shape: StateShape) -> AttentionState:
-        heads, (slots, capacity, kv) = self.config.attention, shape
-        index = attention.IndexCache.empty(slots, capacity, self.indexer.dim, kv) if self.indexer else None
-        return AttentionState(attention.KeyValues.empty(slots, heads.kv_heads, capacity, heads.head_dim, kv), index)
+        heads = self.config.attention
+        cache = attention.KeyValues.empty(shape.slots, heads.kv_heads, shape.capacity, heads.head_dim, shape.kv)
+        return AttentionState(cache, None if self.indexer is None else self.indexer.empty_state(shape))
 
-    def __call__(self, x: Array, state: AttentionState, step: Step) -> tuple[Array, AttentionState]:
-        heads, eps, rows, how = self.config.attention, self.config.eps, step.rows, self.implementation
-        projected, keys, values, *for_index = matmul(x, *self.projections, implementation=how)
+    @checks_shapes
+    def __call__(
+        self, x: Annotated[Array, "rows width"], state: AttentionState | None, step: Step
+    ) -> tuple[Annotated[Array, "rows width"], AttentionState | None]:
+        heads = self.config.attention
+        for_indexer = [] if self.indexer is None else [self.indexer.q_proj, self.indexer.k_proj]
+        projected, keys, values, *indexed = self.project(x, self.q_proj, self.k_proj, self.v_proj, *for_indexer)
         projected = projected.reshape(len(x), heads.heads, -1)
-        keys, values = (each.reshape(len(x), heads.kv_heads, -1) for each in (keys, values))
+        keys = keys.reshape(len(x), heads.kv_heads, -1)
+        values = values.reshape(keys.shape)
+
+        blocks, index = None, None if state is None else state.indexer
+        if self.indexer is not None:
+            index_queries, index_keys = indexed
+            blocks, index = self.indexer(index_queries, index_keys, index, step)
+
+        if state is None:
+            attended = self._attend_whole(projected, keys, values, blocks, step)
+        else:
+            attended, cache = self._attend_cached(projected, keys, values, blocks, state.cache, step)
+            state = AttentionState(cache, index)
+        return self.project(attended, self.o_proj)[0], state
+
+    def _attend_cached(
+        self, projected: Array, keys: Array, values: Array, blocks: Array | None, cache: attention.KeyValues, step: Step
+    ) -> tuple[Array, attention.KeyValues]:
+        heads, how = self.config.attention, self.implementation
+        norms = value_of(self.q_norm), value_of(self.k_norm)
         queries, cache = attention.append(
-            projected, keys, values, self.norms, step.turns, state.cache, rows, eps, implementation=how
+            projected, keys, values, norms, step.turns, cache, step.rows, self.config.eps, implementation=how
         )
-        blocks, index = None, state.indexer
-        if self.indexer:
-            probes, turns = for_index[0].reshape(len(x), self.indexer.heads, -1), (step.turns, step.block_turns)
-            probes, index = attention.index_append(
-                probes, for_index[1], self.index_norms, turns, index, rows, eps, implementation=how
-            )
-            budget = self.indexer.budget // self.indexer.block
-            blocks = attention.select_blocks(probes, index.pooled, rows, budget, implementation=how)
         gates = projected if heads.gated else None
-        attended = attention.attend(queries, cache, rows, heads.scale, blocks, gates, implementation=how)
-        return matmul(attended, self.output, implementation=how)[0], AttentionState(cache, index)
+        return attention.attend(queries, cache, step.rows, heads.scale, blocks, gates, implementation=how), cache
+
+    def _attend_whole(self, projected: Array, keys: Array, values: Array, blocks: Array | None, step: Step) -> Array:
+        heads, eps = self.config.attention, self.config.eps
+        queries = shape_heads(projected[..., : heads.head_dim], value_of(self.q_norm), step.turns, eps)
+        keys = shape_heads(keys, value_of(self.k_norm), step.turns, eps)
+        attend = functools.partial(differentiable.causal_attention, scale=heads.scale)
+        attended = step.by_sequence(attend, queries, keys, values, blocks)
+        if heads.gated:
+            attended *= jax.nn.sigmoid(projected[..., heads.head_dim :])
+        return attended.reshape(len(projected), -1)
 
 
-class DeltaNet(nnx.Module):
-    """x[rows, width] to float32[rows, width]."""
+class DeltaNet(Block):
+    """The projections have transformers' names: z gates the output, a sets the decay, and b the rate of writing."""
 
     def __init__(self, config: ModelConfig, source: Source) -> None:
         assert config.delta is not None
-        self.delta, self.eps, self.implementation = config.delta, config.eps, source.implementation
-        self.projections = nnx.data(tuple(map(source.matrix, ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"))))
-        self.weights = nnx.data(DeltaWeights(*map(source.vector, ("ssm_conv1d", "ssm_a", "ssm_dt.bias", "ssm_norm"))))
-        self.output = nnx.data(source.matrix("ssm_out"))
+        super().__init__(config, source)
+        self.delta = config.delta
+        self.in_proj_qkv: Projection = Linear(source, "attn_qkv")
+        self.in_proj_z: Projection = Linear(source, "attn_gate")
+        self.in_proj_a: Projection = Linear(source, "ssm_alpha")
+        self.in_proj_b: Projection = Linear(source, "ssm_beta")
+        self.conv = nnx.Param(source.vector("ssm_conv1d"))
+        self.decay_rate = nnx.Param(source.vector("ssm_a"))  # -exp(A_log)
+        self.dt_bias = nnx.Param(source.vector("ssm_dt.bias"))
+        self.norm = nnx.Param(source.vector("ssm_norm"))
+        self.out_proj: Projection = Linear(source, "ssm_out")
 
     def empty_state(self, shape: StateShape) -> DeltaState:
         delta = self.delta
         return DeltaState.empty(shape.slots, delta.channels, delta.value_heads, delta.key_dim, delta.value_dim)
 
-    def __call__(self, x: Array, state: DeltaState, step: Step) -> tuple[Array, DeltaState]:
-        how = self.implementation
-        inputs = DeltaInputs(*matmul(x, *self.projections, implementation=how))
-        read, state = gated_delta(
-            inputs,
-            self.weights,
-            state,
-            step.rows,
-            self.eps,
-            self.delta.sigmoid_gate,
-            grouped=self.delta.grouped,
-            implementation=how,
-        )
-        return matmul(read, self.output, implementation=how)[0], state
+    @checks_shapes
+    def __call__(
+        self, x: Annotated[Array, "rows width"], state: DeltaState | None, step: Step
+    ) -> tuple[Annotated[Array, "rows width"], DeltaState | None]:
+        inputs = DeltaInputs(*self.project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b))
+        weights = DeltaWeights(*map(value_of, (self.conv, self.decay_rate, self.dt_bias, self.norm)))
+        options = {"eps": self.config.eps, "sigmoid_gate": self.delta.sigmoid_gate, "grouped": self.delta.grouped}
+        if state is None:
+            whole = functools.partial(
+                differentiable.gated_delta, weights=weights, key_dim=self.delta.key_dim, **options
+            )
+            read = step.by_sequence(whole, inputs)
+        else:
+            read, state = gated_delta(inputs, weights, state, step.rows, **options, implementation=self.implementation)
+        return self.project(read, self.out_proj)[0], state

@@ -1,6 +1,6 @@
 """The hashed n-gram table: which rows a token reads, and how they enter the residual."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from pallas_kernels.matmul import matmul
 from pallas_kernels.residual import rms
 from pallas_kernels.rows import TILE, by_tile, look_back, remember
 from pallas_kernels.weights import dequantize_blocks
 from strata_jax.checkpoint import ModelConfig, NgramConfig
+from strata_jax.errors import StrataError
+from strata_jax.model.linear import Block, Linear, Projection, value_of
 from strata_jax.model.mixers import StateShape
+from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.step import Step
 from strata_jax.model.weights import Source
 
@@ -51,42 +53,59 @@ def table_rows(recent: Array, config: NgramConfig) -> Array:
     return jnp.concatenate(rows, 1).astype(np.int32) + np.array(config.head_offsets, np.int32)
 
 
-class NgramEmbedding(nnx.Module):
-    """Adds the table's rows to the residual float32[rows, streams, width], gated by how well they agree with it."""
+class NgramEmbedding(Block):
+    """Adds the table's rows to the residual, gated by how well they agree with it."""
 
     def __init__(self, config: ModelConfig, source: Source) -> None:
         assert config.ngram is not None
-        self.config, self.ngram, self.implementation = config, config.ngram, source.implementation
+        super().__init__(config, source)
+        self.ngram = config.ngram
         self.table_type = source.tensors["per_layer_token_embd"].type
-        self.projections = nnx.data((source.matrix("ple_key"), source.matrix("ple_value")))
-        self.norms = nnx.data(tuple(source.vector(f"ple_norm_{part}") for part in ("key", "query", "conv")))
-        self.conv = nnx.data(source.vector("ple_conv1d"))
+        self.key_proj: Projection = Linear(source, "ple_key")
+        self.value_proj: Projection = Linear(source, "ple_value")
+        self.key_norm = nnx.Param(source.vector("ple_norm_key"))
+        self.query_norm = nnx.Param(source.vector("ple_norm_query"))
+        self.conv_norm = nnx.Param(source.vector("ple_norm_conv"))
+        self.conv = nnx.Param(source.vector("ple_conv1d"))
 
     def empty_state(self, shape: StateShape) -> Array:
         cells = (self.ngram.conv_taps - 1) * self.ngram.size + TILE
         return jnp.zeros((shape.slots, cells, self.config.streams * self.config.width), jnp.float32)
 
     def _gate(self, streams: Array, key: Array, value: Array) -> tuple[Array, Array]:
-        def normed(x: Array, which: int) -> Array:
-            return rms(x.reshape(streams.shape), self.config.eps) * self.norms[which].reshape(streams.shape[1:])
+        def normed(x: Array, norm: nnx.Param[Array]) -> Array:
+            return rms(x.reshape(streams.shape), self.config.eps) * value_of(norm).reshape(streams.shape[1:])
 
-        agreement = (normed(key, 0) * normed(streams, 1)).sum(-1, keepdims=True) * self.config.width**-0.5
+        products = normed(key, self.key_norm) * normed(streams, self.query_norm)
+        agreement = products.sum(-1, keepdims=True) * self.config.width**-0.5
         gated = jax.nn.sigmoid(jnp.sign(agreement) * jnp.sqrt(jnp.maximum(jnp.abs(agreement), 1e-6))) * value[:, None]
-        return gated, normed(gated, 2).reshape(len(streams), -1)
+        return gated, normed(gated, self.conv_norm).reshape(len(streams), -1)
 
-    def __call__(self, streams: Array, ring: Array, step: Step) -> tuple[Array, Array]:
-        assert step.ngram_rows is not None
+    @checks_shapes
+    def __call__(
+        self, streams: Annotated[Array, "rows streams width"], ring: Array | None, step: Step
+    ) -> tuple[Annotated[Array, "rows streams width"], Array | None]:
+        """`ring` has what the convolution looks back at. Without one, the rows are whole sequences."""
+        if step.ngram_rows is None:
+            raise StrataError(
+                "this model reads an n-gram table: give Decoder the `table`, or use strata_jax.load_model"
+            )
         rows, taps = step.rows, self.ngram.conv_taps
         embedded = dequantize_blocks(step.ngram_rows.reshape(len(streams), -1), self.table_type)
         if self.ngram.table_scale != 1:
             embedded *= self.ngram.table_scale
-        operands = streams, *matmul(embedded, *self.projections, implementation=self.implementation)
+        operands = streams, *self.project(embedded, self.key_proj, self.value_proj)
         gated, normed = self._gate(*operands) if rows.chunk else by_tile(self._gate, *operands)
-        earlier = [look_back(ring, normed, rows, (taps - 1 - j) * self.ngram.size) for j in range(taps)]
+
+        def back(distance: int) -> Array:
+            if ring is None:
+                return step.by_sequence(lambda own: jnp.pad(own, ((distance, 0), (0, 0)))[: len(own)], normed)
+            return look_back(ring, normed, rows, distance)
 
         def join(streams: Array, gated: Array, earlier: list[Array]) -> Array:
-            terms = [each * self.conv[:, j] for j, each in enumerate(earlier)]
+            terms = [each * value_of(self.conv)[:, j] for j, each in enumerate(earlier)]
             return streams + gated + jax.nn.silu(sum(terms[1:], terms[0])).reshape(streams.shape)
 
+        earlier = [back((taps - 1 - j) * self.ngram.size) for j in range(taps)]
         joined = join(streams, gated, earlier) if rows.chunk else by_tile(join, streams, gated, earlier)
-        return joined, remember(ring, normed, rows)
+        return joined, None if ring is None else remember(ring, normed, rows)

@@ -1,13 +1,17 @@
 """The residual stream, and the way into each sublayer from it."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from pallas_kernels.hyper import mix_streams
 from pallas_kernels.residual import Update, add_norm
 from strata_jax.checkpoint import ModelConfig
+from strata_jax.model.linear import Block, Linear, Projection, value_of
+from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.weights import Source
 
 
@@ -15,32 +19,52 @@ class Residual(NamedTuple):
     streams: Array  # float32[rows, streams, width]
     update: Update | None = None  # the last sublayer's output, which the next norm's launch adds
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.streams.shape
 
-class Entry(nnx.Module):
+
+class Entry(Block):
     """RMS norm and, with hyper-connections, the mix of the streams into one input."""
 
     def __init__(self, config: ModelConfig, source: Source, norm: str, mixer: str) -> None:
         """A model with hyper-connections has tensors that begin with `mixer`; any other has `norm`."""
-        self.config, self.implementation = config, source.implementation
-        self.norm = nnx.data(source.vector(f"{mixer}_norm" if config.hyper else norm))
-        parts = [f"{mixer}_{part}" for part in ("down", "up", "inject")]
-        self.mixer = nnx.data(
-            tuple(source.matrix(name) if name in source else None for name in parts) if config.hyper else None
-        )
+        super().__init__(config, source)
+        self.norm = nnx.Param(source.vector(f"{mixer}_norm" if config.hyper else norm))
+        if config.hyper:
+            self.mix_down: Projection = Linear(source, f"{mixer}_down")
+            self.mix_up: Projection = Linear(source, f"{mixer}_up")
+            self.inject: Projection = Linear(source, f"{mixer}_inject") if f"{mixer}_inject" in source else None
 
     def _add_norm(self, residual: Residual) -> tuple[Array, Array]:
-        scale = self.config.residual_scale
-        return add_norm(*residual, self.norm, self.config.eps, scale, implementation=self.implementation)
+        eps, scale = self.config.eps, self.config.residual_scale
+        return add_norm(*residual, value_of(self.norm), eps, scale, implementation=self.implementation)
 
     def settle(self, residual: Residual) -> Residual:
         """Add the pending update now, with the very arithmetic of the next sublayer's entry."""
         return residual if residual.update is None else Residual(self._add_norm(residual)[0])
 
-    def __call__(self, residual: Residual) -> tuple[Array, Array, Array | None]:
-        """The streams with the update added, the input [rows, width], and how the output is to enter each stream."""
+    def _mix(self, normed: Array) -> tuple[Array, Array | None]:
+        streams = self.config.streams
+        firsts = [self.mix_down] if self.inject is None else [self.mix_down, self.inject]
+        if self.fuses(*firsts, self.mix_up):
+            inject = None if self.inject is None else self.inject.matrix
+            down, up = self.mix_down.matrix, self.mix_up.matrix
+            return mix_streams(normed, down, up, inject, streams, implementation=self.implementation)
+
+        def gated_mean(gates: Array, normed: Array) -> Array:
+            return (jax.nn.sigmoid(gates) * normed).reshape(len(normed), streams, -1).mean(1)
+
+        low, *injected = self.project(normed, *firsts)
+        (gates,) = self.project(jax.nn.silu(low / streams), self.mix_up)
+        mixed = self.row_wise(gated_mean, gates, normed.astype(jnp.float32))
+        return mixed, injected[0][None] if injected else None
+
+    @checks_shapes
+    def __call__(
+        self, residual: Annotated[Residual, "rows streams width"]
+    ) -> tuple[Annotated[Array, "rows streams width"], Annotated[Array, "rows width"], Array | None]:
+        """The streams with the update added, the sublayer's input, and how its output is to enter each stream."""
         streams, normed = self._add_norm(residual)
-        if self.mixer is None:
-            return streams, normed, None
-        down, up, inject = self.mixer
-        x, injected = mix_streams(normed, down, up, inject, self.config.streams, implementation=self.implementation)
-        return streams, x, injected
+        x, inject = self._mix(normed) if self.config.hyper else (normed, None)
+        return streams, x, inject

@@ -1,12 +1,15 @@
 """What every layer needs to know about the rows of one pass."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from pallas_kernels.attention import INDEX_BLOCK, rope_turns
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import ModelConfig
+from strata_jax.model.points import Tap
 
 
 class Step(NamedTuple):
@@ -14,6 +17,7 @@ class Step(NamedTuple):
     turns: Array  # RoPE at each row's position
     block_turns: Array | None  # and at the start of the index block that it would complete
     ngram_rows: Array | None  # uint8[rows, heads, row bytes], from the n-gram table
+    tap: Tap | None = None  # only inside a layer that is hooked or captured
 
     @classmethod
     def of(cls, config: ModelConfig, rows: Rows, ngram_rows: Array | None = None) -> "Step":
@@ -25,3 +29,19 @@ class Step(NamedTuple):
 
         block_turns = turns(rows.position - (INDEX_BLOCK - 1)) if config.indexer else None
         return cls(rows, turns(rows.position), block_turns, ngram_rows)
+
+    def wants(self, point: str) -> bool:
+        return self.tap is not None and point in self.tap.wanted
+
+    def changes(self, point: str) -> bool:
+        return self.tap is not None and point in self.tap.hooks
+
+    def at(self, point: str, value: Array) -> Array:
+        """Pass a value through one of the layer's named points."""
+        return value if self.tap is None else self.tap.visit(point, value, self.rows)
+
+    def by_sequence(self, function: Callable[..., Array], *arrays: Any) -> Array:
+        """Apply a function of one whole sequence. Without caches, the slots are such sequences, all of one length."""
+        count = len(self.rows.count)
+        result = jax.vmap(function)(*jax.tree.map(lambda each: each.reshape(count, -1, *each.shape[1:]), arrays))
+        return result.reshape(-1, *result.shape[2:])

@@ -61,6 +61,7 @@ class Source:
     widen: bool = True  # to plain float32; otherwise matrices stay quantised
     prefix: str = ""
     host_matrix: Tensor | None = None  # one that stays in host RAM
+    differentiable: bool = False  # products keep float32 activations and have gradients; the engine's do not
 
     def at(self, prefix: str) -> "Source":
         return dataclasses.replace(self, prefix=self.prefix + prefix)

@@ -1,6 +1,5 @@
 """Builds the roles of one place, in its own process, and owns what they hold."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +65,7 @@ class Site:
         for layer, pending, own in zip(decoder.layers, whole, fixed, strict=True):
             if own.any():
                 in_ram = pending.pick(np.flatnonzero(~own), on_host=True)
-                layer.ffn.experts = dataclasses.replace(layer.ffn.experts, data=in_ram)
+                layer.ffn.experts.weight.set_value(in_ram)
         decoder = self._load(decoder, "loading")
 
         def read_fixed(layer: int) -> jax.Array:

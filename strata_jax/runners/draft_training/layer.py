@@ -1,19 +1,15 @@
-"""The draft head as a differentiable function of its named tensors: `DraftHead` itself, with a plain attention."""
+"""The draft head as a differentiable function of its named tensors: `DraftHead` itself, without a cache."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.attention.heads import shape_heads
-from pallas_kernels.matmul import matmul
 from pallas_kernels.rows import Rows
 from pallas_kernels.weights import Matrix
 from strata_jax.checkpoint import Checkpoint, DraftCheckpoint, ModelConfig
-from strata_jax.model import DraftHead, Head, LayerState, Residual, Source, Step
-from strata_jax.model.mixers import Attention
+from strata_jax.model import DraftHead, Head, LayerState, Residual, Source
 
 type Tensors = dict[str, Any]  # float32 arrays by their GGUF names
 
@@ -26,22 +22,6 @@ class _Arrays(Source):
 
     def matrix(self, name: Any) -> Matrix:
         return Matrix.plain(self.vector(name) if isinstance(name, str) else name)
-
-
-class _CausalAttention(Attention):
-    """Over the rows alone. The cached attention loops as often as its data says, so it has no gradient."""
-
-    def __call__(self, x: Array, state: Any, step: Step) -> tuple[Array, Any]:
-        heads, eps, size = self.config.attention, self.config.eps, len(x)
-        projected, keys, values = matmul(x, *self.projections, implementation="reference")
-        projected = projected.reshape(size, heads.heads, -1)
-        keys, values = (each.reshape(size, heads.kv_heads, -1) for each in (keys, values))
-        queries = shape_heads(projected[..., : heads.head_dim], self.norms[0], step.turns, eps)
-        keys = shape_heads(keys, self.norms[1], step.turns, eps)
-        attended = jax.nn.dot_product_attention(queries, keys, values, scale=heads.scale, is_causal=True)
-        if heads.gated:
-            attended *= jax.nn.sigmoid(projected[..., heads.head_dim :])
-        return matmul(attended.reshape(size, -1), self.output, implementation="reference")[0], state
 
 
 def frozen_tensors(checkpoint: Checkpoint, vocabulary: np.ndarray) -> Tensors:
@@ -91,7 +71,6 @@ def forward(
     """`DraftHead`'s state and logits for one sequence: hidden[rows, streams, width], and the token after each."""
     source = _Arrays(tensors)
     head = DraftHead(config, DraftCheckpoint(tensors, False, frozen["token_embd"], frozen["output"], None, ""), source)
-    head.layer.mixer = _CausalAttention(config, source, sparse=False)
     size, zero = len(tokens), jnp.zeros(1, jnp.int32)
     rows = Rows(zero, zero + size, zero, zero, jnp.zeros_like(position), jnp.arange(size), position + 1, chunk=True)
     return head(hidden, tokens, LayerState(None, None), rows)[:2]

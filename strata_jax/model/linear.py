@@ -1,0 +1,128 @@
+"""The modules that hold weight matrices, and the base of those that are built from them."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from pallas_kernels import differentiable
+from pallas_kernels.matmul import matmul
+from pallas_kernels.rows import MOST_WINDOW_ROWS, by_tile
+from pallas_kernels.weights import Experts, Matrix
+from strata_jax.checkpoint import ModelConfig, Tensor
+from strata_jax.model.shapes import checks_shapes
+from strata_jax.model.weights import Source
+
+type Projection = Any  # a Linear, or whatever module took its place: float32[rows, in] to float32[rows, out]
+
+
+class Linear(nnx.Module):
+    """`x @ W.T`. `weight` is float32[out, in] if `layout` is plain, and else the quantised matrix as uint32 tiles."""
+
+    def __init__(self, source: Source, name: str | Tensor) -> None:
+        matrix = source.matrix(name)
+        self.weight = nnx.Param(matrix.data)
+        self.layout = matrix.layout
+        self.implementation = source.implementation
+        self.differentiable = source.differentiable
+
+    @property
+    def in_features(self) -> int:
+        return self.layout.columns
+
+    @property
+    def out_features(self) -> int:
+        return self.layout.rows
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"in": self.in_features, "out": self.out_features}
+
+    @property
+    def data(self) -> Any:
+        return self.weight.get_value()
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.data, self.layout)
+
+    @checks_shapes
+    def take(self, ids: Annotated[Array, "rows"]) -> Annotated[Array, "rows in"]:
+        """Those rows of W as float32: an embedding look-up."""
+        return self.matrix.take(ids)
+
+    @checks_shapes
+    def __call__(self, x: Annotated[Array, "rows in"]) -> Annotated[Array, "rows out"]:
+        if self.differentiable:
+            return differentiable.product(x, self.matrix)
+        return matmul(x, self.matrix, implementation=self.implementation)[0]
+
+
+_LINEAR_CALL = Linear.__call__
+
+
+class RoutedExperts(nnx.Module):
+    """A row of `weight` for each expert: its gate, up and down matrices one after another, as `layouts` describes."""
+
+    def __init__(self, source: Source, *, on_host: bool) -> None:
+        experts = source.experts(on_host)
+        self.weight = nnx.Param(experts.data)
+        self.layouts = experts.layouts
+
+    @property
+    def data(self) -> Any:
+        return self.weight.get_value()
+
+    def held_in(self, data: Any) -> Experts:
+        """As the kernels take them, from the rows of `data`: their own, or an expert cache's."""
+        return Experts(data, self.layouts)
+
+
+def value_of(param: nnx.Param[Any] | None) -> Any:
+    return None if param is None else param.get_value()
+
+
+class Block(nnx.Module):
+    """A part of the decoder. It knows the model's sizes, and how its arithmetic is done."""
+
+    def __init__(self, config: ModelConfig, source: Source) -> None:
+        self.config = config
+        self.implementation = source.implementation
+        self.differentiable = source.differentiable
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"width": self.config.width, "streams": self.config.streams, "vocab": self.config.vocab}
+
+    def fuses(self, *projections: Projection) -> bool:
+        """Whether a kernel may read these weights directly. One that was replaced or wrapped must be called."""
+        return not self.differentiable and all(type(each).__call__ is _LINEAR_CALL for each in projections)
+
+    def project(self, x: Array, *parts: Projection | tuple[Projection, Projection], trim: bool = True) -> list[Array]:
+        """Apply each projection to x[rows, in], in one launch as far as they fuse.
+
+        A pair (gate, up) gives `silu(gate(x)) * up(x)`. Without `trim`, a result may have padding after its columns.
+        """
+        fused: dict[int, Any] = {}
+        for place, part in enumerate(parts):
+            if isinstance(part, tuple) and self.fuses(*part):
+                fused[place] = tuple(each.matrix for each in part)
+            elif not isinstance(part, tuple) and self.fuses(part):
+                fused[place] = part.matrix
+        products = matmul(x, *fused.values(), implementation=self.implementation, trim=trim) if fused else []
+        results = dict(zip(fused, products, strict=True))
+        return [results[place] if place in results else self._call(part, x) for place, part in enumerate(parts)]
+
+    def _call(self, part: Projection | tuple[Projection, Projection], x: Array) -> Array:
+        def apply(x: Array) -> Array:
+            return jax.nn.silu(part[0](x)) * part[1](x) if isinstance(part, tuple) else part(x)
+
+        return self.row_wise(apply, x.astype(jnp.float32))
+
+    def row_wise(self, function: Callable[..., Array], *arrays: Any) -> Array:
+        """Apply plain JAX code so that a row of a window rounds alike in a batch of any size."""
+        may_be_window = not self.differentiable and len(jax.tree.leaves(arrays)[0]) <= MOST_WINDOW_ROWS
+        return by_tile(function, *arrays) if may_be_window else function(*arrays)

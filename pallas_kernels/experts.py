@@ -1,20 +1,25 @@
 """The grouped product: every routed expert applied to the rows that picked it."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.matmul import check_operands, choose_tuning, dense_product, matmul, reference_product, to_half
-from pallas_kernels.products import Product, Tuning, launch_products
+from pallas_kernels import expert_cache
+from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.expert_cache.copies import Arrival
+from pallas_kernels.matmul import check_operands, dense_products, matmul, reference_product, to_half
+from pallas_kernels.products import launch_products, tiling
+from pallas_kernels.products.job import Product
 from pallas_kernels.routing import Groups
 from pallas_kernels.rows import TILE
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import Experts, Matrix
 from pallas_kernels.weights.tiles import read_expert
 
-_WINDOW_ROWS_AT_ONCE = 2  # a window's launch has blocks for this many rows' experts; they loop over any more
+type Beside = tuple[Array, Matrix]  # a shared expert's hidden rows, and its last matrix
 
 
 def _reference(x: Array, experts: Experts, groups: Groups, used: int) -> Array:
@@ -39,17 +44,17 @@ def _reference(x: Array, experts: Experts, groups: Groups, used: int) -> Array:
 def grouped_product(x: Array, experts: Experts, matrices: tuple[int, ...], groups: Groups, used: int) -> Product:
     layouts = tuple(experts.layouts[matrix] for matrix in matrices)
     window = groups.pairs.shape[2] == TILE
-    tuning = choose_tuning(layouts, used * layouts[0].grid[0]) if window else Tuning(1, 4 // len(layouts), 1)
+    shape = tiling.Shape.of(layouts)
     return Product(
         x,
-        (experts.data,),
+        () if experts.data is None else (experts.data,),
         layouts,
-        tuning,
+        tiling.for_window_experts(shape, used) if window else tiling.for_chunk_experts(shape, groups.pairs.shape[2]),
         starts=tuple(map(experts.start, matrices)),
         expert=groups.expert,
         pairs=groups.pairs,
         fan_out=used if len(layouts) == 2 else 1,
-        groups_at_once=_WINDOW_ROWS_AT_ONCE * used if window else groups.expert.shape[1],
+        groups_at_once=tiling.groups_at_once(used) if window else groups.expert.shape[1],
     )
 
 
@@ -59,7 +64,7 @@ def apply_experts(
     experts: Experts,
     groups: Groups,
     used: int,
-    beside: tuple[Array, Matrix] | None = None,
+    beside: Beside | None = None,
     *,
     implementation: Implementation,
 ) -> tuple[Array, Array | None]:
@@ -74,9 +79,60 @@ def apply_experts(
         routed = _reference(x, experts, groups, used)
     else:
         widening = grouped_product(to_half(x), experts, (0, 1), groups, used)
-        (hidden,) = launch_products([widening], "experts_up", implementation)
-        jobs = [dense_product(*beside)] if beside and rides else []
+        (hidden,) = launch_products([widening], "experts_up", implementation).outputs
+        jobs = dense_products(beside[0], [beside[1]]) if beside and rides else []
         jobs.append(grouped_product(hidden[0], experts, (2,), groups, used))
-        *dense, routed = launch_products(jobs, "experts_down", implementation)
+        *dense, routed = launch_products(jobs, "experts_down", implementation).outputs
         extra = dense[0][0] if dense else extra
     return routed.reshape(len(x), used, -1), extra
+
+
+@functools.partial(jax.jit, static_argnames=("used", "implementation"))
+def apply_cached_experts(
+    x: Array,
+    experts: Experts,
+    groups: Groups,
+    used: int,
+    beside: Beside | None,
+    cache: ExpertCache,
+    layer: Array,
+    *,
+    implementation: Implementation,
+) -> tuple[Array, Array | None, ExpertCache]:
+    """`apply_experts` for a window, with `experts` in host RAM. The link works while the card multiplies:
+
+    | Launch | Copies, of the misses | Multiplies                                   |
+    |--------|-----------------------|----------------------------------------------|
+    | 1      | gate and up           | the hits' gate and up                        |
+    | 2      | down                  | the misses' gate and up; the hits' down; `beside` |
+    | 3      |                       | the misses' down                             |
+    """
+    host = experts.data
+    if implementation == "reference" or not OVERLAP[0]:
+        cache, rows = expert_cache.fetch(cache, host, layer, groups.expert, implementation=implementation)
+        cached, groups = dataclasses.replace(experts, data=cache.pool), groups._replace(expert=rows)
+        return *apply_experts(x, cached, groups, used, beside, implementation=implementation), cache
+
+    check_operands(x, experts.layouts[0], implementation)
+    cache, assigned = expert_cache.look_up(cache, host.shape[1], layer, groups.expert, implementation=implementation)
+    hits, misses = groups._replace(expert=assigned.hit_rows), groups._replace(expert=assigned.missed_rows)
+    x, arriving = to_half(x), dataclasses.replace(experts, data=None)
+
+    jobs = [grouped_product(x, arriving, (0, 1), hits, used)]
+    arrival = Arrival(host, cache.pool, assigned.moves, range(experts.start(2)))
+    (hits_hidden,), pool = launch_products(jobs, "experts_up", implementation, arrival=arrival)
+
+    jobs = [
+        grouped_product(x, arriving, (0, 1), misses, used),
+        grouped_product(hits_hidden[0], arriving, (2,), hits, used),
+        *(dense_products(beside[0], [beside[1]]) if beside else []),
+    ]
+    arrival = Arrival(host, pool, assigned.moves, range(experts.start(2), experts.start(3)))
+    (misses_hidden, routed, *dense), pool = launch_products(jobs, "experts_between", implementation, arrival=arrival)
+
+    jobs = [grouped_product(misses_hidden[0], dataclasses.replace(experts, data=pool), (2,), misses, used)]
+    (routed,) = launch_products(jobs, "experts_down", implementation, begun=routed).outputs
+    return routed.reshape(len(x), used, -1), dense[0][0] if dense else None, dataclasses.replace(cache, pool=pool)
+
+
+OVERLAP = [True]

@@ -11,19 +11,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.products import Product, Tuning, launch_products
+from pallas_kernels.invariance import invariant
+from pallas_kernels.products import launch_products, tiling
+from pallas_kernels.products.job import Product
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import PLAIN, TILE_ROWS, Layout, Matrix, unpack
-from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words
+from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words, load_tile
 
 Weights = Matrix | tuple[Matrix, Matrix]  # a pair is (gate, up)
 Watcher = Callable[[Layout, Array], None]
 
 _watchers: list[Watcher] = []
-_WARPS_WANTED = 1280  # fills a large card; fixed, so that every card sums in the same order
-_MULTIPROCESSORS = 132
-_WORDS_IN_FLIGHT = 40  # per lane
 _REFERENCE_STRIPS = 256  # dequantised at a time
 
 
@@ -32,29 +31,14 @@ def to_half(x: Array) -> Array:
     return x if x.dtype == jnp.float16 else jnp.clip(x, -65504, 65504).astype(jnp.float16)
 
 
-def choose_tuning(layouts: Sequence[Layout], strips: int, crowded: bool = True) -> Tuning:
-    """For a product that shares the card among `strips` strips of weights, its own included.
-
-    Unless its launch is `crowded`, a block has a multiprocessor's registers to itself and loads all it needs at once.
-    """
-    span = max(layout.span for layout in layouts)
-    tiles = math.ceil(layouts[0].columns / span)
-    split = 1
-    while split < 8 and 2 * split <= tiles and strips * split < _WARPS_WANTED:
-        split *= 2
-    together = 2 if strips >= 4 * _WARPS_WANTED else 1  # they share the loads of activations
-    words = sum(plane.words * span // layout.span for layout in layouts for plane in layout.planes)
-    most_words, most_columns = (_WORDS_IN_FLIGHT, 512) if crowded else (4 * _WORDS_IN_FLIGHT, 1024)
-    return Tuning(split, together, max(1, min(most_words // words, most_columns // len(layouts) // span) // together))
-
-
-def dense_product(x: Array, weights: Weights, crowded: bool = True, parts: int = 1, in_launch: int = 0) -> Product:
-    """Large matrices are spread as if they were one of `in_launch` strips, so that all their blocks run at once."""
-    matrices = weights if isinstance(weights, tuple) else (weights,)
-    layouts = tuple(matrix.layout for matrix in matrices)
-    strips = layouts[0].grid[0]
-    tuning = choose_tuning(layouts, max(strips, in_launch) if strips > _MULTIPROCESSORS else strips, crowded)
-    return Product(to_half(x), tuple(matrix.data for matrix in matrices), layouts, tuning, parts=parts)
+def dense_products(x: Array, weights: Sequence[Weights], parts: int = 1) -> list[Product]:
+    """For one launch. Each is cut into as many parts, up to `parts`, as its segments allow."""
+    matrices = [each if isinstance(each, tuple) else (each,) for each in weights]
+    shapes = [tiling.Shape.of([matrix.layout for matrix in each], parts) for each in matrices]
+    return [
+        Product(to_half(x), tuple(matrix.data for matrix in each), shape.layouts, chosen, parts=shape.parts)
+        for each, shape, chosen in zip(matrices, shapes, tiling.for_dense(shapes, len(x)), strict=True)
+    ]
 
 
 def dequantize(matrix: Matrix, *, implementation: Implementation) -> Array:
@@ -69,7 +53,7 @@ def dequantize(matrix: Matrix, *, implementation: Implementation) -> Array:
         strip, tile = simt.divide(simt.block_index() * 4 + warp, tiles)
         g, t = simt.divide(lane, 4)
         weights = Strip(layout, memory.data, strip, 0, memory.table)
-        held = Tile(weights, tile, 0, lane, strip < strips, bit_patterns([layout]))
+        held = Tile(layout, load_tile(weights, tile, 0, lane, strip < strips), memory.table, bit_patterns([layout]))
         column = tile * layout.span + 8 * t
         for run in range(layout.span // 32):
             for i, words in enumerate(held.weights(run)):
@@ -131,17 +115,14 @@ def matmul(x: Array, *weights: Weights, implementation: Implementation, trim: bo
     """`x @ W.T` for each matrix, in one launch: x[rows, columns] to float32[rows, W.rows].
 
     A pair (gate, up) gives `silu(x @ gate.T) * (x @ up.T)`, in float16 from a kernel. Past 64 rows, which only a prompt
-    has, the matrix is dequantised once and multiplied by XLA. Without `trim`, a result may keep the padding of its
-    last tile, which saves a launch.
+    has, the matrix is dequantised once and multiplied by XLA, unless the arithmetic is `invariant`. Without `trim`, a
+    result may keep the padding of its last tile, which saves a launch.
     """
     layouts = [(each[0] if isinstance(each, tuple) else each).layout for each in weights]
     for layout in layouts:
         check_operands(x, layout, implementation)
-    if implementation != "reference" and len(x) <= MOST_WINDOW_ROWS:
-        strips = sum(layout.grid[0] for layout in layouts)
-        crowded = strips * len(x) // TILE > _MULTIPROCESSORS
-        jobs = [dense_product(x, each, crowded, in_launch=strips) for each in weights]
-        outputs = launch_products(jobs, "matmul", implementation)
+    if implementation != "reference" and (len(x) <= MOST_WINDOW_ROWS or invariant.value):
+        outputs = launch_products(dense_products(x, weights), "matmul", implementation).outputs
         return [out[0, :, : layout.rows if trim else None] for out, layout in zip(outputs, layouts, strict=True)]
 
     def product(each: Weights) -> Array:

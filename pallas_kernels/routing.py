@@ -14,6 +14,8 @@ from pallas_kernels.rows import TILE, Rows, by_tile
 from pallas_kernels.simt import Implementation
 
 CHUNK_GROUP_ROWS = 32
+_COMPARED_AT_ONCE = 8
+ELSEWHERE = -2  # in place of a group's expert: another launch computes that group
 _LOWEST = -(2**31)
 
 
@@ -48,31 +50,56 @@ def _flip_negative(bits: Array) -> Array:
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
-def _pick(memory: SimpleNamespace, row: Array, lane: Array, used: int) -> Array:
-    """A warp takes its row's maximum `used` times. Lane j ends with pick j, or -1."""
+def _list_candidates(memory: SimpleNamespace, row: Array, warp: Array, lane: Array, used: int) -> Array:
+    """Write a few (key, expert) pairs that include the row's best to `memory.candidates`, and return their count."""
     experts = memory.logits.shape[1]
     places = [lane + first for first in range(0, experts, simt.WARP)]
-    live = simt.load_one(memory.length, row) > 0
     logits = [simt.load_one(memory.logits, row, place, mask=place < experts) for place in places]
     keys = [
         jnp.where(place < experts, _flip_negative(lax.bitcast_convert_type(logit, jnp.int32)), _LOWEST)
         for place, logit in zip(places, logits, strict=True)
     ]
+    # At least `used` keys reach the `used`-th best of the lanes' own best.
+    own_best = functools.reduce(jnp.maximum, keys)
+    better = sum(jnp.where(simt.shuffle(own_best, other) > own_best, 1, 0) for other in range(simt.WARP))
+    floor = ~simt.warp_max(jnp.where(better < used, ~own_best, _LOWEST))
+    passes = [(key >= floor) & (place < experts) for key, place in zip(keys, places, strict=True)]
+    own_count = sum(jnp.where(each, 1, 0) for each in passes)
+    through_own = simt.running_sum(own_count)
+    cell = through_own - own_count
+    for key, place, each in zip(keys, places, passes, strict=True):
+        simt.store(memory.candidates, warp, cell, values=[key, place], mask=each)
+        cell += jnp.where(each, 1, 0)
+    return simt.shuffle(through_own, simt.WARP - 1)
 
-    def take_best(number: Array, carry: tuple[list[Array], Array, Array]) -> tuple[list[Array], Array, Array]:
-        keys, own_key, own_expert = carry
-        best = simt.warp_max(functools.reduce(jnp.maximum, keys))
-        first = jnp.int32(experts)
-        for key, place in reversed(list(zip(keys, places, strict=True))):
-            first = jnp.where(key == best, place, first)
-        expert = -simt.warp_max(-first)
-        keys = [jnp.where(place == expert, _LOWEST, key) for key, place in zip(keys, places, strict=True)]
-        return keys, jnp.where(lane == number, best, own_key), jnp.where(lane == number, expert, own_expert)
 
-    _, key, expert = lax.fori_loop(0, used, take_best, (keys, jnp.int32(0), jnp.int32(-1)))
+def _pick(memory: SimpleNamespace, row: Array, warp: Array, lane: Array, used: int) -> Array:
+    """A warp ranks its row's candidates. Lane j ends with pick j, or -1."""
+    live = simt.load_one(memory.length, row) > 0
+    count = jnp.where(live, _list_candidates(memory, row, warp, lane, used), 0)  # a dead row's may all be equal
+    simt.barrier()
+
+    def place_one(cell: Array) -> Array:
+        key, expert = simt.load(memory.candidates, warp, cell, words=2)
+
+        def compare(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            first, rank = carry
+            for other in (first + i for i in range(_COMPARED_AT_ONCE)):
+                their_key, theirs = simt.load(memory.candidates, warp, other, words=2, mask=other < count)
+                wins = (other < count) & ((their_key > key) | (their_key == key) & (theirs < expert))
+                rank += jnp.where(wins, 1, 0)
+            return first + _COMPARED_AT_ONCE, rank
+
+        _, rank = lax.while_loop(lambda carry: carry[0] < count, compare, (jnp.int32(0), jnp.int32(0)))
+        simt.store(memory.picks, warp, rank, values=[key, expert], mask=rank < used)
+        return cell + simt.WARP
+
+    lax.while_loop(lambda cell: cell < count, place_one, lane)
+    simt.barrier()
+    key, expert = simt.load(memory.picks, warp, lane, words=2, mask=live & (lane < used))
     logit = lax.bitcast_convert_type(_flip_negative(key), jnp.float32)
     share = jnp.where(lane < used, simt.exp2((logit - simt.shuffle(logit, 0)) * math.log2(math.e)), 0.0)
-    expert = jnp.where(live, expert, -1)
+    expert = jnp.where(live & (lane < used), expert, -1)
     weight = jnp.where(live, share * simt.reciprocal(simt.lane_reduce(share)), 0.0)
     simt.store(memory.experts, row, lane, values=[expert], mask=lane < used)
     simt.store(memory.weights, row, lane, values=[weight], mask=lane < used)
@@ -83,13 +110,12 @@ def _route_tile(memory: SimpleNamespace) -> None:
     tile, thread = simt.block_index(), simt.thread_index()
     warp, lane = simt.divide(thread, simt.WARP)
     row, used = tile * TILE + warp, memory.experts.shape[1]
-    expert = _pick(memory, row, lane, used)
-    if memory.groups is None:
-        return
-    for first in range(0, memory.pair_of.shape[0], TILE * simt.WARP):
+    for first in range(0, memory.pair_of.shape[0], TILE * simt.WARP) if memory.groups else ():
         each = first + thread
         simt.store(memory.pair_of, each, values=[jnp.int32(-1)] * TILE, mask=each < memory.pair_of.shape[0])
-    simt.barrier()
+    expert = _pick(memory, row, warp, lane, used)
+    if memory.groups is None:
+        return
     simt.store(memory.pair_of, expert, warp, values=[row * used + lane], mask=expert >= 0)
     simt.barrier()
     pairs = simt.load(memory.pair_of, expert, words=TILE, mask=expert >= 0)
@@ -129,7 +155,12 @@ def route(logits: Array, rows: Rows, used: int, *, implementation: Implementatio
                 "weights": jax.ShapeDtypeStruct((size, used), jnp.float32),
                 "groups": None if rows.chunk else Groups(integers(listed), integers((*listed, TILE))),
             },
-            shared={"pair_of": integers((experts, TILE)), "scratch": integers((TILE,))},
+            shared={
+                "candidates": integers((TILE, experts, 2)),
+                "picks": integers((TILE, used, 2)),
+                "pair_of": integers((experts, TILE)),
+                "scratch": integers((TILE,)),
+            },
         )
         picks, weights, groups = done.experts, done.weights, done.groups
     return Routing(picks, weights, groups or group_by_sorting(picks, experts, CHUNK_GROUP_ROWS if rows.chunk else TILE))

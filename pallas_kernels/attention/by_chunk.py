@@ -5,6 +5,7 @@ does not depend on where the chunk begins.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -17,19 +18,20 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.attention.cache import KeyValues, load_operands
-from pallas_kernels.attention.softmax import Running, absorb, finish
+from pallas_kernels.attention.softmax import HALF_RUN, RUN, SHARES, Joining, Running, absorb, finish
+from pallas_kernels.invariance import invariant
 from pallas_kernels.rows import Rows
 from pallas_kernels.simt import Implementation
 
 _WARPS = 8  # with 16 queries each
-_RUN = 32  # two runs of keys and values fit the 99 KB that an RTX card gives a block
+_TILES_AT_ONCE = 4  # of the earlier shares' sums
 
 
-def _stage(memory: SimpleNamespace, slot: Array, kv_head: Any, start: Array, count: Array) -> None:
-    """Begin copying a run. Past the last key it repeats that one, since the cache may hold anything there."""
-    pieces, side = memory.queries.shape[2] // 8, simt.divide(start, _RUN)[0] & 1
+def _stage(memory: SimpleNamespace, slot: Array, kv_head: Any, start: Array, side: Any, count: Array) -> None:
+    """Begin copying half a run. Past the last key it repeats that one, since the cache may hold anything there."""
+    pieces = memory.queries.shape[2] // 8
     first, piece = simt.divide(simt.thread_index(), pieces)
-    for later in range(0, _RUN, _WARPS * simt.WARP // pieces):
+    for later in range(0, HALF_RUN, _WARPS * simt.WARP // pieces):
         source = slot, kv_head, jnp.minimum(start + first + later, count - 1)
         for stored, target in zip(memory.cache, (memory.keys, memory.values), strict=True):
             place = side, first + later, 8 * piece
@@ -39,7 +41,7 @@ def _stage(memory: SimpleNamespace, slot: Array, kv_head: Any, start: Array, cou
                 simt.store(target, *place, values=load_operands(stored, *source, column=8 * piece))
 
 
-def _attend(memory: SimpleNamespace, rows_per_block: int, scale: float) -> None:
+def _attend(memory: SimpleNamespace, rows_per_block: int, shares: int, scale: float) -> None:
     (size, heads, dim), kv_heads, dtype = memory.queries.shape, memory.cache.keys.data.shape[1], memory.queries.dtype
     backwards, kv_head = simt.divide(simt.block_index(), kv_heads)  # the last rows have the most keys, so go first
     first_row = (math.ceil(size / rows_per_block) - 1 - backwards) * rows_per_block
@@ -60,7 +62,7 @@ def _attend(memory: SimpleNamespace, rows_per_block: int, scale: float) -> None:
     ]
 
     def scores_of(start: Array, side: Array) -> list[list[Array]]:
-        dots: list[list[Any]] = [[np.float32(0)] * 4] * (_RUN // 8)
+        dots: list[list[Any]] = [[np.float32(0)] * 4] * (HALF_RUN // 8)
         for j, (a, b) in enumerate(queries):
             offsets = [8 * tile * memory.keys.shape[2] + 32 * j for tile in range(len(dots))]
             keys = [simt.load(memory.keys, side, g, 8 * t, words=4, offset=offset) for offset in offsets]
@@ -82,24 +84,46 @@ def _attend(memory: SimpleNamespace, rows_per_block: int, scale: float) -> None:
             words = simt.load_transposed(memory.values, *corner, offset=first_key * memory.values.shape[2] + column)
             yield from (words[:2], words[2:])
 
-    def one_run(carry: tuple[Array, Running]) -> tuple[Array, Running]:
-        start, running = carry
-        simt.wait_for_copies()
-        simt.barrier()
-        _stage(memory, slot, kv_head, start + _RUN, count)
-        side = simt.divide(start, _RUN)[0] & 1
-        values = [values_of(side, first) for first in range(0, _RUN, 16)]
-        return start + _RUN, absorb(running, scores_of(start, side), values, dtype)
+    def one_share(share: Any, side: Array) -> tuple[Array, Running]:
+        def half_run(carry: tuple[Array, Array, Running]) -> tuple[Array, Array, Running]:
+            start, side, running = carry
+            following = start + HALF_RUN + jnp.where(start & HALF_RUN == 0, 0, (shares - 1) * RUN)
+            simt.wait_for_copies()
+            simt.barrier()
+            _stage(memory, slot, kv_head, jnp.where(following < count, following, (share + 1) * RUN), side ^ 1, count)
+            values = [values_of(side, first) for first in range(0, HALF_RUN, 16)]
+            return following, side ^ 1, absorb(running, scores_of(start, side), values, dtype)
+
+        first = (jnp.int32(share * RUN), side, Running.empty(dim))
+        _, side, running = lax.while_loop(lambda carry: carry[0] < count, half_run, first)
+        return side, running.closed()
+
+    def parked(tile: int) -> tuple[Any, ...]:
+        """The earlier shares' sums wait in memory, as the registers are full."""
+        return memory.parked, simt.block_index(), tile, 4 * simt.thread_index()
+
+    def add_share(carry: tuple[Array, Array, Running]) -> tuple[Array, Array, Running]:
+        share, side, earlier = carry
+        side, new = one_share(share, side)
+        joining = Joining.of(earlier, new)
+        for tiles in itertools.batched(range(len(new.sums)), _TILES_AT_ONCE):
+            for tile, old in [(tile, simt.load(*parked(tile), words=4, mask=share > 0)) for tile in tiles]:
+                simt.store(*parked(tile), values=joining.add(old, new.sums[tile]))
+        return share + 1, side, Running(joining.peaks, joining.add(earlier.totals, new.totals), [])
 
     @simt.when(count > 0)
-    def _() -> None:
-        _stage(memory, slot, kv_head, jnp.int32(0), count)
-        _, running = lax.while_loop(lambda carry: carry[0] < count, one_run, (jnp.int32(0), Running.empty(dim)))
+    def _has_rows() -> None:
+        _stage(memory, slot, kv_head, jnp.int32(0), 0, count)
+        if shares == 1:
+            _, running = one_share(0, jnp.int32(0))
+        else:
+            first, end = (jnp.int32(0), jnp.int32(0), Running.empty(0)), jnp.minimum(count, shares * RUN)
+            *_, running = lax.while_loop(lambda carry: carry[0] * RUN < end, add_share, first)
+            running = running._replace(sums=[simt.load(*parked(tile), words=4) for tile in range(dim // 8)])
         simt.wait_for_copies()
         for i, (row, head, sees) in enumerate(own):
-            total = simt.lane_reduce(running.totals[i], 4)
             for tile, sums in enumerate(running.sums):
-                finish(memory, row, head, 8 * tile + 2 * t, sums[2 * i : 2 * i + 2], total, sees > 0)
+                finish(memory, row, head, 8 * tile + 2 * t, sums[2 * i : 2 * i + 2], running.totals[i], sees > 0)
 
 
 def attend_by_chunk(
@@ -107,16 +131,18 @@ def attend_by_chunk(
 ) -> Array:
     (size, heads, dim), kv_heads = queries.shape, cache.keys.data.shape[1]
     rows_per_block = 16 * _WARPS // (heads // kv_heads)
+    blocks, shares = math.ceil(size / rows_per_block) * kv_heads, SHARES if invariant.value else 1
+    parked = jax.ShapeDtypeStruct((blocks, dim // 8, 4 * _WARPS * simt.WARP), jnp.float32) if shares > 1 else None
     return simt.launch(
-        functools.partial(_attend, rows_per_block=rows_per_block, scale=scale),
+        functools.partial(_attend, rows_per_block=rows_per_block, shares=shares, scale=scale),
         "attend_chunk",
         implementation,
-        blocks=math.ceil(size / rows_per_block) * kv_heads,
+        blocks=blocks,
         threads=_WARPS * simt.WARP,
         inputs={"queries": queries, "cache": cache, "slot": rows.slot, "length": rows.length, "gates": gates},
-        outputs={"out": jax.ShapeDtypeStruct(queries.shape, jnp.float16)},
-        shared={  # each padded across the banks, for the way it is read
-            "keys": jax.ShapeDtypeStruct((2, _RUN, dim + 32), queries.dtype),
-            "values": jax.ShapeDtypeStruct((2, _RUN, dim + 8), queries.dtype),
+        outputs={"out": jax.ShapeDtypeStruct(queries.shape, jnp.float16), "parked": parked},
+        shared={  # two half runs fit the 99 KB of an RTX card. Each is padded across the banks, for the way it is read.
+            "keys": jax.ShapeDtypeStruct((2, HALF_RUN, dim + 32), queries.dtype),
+            "values": jax.ShapeDtypeStruct((2, HALF_RUN, dim + 8), queries.dtype),
         },
     ).out

@@ -1,10 +1,10 @@
 """Attention a row at a time: for windows, and wherever each row has its own blocks.
 
-Keys are taken 64 at a time from the start of a row's own list, and a window deals those runs out to a fixed number of
-blocks. So a row's sums depend on its position alone, not on the capacity or the other rows.
+A row's sums depend on its position alone, not on the capacity or the other rows: `softmax` has their order.
 """
 
 import functools
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,14 +16,12 @@ from jax import Array, lax
 from pallas_kernels import simt
 from pallas_kernels.attention.cache import KeyValues, load_operands
 from pallas_kernels.attention.indexer import INDEX_BLOCK
-from pallas_kernels.attention.softmax import FLOOR, Running, absorb, finish
+from pallas_kernels.attention.softmax import FLOOR, RUN, SHARES, Joining, Running, absorb, finish
+from pallas_kernels.invariance import invariant
 from pallas_kernels.rows import Rows
 from pallas_kernels.simt import Implementation
 
 KERNEL_GROUP = 16  # query heads per K/V head, at most
-_RUN = 64
-_WINDOW_SHARES = 64
-_MERGING_WARPS = 8
 
 
 def _key_count(length: Array, budget: int | None) -> Array:
@@ -34,9 +32,10 @@ def _key_count(length: Array, budget: int | None) -> Array:
 
 def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | None) -> None:
     """Each of four warps scores 16 keys of a run, and then sums 64 columns of all its values."""
+    whole_rows = memory.out is not None  # otherwise a block has one share
     (_, heads, dim), (keys, values), dtype = memory.queries.shape, memory.cache, memory.queries.dtype
     group = heads // keys.data.shape[1]
-    row, kv_head, share = simt.divide(simt.block_index(), keys.data.shape[1], shares)
+    row, kv_head, share = simt.divide(simt.block_index(), keys.data.shape[1], 1 if whole_rows else shares)
     warp, lane = simt.divide(simt.thread_index(), simt.WARP)
     g, t = simt.divide(lane, 4)
     columns, runs = 64 * (warp & dim // 64 - 1), range(0, dim, 32)
@@ -59,11 +58,11 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
             place = 16 * warp + 8 * half + 2 * t
             for i in range(2):
                 scores = [jnp.where(start + place + j < count, dot[2 * i + j] * scale, -jnp.inf) for j in range(2)]
-                simt.store(memory.scores, side, 8 * i + g, place, values=scores)
+                simt.store(memory.scores, side, 8 * i + g, 16 * warp + 4 * t + 2 * half, values=scores)
 
     def one_run(carry: tuple[Array, Array, Running]) -> tuple[Array, Array, Running]:
         start, side, running = carry
-        places = [start + 16 * warp + g + i for i in (0, 8)] + [start + 4 * t + 16 * i for i in range(4)]
+        places = [start + 16 * warp + g + i for i in (0, 8)] + [start + 2 * t + i for i in range(0, RUN, 8)]
         located = [(position_of(place), place) for place in places]
         own_keys = [
             [load_operands(keys, slot, kv_head, at, column=8 * t, offset=run, mask=place < count) for run in runs]
@@ -72,9 +71,10 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
         own_values = [
             [
                 load_operands(values, slot, kv_head, at + i, column=columns + 8 * g, mask=place + i < count)
-                for i in range(4)
+                for at, place in located[first : first + 2]
+                for i in range(2)
             ]
-            for at, place in located[2:]
+            for first in range(2, len(located), 2)
         ]
         simt.issue_loads()
         score(start, side, own_keys)
@@ -90,16 +90,33 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
             [x for i in range(4) for x in simt.load(memory.scores, side, query, 4 * t, words=4, offset=16 * i)]
             for query in (g, g + 8)
         ]
-        return start + _RUN * shares, side ^ 1, absorb(running, scores, transposed, dtype)
+        for half in range(2):
+            running = absorb(running, [own[8 * half :][:8] for own in scores], transposed[2 * half :][:2], dtype)
+        return start + RUN * shares, side ^ 1, running
 
-    @simt.when(share * _RUN < count)
+    def one_share(share: Any, side: Array) -> tuple[Array, Running]:
+        first = (jnp.int32(share * RUN), side, Running.empty(64))
+        _, side, running = lax.while_loop(lambda carry: carry[0] < count, one_run, first)
+        return side, running.closed()
+
+    def add_share(carry: tuple[Array, Array, Running]) -> tuple[Array, Array, Running]:
+        share, side, earlier = carry
+        side, new = one_share(share, side)
+        joining = Joining.of(earlier, new)
+        sums = list(map(joining.add, earlier.sums, new.sums))
+        return share + 1, side, Running(joining.peaks, joining.add(earlier.totals, new.totals), sums)
+
+    @simt.when(share * RUN < count)
     def _has_keys() -> None:
-        first = (jnp.int32(share * _RUN), jnp.int32(0), Running.empty(64))
-        *_, running = lax.while_loop(lambda carry: carry[0] < count, one_run, first)
+        if whole_rows and shares > 1:
+            first, end = (jnp.int32(0), jnp.int32(0), Running.empty(64)), jnp.minimum(count, shares * RUN)
+            *_, running = lax.while_loop(lambda carry: carry[0] * RUN < end, add_share, first)
+        else:
+            _, running = one_share(share, jnp.int32(0))
         for i, (head, real) in enumerate(own_heads):
             sums = [each[2 * i + j] for j in range(2) for each in running.sums]
-            total, column, mask = simt.lane_reduce(running.totals[i], 4), columns + 16 * t, real & (warp < dim // 64)
-            if memory.out is not None:
+            total, column, mask = running.totals[i], columns + 16 * t, real & (warp < dim // 64)
+            if whole_rows:
                 finish(memory, row, head, column, sums, total, mask)
                 continue
             simt.store(memory.sums, row, head, share, column, values=sums, mask=mask)
@@ -107,40 +124,28 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
 
 
 def _merge(memory: SimpleNamespace, budget: int | None) -> None:
-    """A block per (row, head) joins the shares of a window in a fixed order."""
+    """A block per (row, head) adds the shares of a window, with a thread for two columns."""
     _, heads, shares, dim = memory.sums.shape
     row, head = simt.divide(simt.block_index(), heads)
-    warp, lane = simt.divide(simt.thread_index(), simt.WARP)
-    count, words = _key_count(simt.load_one(memory.length, row), budget), dim // simt.WARP
+    thread, count = simt.thread_index(), _key_count(simt.load_one(memory.length, row), budget)
+    lane, column = thread & simt.WARP - 1, 2 * thread
 
-    @simt.when(count > 0)
+    @simt.when((count > 0) & (column < dim))
     def _is_live() -> None:
-        used = jnp.minimum((count + _RUN - 1) >> 6, shares)
-
-        def stats(share: Array) -> tuple[Array, Array]:
-            peak, total = simt.load(memory.stats, row, head, share, words=2, mask=share < used)
-            return jnp.where(share < used, peak, FLOOR), total
-
-        own = [warp + first for first in range(0, shares, _MERGING_WARPS)]
-        parts = [
-            (stats(each)[0], simt.load(memory.sums, row, head, each, lane * words, words=words, mask=each < used))
-            for each in own
-        ]
-        everyone = [stats(lane + first) for first in range(0, shares, simt.WARP)]
-        peak = simt.lane_reduce(functools.reduce(jnp.maximum, [each for each, _ in everyone]), combine=jnp.maximum)
-        total = simt.lane_reduce(functools.reduce(jnp.add, [mass * simt.exp2(each - peak) for each, mass in everyone]))
-        sums: list[Any] = [0.0] * words
-        for each, part in parts:
-            fade = simt.exp2(each - peak)
-            sums = [simt.fma(x, fade, so_far) for x, so_far in zip(part, sums, strict=True)]
-        simt.store(memory.partial, warp, lane * words, values=sums)
-        simt.barrier()
-
-        @simt.when(warp == 0)
-        def _() -> None:
-            by_warp = [simt.load(memory.partial, each, lane * words, words=words) for each in range(_MERGING_WARPS)]
-            merged = [functools.reduce(jnp.add, each) for each in zip(*by_warp, strict=True)]
-            finish(memory, row, head, lane * words, merged, total, True)
+        used = jnp.minimum((count + RUN - 1) >> 6, shares)
+        own = [lane + first for first in range(0, shares, simt.WARP)]  # the shares whose factors this lane works out
+        stats = [simt.load(memory.stats, row, head, share, words=2, mask=share < used) for share in own]
+        parts = [simt.load(memory.sums, row, head, share, column, words=2, mask=share < used) for share in range(shares)]
+        simt.issue_loads()
+        peaks = [jnp.where(share < used, peak, FLOOR) for share, (peak, _) in zip(own, stats, strict=True)]
+        highest = simt.lane_reduce(functools.reduce(jnp.maximum, peaks), combine=jnp.maximum)
+        fades = [simt.exp2(peak - highest) for peak in peaks]
+        totals: list[Any] = [0.0] * 3
+        for share, part in enumerate(parts):
+            lap, holder = divmod(share, simt.WARP)
+            fade, terms = simt.shuffle(fades[lap], holder), [simt.shuffle(stats[lap][1], holder), *part]
+            totals = [simt.fma(x, fade, so_far) for x, so_far in zip(terms, totals, strict=True)]
+        finish(memory, row, head, column, totals[1:], totals[0], True)
 
 
 def attend_by_row(
@@ -153,8 +158,8 @@ def attend_by_row(
     implementation: Implementation,
 ) -> Array:
     (size, heads, dim), budget = queries.shape, None if blocks is None else blocks.shape[1] - 1
-    runs = _WINDOW_SHARES if budget is None else budget * INDEX_BLOCK // _RUN + 1
-    shares = 1 if rows.chunk else min(_WINDOW_SHARES, runs)
+    runs = SHARES if budget is None else math.ceil(((budget + 1) * INDEX_BLOCK - 1) / RUN)
+    shares = 1 if rows.chunk and not invariant.value else min(SHARES, runs)
     floats = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     out = {"out": jax.ShapeDtypeStruct(queries.shape, jnp.float16)}
     parts = {"out": None, "sums": floats((size, heads, shares, dim)), "stats": floats((size, heads, shares, 2))}
@@ -162,12 +167,12 @@ def attend_by_row(
         functools.partial(_attend, shares=shares, scale=scale, budget=budget),
         "attend",
         implementation,
-        blocks=size * cache.keys.data.shape[1] * shares,
+        blocks=size * cache.keys.data.shape[1] * (1 if rows.chunk else shares),
         threads=128,
         inputs={"queries": queries, "cache": cache, "blocks": blocks, "slot": rows.slot, "length": rows.length}
         | {"gates": gates if rows.chunk else None},
         outputs=out if rows.chunk else parts,
-        shared={"scores": floats((2, KERNEL_GROUP, _RUN + 16))},  # padded across the banks
+        shared={"scores": floats((2, KERNEL_GROUP, RUN + 16))},  # padded across the banks
     )
     if rows.chunk:
         return done.out
@@ -176,8 +181,7 @@ def attend_by_row(
         "attend_merge",
         implementation,
         blocks=size * heads,
-        threads=_MERGING_WARPS * simt.WARP,
+        threads=128,
         inputs={"sums": done.sums, "stats": done.stats, "length": rows.length, "gates": gates},
         outputs=out,
-        shared={"partial": floats((_MERGING_WARPS, dim))},
     ).out

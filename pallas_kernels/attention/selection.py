@@ -73,11 +73,11 @@ def _score(memory: SimpleNamespace, budget: int, shares: int) -> None:
 
 
 def _threshold(memory: SimpleNamespace, row: Array, complete: Array, budget: int) -> list[Array]:
-    """The `budget`-th best score, found ten bits at a time, and how many blocks with just that score are taken."""
+    """A score, found ten bits at a time, above which all blocks are taken; and how many with just that score are."""
     thread = simt.thread_index()
 
-    def settle_digit(number: Array, carry: list[Array]) -> list[Array]:
-        prefix, wanted = carry
+    def settle_digit(carry: list[Array]) -> list[Array]:
+        number, prefix, wanted = carry
         known = 31 - _DIGIT * number
         shift = jnp.maximum(known - _DIGIT, 0)
         simt.store(memory.counts, thread, values=[0])
@@ -95,11 +95,15 @@ def _threshold(memory: SimpleNamespace, row: Array, complete: Array, budget: int
         count = simt.load_one(memory.counts, digit)
         above, _ = simt.block_scan(count, memory.scratch)
         holds = (above < wanted) & (wanted <= above + count)
-        simt.store(memory.found, values=[prefix | digit << shift, wanted - above], mask=holds)
+        # If all blocks with this digit are taken, the later digits decide nothing: any score below them serves.
+        takes_all, lowest = above + count == wanted, prefix | digit << shift
+        found = [jnp.where(takes_all, lowest - 1, lowest), jnp.where(takes_all, 0, wanted - above)]
+        simt.store(memory.found, values=found, mask=holds)
         simt.barrier()
-        return simt.load(memory.found, words=2)
+        return [number + 1, *simt.load(memory.found, words=2)]
 
-    return lax.fori_loop(0, 4, settle_digit, [jnp.int32(0), jnp.int32(budget)])
+    first = [jnp.int32(0), jnp.int32(0), jnp.int32(budget)]
+    return lax.while_loop(lambda carry: (carry[0] < 4) & (carry[2] > 0), settle_digit, first)[1:]
 
 
 def _select(memory: SimpleNamespace, budget: int) -> None:

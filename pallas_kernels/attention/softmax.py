@@ -1,4 +1,12 @@
-"""The online softmax that the attention kernels share: scores are taken in a run at a time and never kept."""
+"""The online softmax that the attention kernels share, and the order of its sums.
+
+A row's keys are cut into runs of 64 from the start of its list, and the runs are dealt in turn to 64 shares. Each share
+takes in its keys 32 at a time. The shares are then added in their order. A running maximum is rounded up to an integer,
+so every rescaling is by a power of two, and exact: it does not matter when it is done.
+
+A window has a block for each share. A chunk goes through the shares one by one if it is `invariant`, and otherwise
+gives all runs to one.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -11,6 +19,7 @@ from jax import Array
 
 from pallas_kernels import simt
 
+RUN, HALF_RUN, SHARES = 64, 32, 64
 FLOOR = -1e30  # a running maximum starts here, where its exponentials are still defined
 
 
@@ -18,7 +27,7 @@ class Running(NamedTuple):
     """Of a warp's 16 queries. A lane has two of them."""
 
     peaks: list[Any]
-    totals: list[Any]  # over this lane's keys only
+    totals: list[Any]  # over this lane's keys only, until `closed`
     sums: list[list[Any]]  # [tiles of 8 columns][4], as `simt.mma` has them
 
     @classmethod
@@ -26,11 +35,37 @@ class Running(NamedTuple):
         zero = np.float32(0)
         return cls([np.float32(FLOOR)] * 2, [zero] * 2, [[zero] * 4] * (columns // 8))
 
+    def closed(self) -> "Running":
+        """At the end of a share."""
+        return self._replace(totals=[simt.lane_reduce(total, 4) for total in self.totals])
+
+
+class Joining(NamedTuple):
+    """How a closed share is added to the earlier ones, for each of a lane's two queries."""
+
+    peaks: list[Array]
+    old_fades: list[Array]
+    new_fades: list[Array]
+
+    @classmethod
+    def of(cls, earlier: Running, share: Running) -> "Joining":
+        peaks = list(map(jnp.maximum, earlier.peaks, share.peaks))
+        fades = ([simt.exp2(own - peak) for own, peak in zip(each.peaks, peaks, strict=True)] for each in (earlier, share))
+        return cls(peaks, *fades)
+
+    def add(self, earlier: list[Any], new: list[Array]) -> list[Array]:
+        """Two totals, or the four sums of a tile."""
+        queries = [2 * i // len(new) for i in range(len(new))]
+        return [
+            simt.fma(x, self.new_fades[query], old * self.old_fades[query])
+            for old, x, query in zip(earlier, new, queries, strict=True)
+        ]
+
 
 def absorb(running: Running, scores: list[list[Array]], values: Iterable[Iterable[list[Array]]], dtype: Any) -> Running:
-    """Take in one run: scores [2 queries][4 keys a step], in base 2, and values [steps][column tiles][2 words]."""
+    """Take in half a run: scores [2 queries][8 keys], in base 2, and values [2 steps][column tiles][2 words]."""
     peaks = [
-        jnp.maximum(old, simt.lane_reduce(functools.reduce(jnp.maximum, own), 4, jnp.maximum))
+        jnp.maximum(old, simt.ceil(simt.lane_reduce(functools.reduce(jnp.maximum, own), 4, jnp.maximum)))
         for old, own in zip(running.peaks, scores, strict=True)
     ]
     fades = [simt.exp2(old - new) for old, new in zip(running.peaks, peaks, strict=True)]

@@ -5,11 +5,10 @@ import functools
 import jax
 from jax import Array
 
-from pallas_kernels.deltanet import kernels, reference
-from pallas_kernels.deltanet.kernels import KERNEL_DIM, KERNEL_TAPS
+from pallas_kernels.deltanet import kernels, reference, rowwise
 from pallas_kernels.deltanet.reference import DeltaInputs, DeltaState, DeltaWeights
-from pallas_kernels.matmul import to_half
-from pallas_kernels.rows import Rows
+from pallas_kernels.deltanet.rowwise import KERNEL_DIM, KERNEL_TAPS
+from pallas_kernels.rows import Rows, remember
 from pallas_kernels.simt import Implementation
 
 __all__ = ["KERNEL_DIM", "KERNEL_TAPS", "DeltaInputs", "DeltaState", "DeltaWeights", "gated_delta"]
@@ -34,17 +33,15 @@ def gated_delta(
 
     Value head h reads key head h mod key heads. With `grouped`, neighbouring value heads share a key head instead.
     """
-    if implementation != "reference":
-        if (*state.memory.shape[2:], weights.conv.shape[1]) != (KERNEL_DIM, KERNEL_DIM, KERNEL_TAPS):
-            raise ValueError(
-                f"the kernel needs heads of {KERNEL_DIM} and {KERNEL_TAPS} taps, not {state.memory.shape[2:]}"
-            )
-        if not rows.chunk:
-            return kernels.window(inputs, weights, state, rows, eps, sigmoid_gate, grouped, implementation)
-    steps, state = reference.prepare(inputs, weights, state, rows)
     if implementation == "reference":
+        steps, state = reference.prepare(inputs, weights, state, rows)
         read, state = reference.recur(steps, state, rows, grouped)
-    else:
-        read, state = kernels.recur_chunk(steps, state, rows, grouped, implementation)
-    gated = reference.gate(read, inputs.gate, weights.norm, eps, sigmoid_gate)
-    return gated if implementation == "reference" else to_half(gated), state
+        return reference.gate(read, inputs.gate, weights.norm, eps, sigmoid_gate), state
+    if (*state.memory.shape[2:], weights.conv.shape[1]) != (KERNEL_DIM, KERNEL_DIM, KERNEL_TAPS):
+        raise ValueError(f"the kernel needs heads of {KERNEL_DIM} and {KERNEL_TAPS} taps, not {state.memory.shape[2:]}")
+    if not rows.chunk:
+        return kernels.window(inputs, weights, state, rows, eps, sigmoid_gate, grouped, implementation)
+    prepared = rowwise.prepare_chunk(inputs, weights, state, rows, implementation)
+    read, state = kernels.recur_chunk(prepared, state, rows, grouped, implementation)
+    gated = rowwise.gate_chunk(read, inputs.gate, weights.norm, eps, sigmoid_gate, implementation)
+    return gated, state._replace(inputs=remember(state.inputs, inputs.qkv, rows))

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.deltanet.reference import L2_EPS, RING, DeltaInputs, DeltaState, DeltaWeights, Steps
+from pallas_kernels.deltanet import rowwise
+from pallas_kernels.deltanet.reference import RING, DeltaInputs, DeltaState, DeltaWeights
+from pallas_kernels.deltanet.rowwise import KERNEL_DIM, STAGED, Prepared, dot
 from pallas_kernels.rows import TILE, Rows
 from pallas_kernels.simt import Implementation
 
-KERNEL_DIM, KERNEL_TAPS = 128, 4
 _LANES = 8  # that share a value
 _CHUNK_VALUES = 32  # per block; a chunk's head is spread over four blocks to use more of the card
-_STAGED = 16  # rows that a chunk's block copies ahead
-_LOG2_E = math.log2(math.e)
 
 Patch = list[list[Array]]
 
@@ -35,13 +34,6 @@ def _store_patch(memory: simt.Buffer, slot: Any, head: Any, value: Array, patch:
             simt.store(memory, slot, head, value + i, first, values=held[4 * j : 4 * j + 4], offset=32 * j)
 
 
-def _dot(a: list[Array], b: list[Array], lanes: int) -> Array:
-    totals: list[Any] = [0.0, 0.0]  # two chains, to halve the latency
-    for i, (x, y) in enumerate(zip(a, b, strict=True)):
-        totals[i % 2] = simt.fma(x, y, totals[i % 2])
-    return simt.lane_reduce(totals[0] + totals[1], lanes)
-
-
 def _write(patch: Patch, key: list[Array], changes: list[Array], decay: Array) -> Patch:
     return [
         [simt.fma(k, change, x * decay) for k, x in zip(key, held, strict=True)]
@@ -53,9 +45,9 @@ def _advance(
     patch: Patch, query: list[Array], key: list[Array], values: list[Array], beta: Array, decay: Array
 ) -> tuple[Patch, list[Array], list[Array]]:
     """One token. Returns the state, the changes that were written to it, and what the query reads."""
-    changes = [beta * simt.fma(-decay, _dot(held, key, _LANES), x) for held, x in zip(patch, values, strict=True)]
+    changes = [beta * simt.fma(-decay, dot(held, key, _LANES), x) for held, x in zip(patch, values, strict=True)]
     patch = _write(patch, key, changes, decay)
-    return patch, changes, [_dot(held, query, _LANES) for held in patch]
+    return patch, changes, [dot(held, query, _LANES) for held in patch]
 
 
 def _replay(patch: Patch, updates: simt.Buffer, index: Any, value: Array, first: Array, end: Array) -> Patch:
@@ -67,32 +59,6 @@ def _replay(patch: Patch, updates: simt.Buffer, index: Any, value: Array, first:
         return _write(patch, _own_keys(updates, *index(position)), changes, decay)
 
     return lax.fori_loop(first, end, one_row, patch)
-
-
-def _convolve(
-    memory: SimpleNamespace, slot: Any, row: Array, offset: Array, position: Array, channels: list[Array], owner: Any
-) -> list[list[Array]]:
-    """Four channels of one row, from each of `channels`. Of the heads that share them, the `owner` notes the input."""
-
-    def earlier(channel: Array, back: int) -> list[list[Array]]:
-        """From the window and from the ring. One of the two is zeros."""
-        recent = simt.load(memory.inputs.qkv, row - back, channel, words=4, mask=offset >= back)
-        if not back:
-            return [recent]
-        older = (offset < back) & (position >= back)
-        return [recent, simt.load(memory.state.inputs, slot, position - back & RING - 1, channel, words=4, mask=older)]
-
-    def convolved(channel: Array, taps: list[Array], inputs: list[list[list[Array]]]) -> list[Array]:
-        totals: list[Any] = [0.0] * 4
-        for tap, sources in enumerate(inputs):
-            values = [functools.reduce(jnp.add, each) for each in zip(*sources, strict=True)]
-            totals = [simt.fma(*each) for each in zip(values, taps[tap::KERNEL_TAPS], totals, strict=True)]
-        simt.store(memory.state.inputs, slot, position & RING - 1, channel, values=values, mask=owner)
-        return [x * simt.sigmoid(x) for x in totals]
-
-    taps = [simt.load(memory.weights.conv, each, words=4 * KERNEL_TAPS) for each in channels]
-    inputs = [[earlier(each, back) for back in reversed(range(KERNEL_TAPS))] for each in channels]
-    return [convolved(*each) for each in zip(channels, taps, inputs, strict=True)]
 
 
 def _key_head(head: Array, heads: int, key_heads: int, grouped: bool) -> tuple[Array, Array]:
@@ -118,17 +84,16 @@ def _stage_window(
     job, offset = simt.divide(warp, TILE)
     key_heads = (memory.inputs.qkv.shape[1] // KERNEL_DIM - memory.state.memory.shape[1]) // 2
     row, position, quad = first + offset, start + offset, 4 * lane
-    convolve = functools.partial(_convolve, memory, slot, row, offset, position)
+    convolve = functools.partial(rowwise.convolve, memory, slot, row, offset, position)
 
     @simt.when((job == 0) & (offset < count))
     def _() -> None:
         key_head, owner = _key_head(head, memory.state.memory.shape[1], key_heads, grouped)
         channel = key_head * KERNEL_DIM + quad
         query, key = convolve([channel, channel + key_heads * KERNEL_DIM], owner)
-        for values, target, scale in ((query, memory.query, KERNEL_DIM**-0.5), (key, memory.key, 1.0)):
-            inverse = lax.rsqrt(_dot(values, values, simt.WARP) + L2_EPS) * scale
-            values[:] = [x * inverse for x in values]
-            simt.store(target, offset, quad, values=values)
+        query, key = rowwise.unit_length(query, rowwise.QUERY_SCALE), rowwise.unit_length(key)
+        simt.store(memory.query, offset, quad, values=query)
+        simt.store(memory.key, offset, quad, values=key)
         simt.store(memory.state.updates, slot, position & RING - 1, head, quad, values=key)
 
     @simt.when((job == 1) & (settled + offset < start))
@@ -141,12 +106,9 @@ def _stage_window(
 
     @simt.when((job == 1) & (offset < count))
     def _() -> None:
-        x = simt.load_one(memory.inputs.alpha, row, head) + simt.load_one(memory.weights.bias, head)
-        beta, rate = simt.load_one(memory.inputs.beta, row, head), simt.load_one(memory.weights.rate, head)
+        beta, decay = rowwise.beta_and_decay(memory, row, head)
         simt.store(memory.value, offset, quad, values=convolve([(2 * key_heads + head) * KERNEL_DIM + quad], True)[0])
-        softplus = jnp.maximum(x, 0.0) + simt.log2(1.0 + simt.exp2(-jnp.abs(x) * _LOG2_E)) * math.log(2)
-        decay = simt.exp2(rate * softplus * _LOG2_E)
-        simt.store(memory.rates, offset, values=[simt.sigmoid(beta), decay], mask=lane == 0)
+        simt.store(memory.rates, offset, values=[beta, decay], mask=lane == 0)
         simt.store(
             memory.state.updates, slot, position & RING - 1, head, 2 * KERNEL_DIM, values=[decay] * 4, mask=lane == 0
         )
@@ -187,9 +149,7 @@ def _window(memory: SimpleNamespace, eps: float, sigmoid_gate: bool, grouped: bo
         @simt.when(warp < count)
         def _() -> None:
             read = simt.load(memory.read, warp, 4 * lane, words=4)
-            inverse = lax.rsqrt(simt.fma(_dot(read, read, simt.WARP), 1 / KERNEL_DIM, eps))
-            opened = [simt.sigmoid(x) if sigmoid_gate else x * simt.sigmoid(x) for x in gates]
-            values = [x * inverse * gain * gate for x, gain, gate in zip(read, gains, opened, strict=True)]
+            values = rowwise.gated_norm(read, gains, gates, eps, sigmoid_gate)
             simt.store_floats(memory.out, first + warp, column, values=values)
 
 
@@ -224,30 +184,31 @@ def window(
 
 
 def _chunk(memory: SimpleNamespace, grouped: bool) -> None:
-    steps, thread = memory.steps, simt.thread_index()
+    (heads, rates), thread = memory.prepared, simt.thread_index()
+    key_heads = (heads.shape[1] - rates.shape[0]) // 2
     head, quarter = simt.divide(simt.block_index(), KERNEL_DIM // _CHUNK_VALUES)
-    key_head, _ = _key_head(head, steps.value.shape[1], steps.key.shape[1], grouped)
+    key_head, _ = _key_head(head, rates.shape[0], key_heads, grouped)
     slot = simt.load_one(memory.slot)
     count, start, settled = (simt.load_one(each, slot) for each in memory.spans)
     own = 2 * (thread >> 3)
     value = quarter * _CHUNK_VALUES + own
 
     def copy_ahead(batch: Any) -> None:
-        side, first = batch & 1, batch * _STAGED
-        for part in range(_STAGED // 4):
+        side, first = batch & 1, batch * STAGED
+        for part in range(STAGED // 4):
             offset, quad = simt.divide(thread + 128 * part, simt.WARP)
-            for target, source in ((memory.query, steps.query), (memory.key, steps.key)):
+            for target, source in ((memory.query, key_head), (memory.key, key_heads + key_head)):
                 row = first + offset
-                simt.copy_async(target, (side, offset, 4 * quad), source, (row, key_head, 4 * quad), row < count)
+                simt.copy_async(target, (side, offset, 4 * quad), heads, (row, source, 4 * quad), row < count)
         offset, quad = simt.divide(thread, _CHUNK_VALUES // 4)
         row, column = first + offset, quarter * _CHUNK_VALUES + 4 * quad
-        simt.copy_async(memory.value, (side, offset, 4 * quad), steps.value, (row, head, column), row < count)
+        simt.copy_async(memory.value, (side, offset, 4 * quad), heads, (row, 2 * key_heads + head, column), row < count)
         simt.copy_async(
             memory.rates,
             (side, 2 * thread),
-            memory.by_head,
+            rates,
             (head, first + 2 * thread),
-            (2 * thread < _STAGED) & (first < count),
+            (2 * thread < STAGED) & (first < count),
         )
 
     def one_batch(batch: Array, patch: Patch) -> Patch:
@@ -260,23 +221,22 @@ def _chunk(memory: SimpleNamespace, grouped: bool) -> None:
             query, key = _own_keys(memory.query, side, offset), _own_keys(memory.key, side, offset)
             values = simt.load(memory.value, side, offset, own, words=2)
             patch, _, read = _advance(patch, query, key, values, *simt.load(memory.rates, side, offset, words=2))
-            simt.store(memory.read, batch * _STAGED + offset, head, value, values=read, mask=thread & _LANES - 1 == 0)
+            simt.store(memory.read, batch * STAGED + offset, head, value, values=read, mask=thread & _LANES - 1 == 0)
             return patch
 
-        return lax.fori_loop(0, jnp.minimum(count - batch * _STAGED, _STAGED), one_row, patch)
+        return lax.fori_loop(0, jnp.minimum(count - batch * STAGED, STAGED), one_row, patch)
 
     copy_ahead(0)
     patch = [_own_keys(memory.memory, slot, head, value + i, mask=settled > 0) for i in range(2)]
     patch = _replay(patch, memory.updates, lambda position: [slot, position & RING - 1, head], value, settled, start)
-    patch = lax.fori_loop(0, simt.divide(count + _STAGED - 1, _STAGED)[0], one_batch, patch)
+    patch = lax.fori_loop(0, simt.divide(count + STAGED - 1, STAGED)[0], one_batch, patch)
     _store_patch(memory.memory, slot, head, value, patch)
 
 
 def recur_chunk(
-    steps: Steps, state: DeltaState, rows: Rows, grouped: bool, implementation: Implementation
+    prepared: Prepared, state: DeltaState, rows: Rows, grouped: bool, implementation: Implementation
 ) -> tuple[Array, DeltaState]:
     """The recurrence over a prompt chunk, token by token, so that where a chunk ends has no effect on it."""
-    by_head = jnp.pad(jnp.stack([steps.beta.T, steps.decay.T], -1), ((0, 0), (0, -len(steps.beta) % _STAGED), (0, 0)))
     done = simt.launch(
         functools.partial(_chunk, grouped=grouped),
         "delta_chunk",
@@ -284,15 +244,14 @@ def recur_chunk(
         blocks=state.memory.shape[1] * KERNEL_DIM // _CHUNK_VALUES,
         threads=_CHUNK_VALUES // 2 * _LANES,
         inputs={
-            "steps": Steps(steps.query, steps.key, steps.value, None, None),  # type: ignore[arg-type]
-            "by_head": by_head,
+            "prepared": prepared,
             "updates": state.updates,
             "slot": rows.slot,
             "spans": (rows.count, rows.start, rows.settled),
         },
         state={"memory": state.memory},
-        outputs={"read": _floats(*steps.value.shape)},
-        shared={name: _floats(2, _STAGED, KERNEL_DIM) for name in ("query", "key")}
-        | {"value": _floats(2, _STAGED, _CHUNK_VALUES), "rates": _floats(2, _STAGED, 2)},
+        outputs={"read": _floats(len(prepared.heads), *state.memory.shape[1:3])},
+        shared={name: _floats(2, STAGED, KERNEL_DIM) for name in ("query", "key")}
+        | {"value": _floats(2, STAGED, _CHUNK_VALUES), "rates": _floats(2, STAGED, 2)},
     )
     return done.read, state._replace(memory=done.memory)

@@ -30,6 +30,7 @@ class ExpertCache:
     policy: Policy | None = field(default=None, metadata={"static": True})
     ranking: Ranking | None = None
     host_row: Array | None = None  # int32[layers, experts], if host RAM holds only some; -1 for the others
+    staged: Array | None = None  # the experts of the layer that a prompt chunk is in, if they were copied ahead
 
 
 def _layout(cache: ExpertCache) -> PoolLayout:
@@ -73,16 +74,28 @@ def fetch(
     return dataclasses.replace(cache, pool=pool), assigned.rows
 
 
-@functools.partial(jax.jit, static_argnames="implementation")
-def stage(cache: ExpertCache, host: Array, layer: Array, experts: Array, *, implementation: Implementation) -> Array:
-    """A prompt chunk's experts in a new array [experts, words], whose other rows are undefined."""
-    if implementation == "reference" and cache.host_row is None:
-        return jnp.asarray(host)  # XLA reads host memory in place
-    count = cache.directory.slot_of.shape[1]
-    wanted = wanted_mask(experts, count)
+def _gather(cache: ExpertCache, host: Array, layer: Array, wanted: Array, **options: Any) -> Array:
+    count = len(wanted)
     pool_rows = _layout(cache).slots_for(host.shape[1]).row_of(jnp.where(wanted, cache.directory.slot_of[layer], -1))
     host_rows = jnp.where(wanted, jnp.arange(count) if cache.host_row is None else cache.host_row[layer], -1)
-    return gather_experts(cache.pool, pool_rows, host, host_rows, implementation=implementation)
+    return gather_experts(cache.pool, pool_rows, host, host_rows, **options)
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def stage(cache: ExpertCache, host: Array, layer: Array, experts: Array, *, implementation: Implementation) -> Array:
+    """A prompt chunk's experts in an array [experts, words or more], whose other rows are undefined."""
+    if cache.staged is not None:
+        return cache.staged
+    if implementation == "reference" and cache.host_row is None:
+        return jnp.asarray(host)  # XLA reads host memory in place
+    wanted = wanted_mask(experts, cache.directory.slot_of.shape[1])
+    return _gather(cache, host, layer, wanted, implementation=implementation)
+
+
+def stage_ahead(cache: ExpertCache, host: Array, layer: Array, into: Array, *, implementation: Implementation) -> Array:
+    """All experts of a layer, or none for layer -1, written over `into` while other kernels run."""
+    wanted = jnp.full(len(into), layer >= 0)
+    return _gather(cache, host, layer, wanted, beside_into=into, implementation=implementation)
 
 
 def lend(cache: ExpertCache, *, implementation: Implementation) -> ExpertCache:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,17 +15,52 @@ from pallas_kernels.simt import Implementation, Stacked
 from pallas_kernels.weights.tiles import read_expert
 
 _THREADS, _VECTORS = 256, 4
+# Beside other work, a copy keeps just enough loads in flight to fill the link. More would hold up the others' loads.
+_THREADS_BESIDE = [4096]
 
 
-def _pieces(words: int) -> int:
-    return math.ceil(words / (4 * _THREADS * _VECTORS))
+def _pieces(words: int, threads: int = _THREADS) -> int:
+    return math.ceil(words / (4 * threads * _VECTORS))
 
 
-def _copy_piece(piece: Any, words: int, source: simt.Buffer, origin: Array, target: simt.Buffer, to: Array) -> None:
-    places = [4 * ((piece * _VECTORS + i) * _THREADS + simt.thread_index()) for i in range(_VECTORS)]
-    held = [simt.load(source, origin, place, words=4, mask=place < words, once=True) for place in places]
+def _copy_piece(
+    piece: Any, words: range, source: simt.Buffer, origin: Array, target: simt.Buffer, to: Array, threads: int = _THREADS
+) -> None:
+    places = [words.start + 4 * ((piece * _VECTORS + i) * threads + simt.thread_index()) for i in range(_VECTORS)]
+    held = [simt.load(source, origin, place, words=4, mask=place < words.stop, once=True) for place in places]
     for place, values in zip(places, held, strict=True):
-        simt.store(target, to, place, values=values, mask=place < words)
+        simt.store(target, to, place, values=values, mask=place < words.stop)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Arrival:
+    """Some words of each missed expert, on their way into the pool. The first blocks of another kernel copy them."""
+
+    host: Any
+    pool: Any
+    moves: Any  # as for `copy_experts`, with -1 in all rows after the last
+    words: range = field(metadata={"static": True})
+
+    @staticmethod
+    def blocks(warps: int) -> int:
+        return math.ceil(_THREADS_BESIDE[0] / (warps * simt.WARP))
+
+    def copy(self, warps: int) -> None:
+        """Inside the kernel."""
+        pieces = _pieces(len(self.words), warps * simt.WARP)
+
+        def located(number: Array) -> list[Array]:
+            move = jnp.minimum(simt.divide(number, pieces)[0], self.moves.shape[0] - 1)
+            return [number, *simt.load(self.moves, move, words=2)]
+
+        def copy_one(carry: list[Array]) -> list[Array]:
+            number, origin, to = carry
+            following, piece = located(number + self.blocks(warps)), simt.divide(number, pieces)[1]
+            _copy_piece(piece, self.words, self.host, origin, self.pool, to, warps * simt.WARP)
+            return following
+
+        lax.while_loop(lambda carry: carry[1] >= 0, copy_one, located(simt.block_index()))
 
 
 def _reference(source: Array, target: Array, moves: Array, words: int, first_row: int = 0) -> Array:
@@ -53,7 +89,7 @@ def copy_experts(source: Array, target: Any, moves: Array, words: int, *, implem
     def body(memory: SimpleNamespace) -> None:
         def copy(carry: list[Array]) -> list[Array]:
             number, origin, to = carry
-            _copy_piece(simt.block_index(), words, memory.source, origin, memory.target, to)
+            _copy_piece(simt.block_index(), range(words), memory.source, origin, memory.target, to)
             return [number + 1, *simt.load(memory.moves, number + 1, words=2)]
 
         lax.while_loop(lambda carry: carry[1] >= 0, copy, [jnp.int32(0), *simt.load(memory.moves, words=2)])
@@ -70,26 +106,42 @@ def copy_experts(source: Array, target: Any, moves: Array, words: int, *, implem
 
 
 def gather_experts(
-    pool: Any, pool_rows: Array, host: Array, host_rows: Array, *, implementation: Implementation
+    pool: Any,
+    pool_rows: Array,
+    host: Array,
+    host_rows: Array,
+    *,
+    beside_into: Array | None = None,
+    implementation: Implementation,
 ) -> Array:
-    """A new array with a row for each expert: from the pool if it has a row there, else from `host`, else undefined."""
+    """An array with a row for each expert: from the pool if it has a row there, else from `host`, else undefined.
+
+    With `beside_into`, that array is written over, by so few blocks that other kernels can run meanwhile.
+    """
     count, words = len(pool_rows), host.shape[1]
     if implementation == "reference":
         cached = jax.vmap(lambda row: read_expert(pool, row, words))(pool_rows.clip(0))
         return jnp.where(pool_rows[:, None] >= 0, cached, host[host_rows])
+    pieces = count * _pieces(words)
+    blocks = pieces if beside_into is None else _THREADS_BESIDE[0] // _THREADS
 
     def body(memory: SimpleNamespace) -> None:
-        expert, piece = simt.divide(simt.block_index(), _pieces(words))
-        in_pool, in_host = simt.load(memory.rows, expert, words=2)
-        simt.when(in_pool >= 0)(lambda: _copy_piece(piece, words, memory.pool, in_pool, memory.out, expert))
-        simt.when(in_host >= 0)(lambda: _copy_piece(piece, words, memory.host, in_host, memory.out, expert))
+        def copy_one(number: Array) -> Array:
+            expert, piece = simt.divide(number, _pieces(words))
+            in_pool, in_host = simt.load(memory.rows, expert, words=2)
+            simt.when(in_pool >= 0)(lambda: _copy_piece(piece, range(words), memory.pool, in_pool, memory.out, expert))
+            simt.when(in_host >= 0)(lambda: _copy_piece(piece, range(words), memory.host, in_host, memory.out, expert))
+            return number + blocks
+
+        lax.while_loop(lambda number: number < pieces, copy_one, simt.block_index())
 
     return simt.launch(
         body,
         "expert_stage",
         implementation,
-        blocks=count * _pieces(words),
+        blocks=blocks,
         threads=_THREADS,
         inputs={"host": host, "pool": pool, "rows": jnp.stack([pool_rows, jnp.where(pool_rows < 0, host_rows, -1)], 1)},
-        outputs={"out": jax.ShapeDtypeStruct((count, words), host.dtype)},
+        state=None if beside_into is None else {"out": beside_into},
+        outputs={"out": jax.ShapeDtypeStruct((count, words), host.dtype)} if beside_into is None else None,
     ).out

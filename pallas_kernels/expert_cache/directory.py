@@ -1,7 +1,6 @@
 """Which expert is in which slot, and the choice of slots for a window's misses."""
 
 import functools
-import math
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from jax import Array, lax
 from pallas_kernels import simt
 from pallas_kernels.expert_cache.layout import Slots
 from pallas_kernels.expert_cache.ranking import MOST_URGENT, LaterUrgency
+from pallas_kernels.routing import ELSEWHERE
 from pallas_kernels.simt import Implementation
 
 _THREADS = 1024
@@ -44,8 +44,14 @@ class Directory:
 class Assignment(NamedTuple):
     directory: Directory
     urgency: Array
-    rows: Array  # int32, like the experts asked for: where each begins in the pool
-    moves: Array  # int32[any, 2]: a row in host RAM and its place in the pool, up to a -1
+    # int32, like the experts asked for: where each begins in the pool. -1 for none, and `ELSEWHERE` in the other list.
+    hit_rows: Array
+    missed_rows: Array
+    moves: Array  # int32[any, 2]: a row in host RAM and its place in the pool; then rows of -1, at least one
+
+    @property
+    def rows(self) -> Array:
+        return jnp.maximum(self.hit_rows, self.missed_rows)
 
 
 class Tables(NamedTuple):
@@ -96,91 +102,100 @@ def _reference(
     source = expert if tables.host_row is None else tables.host_row[layer, expert]
     moves = jnp.where(brings[:, None], jnp.stack([source, slots.row_of(victim)], 1), -1)
     rows = slots.row_of(jnp.where(experts < 0, -1, slot_of[layer][experts]))
-    return Assignment(directory, urgency, rows, jnp.pad(moves, ((0, 1), (0, 0)), constant_values=-1))
+    by_kind = (jnp.where((experts >= 0) & other[experts], ELSEWHERE, rows) for other in (missed, hit))
+    return Assignment(directory, urgency, *by_kind, jnp.pad(moves, ((0, 1), (0, 0)), constant_values=-1))
 
 
-def _choose_victims(memory: SimpleNamespace, candidates: slice, clock: Array, count: Array) -> Array:
-    """Thread i returns the slot that is i-th in urgency. Each thread stands for every 1024th candidate."""
+def _choose_victims(memory: SimpleNamespace, candidates: slice, clock: Array, count: Array) -> None:
+    """Write the `count` most urgent slots to `memory.victims`. Each thread holds every 1024th candidate."""
     thread = simt.thread_index()
     warp, lane = simt.divide(thread, simt.WARP)
+    numbers = [first + thread for first in range(candidates.start, candidates.stop, _THREADS)]
+    loaded = [
+        [simt.load_one(table, number, mask=number < candidates.stop) for table in (memory.urgency, memory.directory.stamp)]
+        for number in numbers
+    ]
+    urgencies = [
+        jnp.where((number < candidates.stop) & (stamp != clock), urgency, -1)
+        for number, (urgency, stamp) in zip(numbers, loaded, strict=True)
+    ]
 
-    def own_next(limit: Any, after: Any) -> list[Array]:
-        """The urgency and the number of this thread's first slot in line behind `after`, whose urgency is `limit`."""
-
-        def consider(step: Array, best: list[Array]) -> list[Array]:
-            number = candidates.start + step * _THREADS + thread
-            exists = number < candidates.stop
-            urgency = simt.load_one(memory.urgency, number, mask=exists)
-            free = exists & (simt.load_one(memory.directory.stamp, number, mask=exists) != clock)
-            behind = (urgency < limit) | (urgency == limit) & (number > after)
-            better = free & behind & (urgency > best[0])
-            return [jnp.where(better, urgency, best[0]), jnp.where(better, number, best[1])]
-
-        steps = math.ceil((candidates.stop - candidates.start) / _THREADS)
-        return lax.fori_loop(0, steps, consider, [jnp.int32(-1)] * 2)
+    def own_best(urgencies: list[Array]) -> list[Array]:
+        best = [urgencies[0], numbers[0]]
+        for urgency, number in zip(urgencies[1:], numbers[1:], strict=True):
+            best = [jnp.maximum(urgency, best[0]), jnp.where(urgency > best[0], number, best[1])]
+        return best
 
     def in_warp(urgency: Array, number: Array) -> list[Array]:
         most = simt.warp_max(urgency)
         return [most, -simt.warp_max(jnp.where(urgency == most, -number, -MOST_URGENT))]
 
-    def take(turn: Array, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-        own, victim = carry
-        simt.store(memory.best, turn & 1, warp, values=in_warp(*own), mask=lane == 0)
+    def take(turn: Array, carry: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
+        urgencies, warp_best = carry
+        simt.store(memory.best, turn & 1, warp, values=warp_best, mask=lane == 0)
         simt.barrier()
-        urgency, number = in_warp(*simt.load(memory.best, turn & 1, lane, words=2))
-        own = lax.cond(own[1] == number, lambda: own_next(urgency, number), lambda: own)
-        return own, jnp.where(thread == turn, number, victim)
+        _, victim = in_warp(*simt.load(memory.best, turn & 1, lane, words=2))
+        simt.store(memory.victims, turn, values=[victim], mask=thread == 0)
 
-    return lax.fori_loop(0, count, take, (own_next(MOST_URGENT, -1), jnp.int32(0)))[1]
+        def without_victim() -> tuple[list[Array], list[Array]]:
+            left = [jnp.where(number == victim, -1, each) for number, each in zip(numbers, urgencies, strict=True)]
+            return left, in_warp(*own_best(left))
+
+        return lax.cond(warp_best[1] == victim, without_victim, lambda: carry)
+
+    lax.fori_loop(0, count, take, (urgencies, in_warp(*own_best(urgencies))))
 
 
 def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> None:
-    """One block, with a thread for each expert and for each group."""
+    """One block, with a thread for each expert and for each group. The link waits for it, so it loads all it can early."""
     directory, tables, thread = memory.directory, memory.tables, simt.thread_index()
     count, layer, clock = directory.slot_of.shape[1], simt.load_one(memory.layer), simt.load_one(directory.clock)
-    listed = thread < memory.experts.shape[0]
+    listed, is_expert = thread < memory.experts.shape[0], thread < count
     own = jnp.where(listed, simt.load_one(memory.experts, thread, mask=listed), -1)
+
+    def of_expert(table: simt.Buffer) -> Array:
+        return simt.load_one(table, layer, thread, mask=is_expert)
+
+    slot, uses = jnp.where(is_expert, of_expert(directory.slot_of), -1), of_expert(directory.uses)
+    later = tables.later and LaterUrgency(*map(of_expert, tables.later))
+    source = thread if tables.host_row is None else of_expert(tables.host_row)
+    hits_so_far, misses_so_far = simt.load(directory.traffic, layer, words=2, mask=thread == 0)
     simt.store(memory.wanted, thread, values=[0])
     simt.barrier()
     simt.atomic_increment(memory.wanted, own, own >= 0)
     simt.barrier()
     wanted = simt.load_one(memory.wanted, thread) > 0
-    slot = jnp.where(thread < count, simt.load_one(directory.slot_of, layer, thread, mask=thread < count), -1)
-    if tables.later:
-        if_unused = simt.load_one(tables.later.if_unused, layer, thread, mask=slot >= 0)
-        simt.store(memory.urgency, slot, values=[if_unused], mask=slot >= 0)
-    uses = simt.load_one(directory.uses, layer, thread, mask=wanted)
-    simt.store(directory.uses, layer, thread, values=[uses + 1], mask=wanted)
     hit, missed = wanted & (slot >= 0), wanted & (slot < 0)
+    if later:
+        simt.store(memory.urgency, slot, values=[jnp.where(hit, later.if_used, later.if_unused)], mask=slot >= 0)
+    simt.store(directory.uses, layer, thread, values=[uses + 1], mask=wanted)
     simt.store(directory.stamp, slot, values=[clock], mask=hit)
     before, total = simt.block_scan(jnp.where(missed, 1, 0) + jnp.where(hit, 1 << 16, 0), memory.scratch)
-    misses = total & 0xFFFF
-    simt.store(memory.queue, before & 0xFFFF, values=[thread], mask=missed)
-    simt.barrier()
+    turn, misses = before & 0xFFFF, total & 0xFFFF
 
-    victim, brings = _choose_victims(memory, candidates, clock, misses), thread < misses
+    simt.when(misses > 0)(lambda: _choose_victims(memory, candidates, clock, misses))
     simt.barrier()
-    expert = simt.load_one(memory.queue, thread, mask=brings)
-    evicted = simt.load_one(directory.owner, victim, mask=brings)
-    source = expert if tables.host_row is None else simt.load_one(tables.host_row, layer, expert, mask=brings)
-    simt.store(directory.slot_of, 0, evicted, values=[jnp.int32(-1)], mask=brings & (evicted >= 0))
-    simt.store(directory.slot_of, layer, expert, values=[victim], mask=brings)
-    simt.store(directory.owner, victim, values=[layer * count + expert], mask=brings)
-    simt.store(directory.stamp, victim, values=[clock], mask=brings)
-    simt.store(memory.moves, thread, values=[source, slots.row_of(victim)], mask=brings)
+    slot = jnp.where(missed, simt.load_one(memory.victims, turn, mask=missed), slot)
+    evicted, row = simt.load_one(directory.owner, slot, mask=missed), slots.row_of(slot)
+    simt.store(memory.moves, turn, values=[source, row], mask=missed)
+    simt.store(memory.moves, thread + 1, values=[jnp.int32(-1)] * 2, mask=listed & (thread + 1 >= misses))
+    simt.store(memory.rows, thread, values=[jnp.where(missed, ELSEWHERE, row), jnp.where(missed, row, ELSEWHERE)])
     simt.barrier()
-    slot = simt.load_one(directory.slot_of, layer, own, mask=own >= 0)
-    simt.store(memory.rows, thread, values=[slots.row_of(jnp.where(own >= 0, slot, -1))], mask=listed)
-    if tables.later:
-        if_used = simt.load_one(tables.later.if_used, layer, own, mask=own >= 0)
-        simt.store(memory.urgency, slot, values=[if_used], mask=own >= 0)
+    for out, found in zip(memory.by_kind, simt.load(memory.rows, own, words=2, mask=own >= 0), strict=True):
+        simt.store(out, thread, values=[jnp.where(own >= 0, found, -1)], mask=listed)
+
+    simt.store(directory.slot_of, 0, evicted, values=[jnp.int32(-1)], mask=missed & (evicted >= 0))
+    simt.store(directory.slot_of, layer, thread, values=[slot], mask=missed)
+    simt.store(directory.owner, slot, values=[layer * count + thread], mask=missed)
+    simt.store(directory.stamp, slot, values=[clock], mask=missed)
+    if later:
+        simt.store(memory.urgency, slot, values=[later.if_used], mask=missed)
 
     @simt.when(thread == 0)
     def _() -> None:
-        hits_so_far, misses_so_far = simt.load(directory.traffic, layer, words=2)
         simt.store(directory.traffic, layer, values=[hits_so_far + (total >> 16), misses_so_far + misses])
         simt.store(directory.clock, values=[clock + 1])
-        simt.store(memory.moves, misses, values=[jnp.int32(-1)] * 2)
+        simt.store(memory.moves, values=[jnp.int32(-1)] * 2, mask=misses == 0)
 
 
 def assign_slots(
@@ -208,8 +223,14 @@ def assign_slots(
         threads=_THREADS,
         inputs={"layer": layer.reshape(1), "experts": experts.reshape(-1), "tables": tables},
         state={"directory": directory, "urgency": urgency},
-        outputs={"rows": integers((experts.size,)), "moves": integers((experts.size + 1, 2))},
-        shared={name: integers((_THREADS,)) for name in ("wanted", "queue")}
-        | {"scratch": integers((simt.WARP,)), "best": integers((2, simt.WARP, 2))},
+        outputs={"by_kind": [integers((experts.size,))] * 2, "moves": integers((experts.size + 1, 2))},
+        shared={
+            "wanted": integers((_THREADS,)),
+            "victims": integers((_THREADS,)),
+            "rows": integers((_THREADS, 2)),
+            "scratch": integers((simt.WARP,)),
+            "best": integers((2, simt.WARP, 2)),
+        },
     )
-    return Assignment(done.directory, done.urgency, done.rows.reshape(experts.shape), done.moves)
+    hit_rows, missed_rows = (each.reshape(experts.shape) for each in done.by_kind)
+    return Assignment(done.directory, done.urgency, hit_rows, missed_rows, done.moves)

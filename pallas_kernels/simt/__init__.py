@@ -11,6 +11,7 @@ from pallas_kernels.simt.instructions import (
     atomic_increment,
     barrier,
     block_index,
+    ceil,
     copy_async,
     exp2,
     fence,
@@ -39,9 +40,9 @@ from pallas_kernels.simt.instructions import (
     wait_for_copies,
     warp_max,
 )
-from pallas_kernels.simt.launching import Implementation, launch
+from pallas_kernels.simt.launching import Implementation, launch, multiprocessors
 from pallas_kernels.simt.memory import Buffer, Stacked
-from pallas_kernels.simt.patterns import WARP, block_scan, block_sum, divide, lane_reduce, sigmoid, store_floats, when
+from pallas_kernels.simt.patterns import WARP, block_scan, block_sum, divide, lane_reduce, running_sum, sigmoid, store_floats, when
 
 __all__ = [
     "WARP",
@@ -55,6 +56,7 @@ __all__ = [
     "block_index",
     "block_scan",
     "block_sum",
+    "ceil",
     "copy_async",
     "divide",
     "exp2",
@@ -74,10 +76,12 @@ __all__ = [
     "mask_into",
     "milliseconds",
     "mma",
+    "multiprocessors",
     "pack_halves",
     "permute_bytes",
     "reciprocal",
     "repeat_half",
+    "running_sum",
     "shuffle",
     "shuffle_xor",
     "sigmoid",

@@ -20,6 +20,7 @@ from pallas_kernels.simt.ptx import Address
 
 Scalar = Any  # a traced scalar or a Python number
 WORD, INT, FLOAT = np.dtype(np.uint32), np.dtype(np.int32), np.dtype(np.float32)
+STREAMING = [".L1::no_allocate.L2::cache_hint"]
 _HALF_NAMES = {np.dtype(jnp.float16): "f16", np.dtype(jnp.bfloat16): "bf16"}
 
 
@@ -114,12 +115,18 @@ def load(
         values[:, chosen] = storage[places].T
         return list(values.view(buffer.word_type))
 
-    space = buffer.space if buffer.space != "input" else "global.nc.L1::no_allocate" if once else "global.nc"
-    text = f"ld.{'volatile.global' if volatile else space}{_vector(words)} {_registers(0, words)}, [${words}];"
+    space = "volatile.global" if volatile else "global.nc" if buffer.space == "input" else buffer.space
+    hint = STREAMING[0] if once else ""
+    if hint == "cs":
+        space, hint = space.replace("global", "global.cs"), ""
+    policy = "cache_hint" in hint
+    text = f"ld.{space}{hint}{_vector(words)} {_registers(0, words)}, [${words}]{', policy' * policy};"
     operands = [Address(buffer, index, offset)]
     if mask is not True:
         text = "".join(f"mov.b32 ${i}, 0; " for i in range(words)) + f"@${words + 1} {text}"
         operands.append(mask)
+    if policy:
+        text = f"{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; {text} }}"
     return _instruction(text, twin, operands, [buffer.word_type] * words, ordered=True)
 
 
@@ -240,6 +247,10 @@ def fma(a: Scalar, b: Scalar, c: Scalar) -> Array:
     """a * b + c with one rounding, whatever the compiler would have chosen."""
     text = "fma.rn.f32 $0, $1, $2, $3;"
     return _instruction(text, lambda _, x, y, z: [x.astype(float) * y + z], [a, b, c], [FLOAT])[0]
+
+
+def ceil(value: Scalar) -> Array:
+    return _instruction("cvt.rpi.f32.f32 $0, $1;", lambda _, x: [np.ceil(x)], [value], [FLOAT])[0]
 
 
 def exp2(value: Scalar) -> Array:

@@ -20,7 +20,13 @@ Implementation = Literal["reference", "cuda", "interpret"]
 
 interpreting = contextvars.ContextVar("interpreting", default=False)
 _WARPGROUP = 128
+_H200_MULTIPROCESSORS = 132  # for the interpreter, and for compiling without a card
 _THREADS_AT_ONCE = 1 << 16
+
+
+def multiprocessors() -> int:
+    """Of this process's card. Grids may follow it, as long as no order of sums does."""
+    return getattr(jax.devices()[0], "core_count", _H200_MULTIPROCESSORS)
 
 
 def _map_stacked(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

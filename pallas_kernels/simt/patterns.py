@@ -54,20 +54,22 @@ def block_sum(value: Array, scratch: Buffer) -> Array:
     return lane_reduce(_per_warp(lane_reduce(value), scratch))
 
 
+def running_sum(value: Array, lanes: int = WARP) -> Array:
+    """Of an int32 over the lanes up to this one. Only the first `lanes` lanes get theirs."""
+    lane = op.thread_index() & WARP - 1
+    for step in range((lanes - 1).bit_length()):
+        value += jnp.where(lane >= 1 << step, op.shuffle(value, lane - (1 << step)), 0)
+    return value
+
+
 def block_scan(value: Array, scratch: Buffer) -> tuple[Array, Array]:
     """The sum of an int32 over the earlier threads of the block, and over all. `scratch` has a word per warp."""
-    warp, lane = divide(op.thread_index(), WARP)
-
-    def running(total: Array) -> Array:
-        for distance in (1, 2, 4, 8, 16):
-            total += jnp.where(lane >= distance, op.shuffle(total, lane - distance), 0)
-        return total
-
-    within = running(value)
+    warp, warps = divide(op.thread_index(), WARP)[0], scratch.shape[0]
+    within = running_sum(value)
     totals = _per_warp(within, scratch)
     op.barrier()
-    across = running(totals)
-    return within - value + op.shuffle(across - totals, warp), op.shuffle(across, WARP - 1)
+    across = running_sum(totals, warps)
+    return within - value + op.shuffle(across - totals, warp), op.shuffle(across, warps - 1)
 
 
 def store_floats(buffer: Buffer, *index: Scalar, values: Sequence[Array], mask: Scalar = True) -> None:

@@ -62,25 +62,33 @@ class Strip(NamedTuple):
     table: simt.Buffer | None
 
 
-class Tile:
-    """One lane's share of one tile. Creating it issues the loads; `weights` decodes 32 columns at a time."""
+type Words = list[list[Array]]  # one lane's share of one tile, for each plane
 
-    def __init__(
-        self, strip: Strip, first: Any, ahead: int, lane: Array, mask: Any, patterns: Mapping[int, Array]
-    ) -> None:
-        """Tile `first + ahead` of the strip. Where `mask` is false it reads as zeros."""
-        layout, data, row, start, table = strip
-        start += first * layout.tile_words
+
+def load_tile(strip: Strip, first: Any, ahead: int, lane: Array, mask: Any = True) -> Words:
+    """Tile `first + ahead` of the strip. Where `mask` is false it reads as zeros."""
+    layout, data, row, start, _ = strip
+    start += first * layout.tile_words
+    planes = []
+    for plane in layout.planes:
+        own = start + _moved(lane, plane.owners.bit_length() - 6) * plane.vector
+        words = []
+        for vector in range(plane.words // plane.vector):
+            offset = ahead * layout.tile_words + plane.start + vector * plane.owners * plane.vector
+            words += simt.load(data, row, own, words=plane.vector, offset=offset, mask=mask, once=True)
+        planes.append(words)
+    return planes
+
+
+class Tile:
+    """Decodes one lane's share of one tile, 32 columns at a time."""
+
+    def __init__(self, layout: Layout, words: Words, table: simt.Buffer | None, patterns: Mapping[int, Array]) -> None:
         self.kind, self._table, self._patterns = layout.format, table, patterns
         self.runs = layout.span // 32
         self._planes: dict[str, list[tuple[Plane, list[Array]]]] = {}
-        for plane in layout.planes:
-            own = start + _moved(lane, plane.owners.bit_length() - 6) * plane.vector
-            words = []
-            for vector in range(plane.words // plane.vector):
-                offset = ahead * layout.tile_words + plane.start + vector * plane.owners * plane.vector
-                words += simt.load(data, row, own, words=plane.vector, offset=offset, mask=mask, once=True)
-            self._planes.setdefault(plane.field, []).append((plane, trits.expand(words) if plane.squeezed else words))
+        for plane, own in zip(layout.planes, words, strict=True):
+            self._planes.setdefault(plane.field, []).append((plane, trits.expand(own) if plane.squeezed else own))
 
     def _bits(self, name: str, pair: int, position: int, fill: Array | None = None) -> Array:
         """A pair of a field's items at bit `position` of each half, among the bits of `fill`."""

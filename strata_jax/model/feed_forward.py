@@ -10,10 +10,9 @@ from jax import Array
 
 from pallas_kernels import differentiable, expert_cache
 from pallas_kernels.expert_cache import ExpertCache
-from pallas_kernels.experts import apply_experts
+from pallas_kernels.experts import Beside, apply_cached_experts, apply_experts
 from pallas_kernels.residual import Update
 from pallas_kernels.routing import Groups, route, softmax_over_all
-from pallas_kernels.weights import Experts
 from strata_jax.checkpoint import ModelConfig
 from strata_jax.model.linear import Block, Linear, Projection, RoutedExperts
 from strata_jax.model.shapes import checks_shapes
@@ -61,32 +60,25 @@ class FeedForward(Block):
         routing = route(logits, step.rows, moe.used, implementation=self.implementation)
         weights = routing.weights if moe.renormalized else softmax_over_all(logits, routing, step.rows)
 
-        experts, groups, cache = self._on_device(routing.groups, cache, step.rows.chunk)
-        routed, shared = self._apply_experts(x, experts, groups, moe.used, shared_hidden)
+        beside = (shared_hidden, self.down_proj.matrix) if self.down_proj and self.fuses(self.down_proj) else None
+        routed, shared, cache = self._apply_experts(x, routing.groups, moe.used, beside, cache, step.rows.chunk)
+        if shared_hidden is not None and beside is None:
+            (shared,) = self.project(shared_hidden, self.down_proj)
         return Update(dense=shared, dense_gate=shared_gate, routed=routed, weights=weights), routing.experts, cache
 
-    def _on_device(self, groups: Groups, cache: Any, chunk: bool) -> tuple[Experts, Groups, Any]:
-        if self.cache_layer is None:
-            return self.experts.held_in(self.experts.data), groups, cache
-        operands = cache, self.experts.data, self.cache_layer, groups.expert
-        if chunk:
-            staged = expert_cache.stage(*operands, implementation=self.implementation)
-            return self.experts.held_in(staged), groups, cache
-        cache, slots = expert_cache.fetch(*operands, implementation=self.implementation)
-        return self.experts.held_in(cache.pool), groups._replace(expert=slots), cache
-
     def _apply_experts(
-        self, x: Array, experts: Experts, groups: Groups, used: int, shared_hidden: Array | None
-    ) -> tuple[Array, Array | None]:
-        """The routed experts' outputs and the shared one's, whose last product joins their launch if it can."""
-        how = self.implementation
-        if shared_hidden is not None and self.fuses(self.down_proj):
-            return apply_experts(x, experts, groups, used, (shared_hidden, self.down_proj.matrix), implementation=how)
+        self, x: Array, groups: Groups, used: int, beside: Beside | None, cache: Any, chunk: bool
+    ) -> tuple[Array, Array | None, Any]:
+        """The routed experts' outputs, that of the product `beside` them, and the cache."""
+        how, experts = self.implementation, self.experts.held_in(self.experts.data)
+        if self.cache_layer is not None and not chunk:
+            return apply_cached_experts(x, experts, groups, used, beside, cache, self.cache_layer, implementation=how)
+        if self.cache_layer is not None:
+            staged = expert_cache.stage(cache, experts.data, self.cache_layer, groups.expert, implementation=how)
+            experts = self.experts.held_in(staged)
         if self.differentiable:
-            routed = differentiable.apply_experts(x, experts, groups, used)
-        else:
-            routed, _ = apply_experts(x, experts, groups, used, implementation=how)
-        return routed, None if shared_hidden is None else self.project(shared_hidden, self.down_proj)[0]
+            return differentiable.apply_experts(x, experts, groups, used), None, cache
+        return *apply_experts(x, experts, groups, used, beside, implementation=how), cache
 
 
 def summed(update: Update) -> Array:

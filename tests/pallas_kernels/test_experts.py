@@ -3,7 +3,8 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.experts import apply_experts
+from pallas_kernels.expert_cache import Directory, ExpertCache, PoolLayout, SizeClass
+from pallas_kernels.experts import apply_cached_experts, apply_experts
 from pallas_kernels.routing import route
 from pallas_kernels.simt import Stacked
 from pallas_kernels.weights import Experts
@@ -72,3 +73,24 @@ def test_experts_of_several_rows_in_two_arrays_give_the_same_bits(implementation
     np.testing.assert_array_equal(
         apply_experts(x, Experts(pool, layouts), by_row, used, implementation=implementation)[0], wanted
     )
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_experts_that_arrive_during_the_products_give_the_resident_bits(implementation):
+    rng, count, used, slots = np.random.default_rng(3), 12, 2, 9
+    made = [[random_matrix(rng, "Q8_0", *shape)[0] for shape in [(128, 256)] * 2 + [(256, 128)]] for _ in range(count)]
+    data = np.stack([np.concatenate([np.ravel(matrix.data) for matrix in expert]) for expert in made])
+    experts = Experts(data, tuple(matrix.layout for matrix in made[0]))
+    beside = normal(rng, 16, 64).astype(np.float16), random_matrix(rng, "Q4_0", 256, 64)[0]
+    pool = Stacked(*np.split(np.zeros((slots, data.shape[1]), np.uint32), [4]))
+    layout = PoolLayout((SizeClass(data.shape[1], fixed=0, kept=4, lent=slots - 4),))
+    cache, rows = ExpertCache(pool, Directory.empty(1, count, slots), layout), rows_of(16, (0, 2, 0, 0), (8, 2, 0, 0))
+    live, traffic = np.flatnonzero(rows.live), []
+    for seed in (0, 1, 1):
+        x, logits = (normal(np.random.default_rng(seed), 16, size) for size in (256, count))
+        operands = x, experts, route(logits, rows, used, implementation=implementation).groups, used, beside
+        wanted, wanted_dense = apply_experts(*operands, implementation=implementation)
+        routed, dense, cache = apply_cached_experts(*operands, cache, np.int32(0), implementation=implementation)
+        chex.assert_trees_all_equal((routed[live], dense), (wanted[live], wanted_dense))
+        traffic.append(np.array(cache.directory.traffic[0]))
+    assert (np.diff(traffic, axis=0, prepend=0) > 0).tolist() == [[False, True], [True, True], [True, False]]

@@ -1,0 +1,81 @@
+"""The order of a product's sums, whatever kernel computes it.
+
+The columns are cut into segments, whose length follows from the weights' types and width alone. A segment is summed
+from zero by one chain of `mma`, and the segments' sums are then added from left to right. So segments can be dealt to
+any warps of any card without changing a bit.
+
+The weights are the 16-row operand of `mma` and 8 activation rows are the other. One row so costs what eight do, and
+no row's sum depends on its neighbours.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from pallas_kernels import simt
+from pallas_kernels.weights import Layout
+from pallas_kernels.weights.decoder import Strip, Tile, Words, load_tile
+
+RUN = 32  # columns that a lane's load of activations covers
+_MOST_COLUMNS = 320  # of a segment; a lane holds its activations and its weights in registers
+_MOST_WORDS = 32
+
+type Quad = list[Any]  # a lane's four floats of 16 weight rows by 8 activation rows
+type Sums = list[list[Quad]]  # [strip of weights][tile of rows]
+type Activations = list[list[Array]]  # of one run: [tile of rows][the lane's four words]
+
+ZEROS: Quad = [np.float32(0)] * 4
+
+
+def words_per_lane(layouts: Sequence[Layout], columns: int) -> int:
+    """Of so many columns of one strip of each matrix."""
+    return sum(plane.words * columns // layout.span for layout in layouts for plane in layout.planes)
+
+
+def widest_tile(layouts: Sequence[Layout]) -> int:
+    return max(layout.span for layout in layouts)
+
+
+def segment_columns(layouts: Sequence[Layout]) -> int:
+    """The longest that divides the width and fits a lane's registers, and at least a tile."""
+    span, width = widest_tile(layouts), layouts[0].columns
+    lengths = [each for each in range(span, _MOST_COLUMNS + 1, span) if width % each == 0]
+    return max((each for each in lengths if words_per_lane(layouts, each) <= _MOST_WORDS), default=span)
+
+
+def load_columns(strips: Sequence[Strip], number: Any, columns: int, lane: Array) -> list[list[Words]]:
+    """[strip][tile], of the `number`-th stretch of so many columns."""
+    counts = [columns // strip.layout.span for strip in strips]
+    return [
+        [load_tile(strip, number * count, ahead, lane) for ahead in range(count)]
+        for strip, count in zip(strips, counts, strict=True)
+    ]
+
+
+def _add_run(tiles: Sequence[Tile], run: int, activations: Activations, sums: list[Quad], *, scaled: bool) -> list[Quad]:
+    tile, within = divmod(run, tiles[0].runs)
+    upper, lower = tiles[tile].weights(within) if scaled else tiles[tile].values(within)
+    for i in (0, 2):
+        operand = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
+        sums = [simt.mma(quad, operand, x[i : i + 2]) for quad, x in zip(sums, activations, strict=True)]
+    return sums
+
+
+def add_runs(tiles: Sequence[Tile], first: int, activations: Sequence[Activations], sums: list[Quad]) -> list[Quad]:
+    """Continue one strip's chain by some runs of its tiles, from run `first` on. A segment's order is two at a time.
+
+    Where two runs share one scale, the four sums are scaled in place of sixteen pairs of weights.
+    """
+    scales_sums = len(activations) == 2 and tiles[0].kind.only_scaled
+    totals = [ZEROS] * len(sums) if scales_sums else sums
+    for run, each in enumerate(activations, first):
+        totals = _add_run(tiles, run, each, totals, scaled=not scales_sums)
+    if not scales_sums:
+        return totals
+    tile, within = divmod(first, tiles[0].runs)
+    scales = tiles[tile].row_scales(within)
+    return [
+        [simt.fma(new[i], scales[i // 2], old[i]) for i in range(4)] for new, old in zip(totals, sums, strict=True)
+    ]

@@ -109,7 +109,7 @@ def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: An
     ngram_rows = _array(plan.chunk, *table.row_shape, dtype=np.uint8) if table.on_disk else None
     batch = stage.Batch(_array(plan.chunk, table.lookback), rows, ngram_rows)
     yield Program("embed", lowering(program(stage.embed), decoder.embedding, batch), in_prompt=True)
-    residual, context, _ = jax.eval_shape(stage.embed, decoder.embedding, batch)
+    residual, context, *_ = jax.eval_shape(stage.embed, decoder.embedding, batch)
     embedded, seen = _bytes((residual, context)), set()  # the last chunk's may still be held
     for number, (layer, state) in enumerate(zip(decoder.layers, layer_states, strict=True)):
         arguments = layer, residual, state, cache, context

@@ -31,9 +31,14 @@ _BY_NUMBER: weakref.WeakValueDictionary[int, "Mailbox"] = weakref.WeakValueDicti
 _NUMBERS = itertools.count()
 
 
+def padded_size(words: int) -> int:
+    """A message is whole 16-byte vectors."""
+    return 4 * math.ceil(words / 4)
+
+
 def mailbox_shape(depth: int, words: int) -> tuple[int, int]:
     """Of the memory for `depth` messages of up to `words` words."""
-    return 1 + depth, _BODY + 4 * math.ceil(words / 4)
+    return 1 + depth, _BODY + padded_size(words)
 
 
 class Mailbox:

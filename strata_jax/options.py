@@ -110,6 +110,14 @@ def _policy(value: Any) -> Any:
         raise ValueError(f"{error}, or an object with start, observe and priority") from error
 
 
+def is_proposer(value: Any) -> bool:
+    return hasattr(value, "start") and hasattr(value, "propose")
+
+
+def _is_drafter(value: Any) -> bool:
+    return not isinstance(value, type) if is_proposer(value) else callable(value)
+
+
 _switch = _such_that(lambda value: value in (True, False), "true or false")
 _path = _such_that(lambda value: isinstance(value, str | os.PathLike), "a path")
 _device = _such_that(lambda value: isinstance(value, str | numbers.Integral), "a device such as 1, gpu:1 or cpu:0")
@@ -245,11 +253,21 @@ class GenerateOptions(_Checked):
     stop: tuple[str, ...] = _option((), _stop_strings, "End the reply before this text.")
     ignore_eos: bool = _option(False, _switch, "Go on past end tokens.")
     logprobs: int = _option(0, _whole(0, 20), "Also report this many of the likeliest tokens at each position.")
-    record: bool = _option(False, _switch, "Keep a record of each round: drafts, time and routed experts.")
+    record: bool = _option(False, _switch, "Keep each round's drafts and time, and the experts of every token.")
     time_drafts: bool = _option(False, _switch, "Measure drafting time, at the price of two more waits a round.")
     json_schema: Any = _option(
         None, _such_that(lambda value: isinstance(value, dict), "a JSON schema"), "Constrain the reply to this schema."
     )
     drafter: Any = _option(
-        None, _such_that(callable, "a function"), "Your own drafts: the ids so far in, up to spec - 1 ids out."
+        None,
+        _such_that(_is_drafter, "a function, or an object with start and propose"),
+        "Your own drafts: a Python function of the ids so far, or a proposer that runs inside the step.",
     )
+
+
+@dataclass(frozen=True)
+class RequestOptions(GenerateOptions):
+    """With the keywords that are no flags. The engine checks those, as it knows the model's points."""
+
+    hooks: Any = _option(None, lambda value: value, "Functions that change the activations at named points.")
+    capture: Any = _option(None, lambda value: value, "The points whose activations the result is to keep.")

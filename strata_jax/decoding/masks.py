@@ -16,7 +16,6 @@ from pallas_kernels import mailbox
 from pallas_kernels.mailbox import Port
 
 _PATIENCE_MS = 100
-_VECTOR = 4  # words that a mailbox moves at once
 
 
 class Masks(NamedTuple):
@@ -39,7 +38,7 @@ class MaskFormat(NamedTuple):
         return math.ceil(self.vocab / 32)
 
     def _size(self, rows: int) -> int:
-        return _VECTOR * math.ceil((1 + self.slots + rows * self._row_words) / _VECTOR)
+        return mailbox.padded_size(1 + self.slots + rows * self._row_words)
 
     @property
     def size(self) -> int:

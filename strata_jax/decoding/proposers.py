@@ -1,7 +1,11 @@
-"""The sources of draft tokens. A wrong draft costs time, and never changes a token."""
+"""The sources of draft tokens. A wrong draft costs time, and never changes a token.
+
+Each `propose` is a pure function from its own state, and what it sees of a step, to drafts and its next state.
+own_proposer.py has the form that users write.
+"""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +17,6 @@ from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, SequenceState, S
 from strata_jax.model import DraftHead
 
 _LONGEST_MATCH = 8  # of two repeats, the longer wins up to this length, and then the later
-
-
-class Proposer[State, Seen](Protocol):
-    """A pure function from its own state, and what it sees of a step, to drafts and its next state."""
-
-    def propose(self, state: State, seen: Seen) -> tuple[DraftTokens, State]: ...
 
 
 class DrafterRows(NamedTuple):

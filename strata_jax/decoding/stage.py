@@ -11,7 +11,10 @@ from jax import Array
 from pallas_kernels.expert_cache import ExpertCache, end_window
 from pallas_kernels.rows import Rows, by_tile
 from strata_jax.decoding.state import Routing, StageState
+from strata_jax.decoding.taps import LayerTaps, StageTaps
 from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, Step
+from strata_jax.model.decoder import LayerOutput, run_layer
+from strata_jax.model.points import in_layer
 from strata_jax.model.residual import Entry
 
 
@@ -29,6 +32,8 @@ class Activations(NamedTuple):
     residual: Residual
     context: Step
     routing: Routing | None = None  # of the stages so far, for a window
+    chunk_experts: tuple[Array, ...] = ()  # likewise for a recorded chunk: each layer's int32[rows, used]
+    captured: dict[str, Array] | None = None  # of this stage alone
 
 
 class Logits(NamedTuple):
@@ -42,6 +47,7 @@ class ModelOutput(NamedTuple):
     hidden: Array  # float32[rows, streams, width]: what the draft head takes
     logits: Logits | None
     routing: Routing | None = None
+    captured: dict[str, Array] | None = None
 
 
 def embed(embedding: Embedding, batch: Batch) -> Activations:
@@ -53,6 +59,14 @@ def layer(
 ) -> tuple[Residual, LayerState, ExpertCache | None, Array | None]:
     with jax.named_scope("prefill" if context.rows.chunk else "verify"):
         return module(residual, state, cache, context)
+
+
+def tapped_layer(
+    module: Layer, residual: Residual, state: LayerState, cache: ExpertCache | None, context: Step, taps: LayerTaps
+) -> LayerOutput:
+    """`layer`, with a request's hooks and captures."""
+    with jax.named_scope("prefill" if context.rows.chunk else "verify"):
+        return run_layer(module, residual, state, cache, context, taps.points)
 
 
 def compute_logits(head: Head, residual: Residual, *, with_logits: bool = True) -> ModelOutput:
@@ -85,6 +99,7 @@ class Pieces(NamedTuple):
 
     embed: Callable[..., Activations] | None  # in the first stage
     layers: list[Callable[..., Any]]
+    tapped_layers: list[Callable[..., LayerOutput]]
     add_pending_update: Callable[..., Residual]
     extend_routing: Callable[..., Routing]
     rank_experts: Callable[..., ExpertCache]
@@ -95,6 +110,7 @@ class Pieces(NamedTuple):
         return cls(
             embed=None if decoder.embedding is None else bind(embed, decoder.embedding),
             layers=[bind(layer, each) for each in decoder.layers],
+            tapped_layers=[bind(tapped_layer, each) for each in decoder.layers],
             add_pending_update=bind(Entry.settle, decoder.layers[-1].ffn_entry),
             extend_routing=bind(extend_routing, None),
             rank_experts=bind(rank_experts, None),
@@ -102,36 +118,52 @@ class Pieces(NamedTuple):
         )
 
 
-def forward(pieces: Pieces, state: StageState, x: Batch | Activations) -> tuple[Activations | ModelOutput, StageState]:
-    """The last stage takes a window on to its logits. A chunk's would be gigabytes, so it ends at the residual."""
-    residual, context, routing = x if pieces.embed is None else pieces.embed(x)
-    assert isinstance(residual, Residual) and isinstance(context, Step)
+def forward(
+    pieces: Pieces, state: StageState, x: Batch | Activations, taps: StageTaps | None = None, *, record: bool = False
+) -> tuple[Activations | ModelOutput, StageState]:
+    """The last stage takes a window on to its logits. A chunk's would be gigabytes, so it ends at the residual.
+
+    A window always reports its routing, and a chunk if it is to be recorded.
+    """
+    if pieces.embed is not None:
+        x = pieces.embed(x)
+    assert isinstance(x, Activations)
+    residual, context, routing = x.residual, x.context, x.routing
     is_window, experts = not context.rows.chunk, []
-    for i, run_layer in enumerate(pieces.layers):
-        residual, state.layers[i], state.expert_cache, routed = run_layer(
-            residual, state.layers[i], state.expert_cache, context
-        )
-        if is_window and routed is not None:
+    captured: dict[str, Array] = {}
+    for i, plain_layer in enumerate(pieces.layers):
+        inputs = residual, state.layers[i], state.expert_cache, context
+        if taps and (number := taps.first_layer + i) in taps.by_layer:
+            output = pieces.tapped_layers[i](*inputs, taps.by_layer[number])
+            residual, state.layers[i], state.expert_cache, routed, seen = output
+            # A chunk's captures leave the device at once, as all layers' together may not fit there.
+            captured |= in_layer(number, seen if is_window else jax.device_get(seen))
+        else:
+            residual, state.layers[i], state.expert_cache, routed = plain_layer(*inputs)
+        if routed is not None:
             experts.append(routed)
-    if experts:
+    if is_window and experts:
         routing = pieces.extend_routing(routing, experts, state.expert_cache and state.expert_cache.directory.traffic)
     if is_window and state.expert_cache:
         state.expert_cache = pieces.rank_experts(state.expert_cache)
     if is_window and pieces.compute_logits is not None:
-        return pieces.compute_logits(residual)._replace(routing=routing), state  # type: ignore[arg-type]
+        return pieces.compute_logits(residual)._replace(routing=routing, captured=captured or None), state
     if residual.update is not None:
         residual = pieces.add_pending_update(residual)
-    return Activations(residual, context, routing), state  # type: ignore[arg-type]
+    chunk_experts = (*x.chunk_experts, *experts) if record else ()
+    return Activations(residual, context, routing, chunk_experts, captured or None), state
 
 
-_traced_once = jax.jit(layer)  # layers of one shape are traced and lowered once
+_TRACED_ONCE = {each: jax.jit(each) for each in (layer, tapped_layer)}  # for all layers of one shape
 
 
 def _in_line(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
-    return functools.partial(_traced_once if function is layer else function, module)
+    return functools.partial(_TRACED_ONCE.get(function, function), module)
 
 
-def verify(decoder: Decoder, state: StageState, x: Batch | Activations) -> tuple[Activations | ModelOutput, StageState]:
+def verify(
+    decoder: Decoder, state: StageState, x: Batch | Activations, taps: StageTaps | None = None
+) -> tuple[Activations | ModelOutput, StageState]:
     """A stage's part of a decode step."""
     with jax.named_scope("verify"):
-        return forward(Pieces.of(decoder, _in_line), state, x)
+        return forward(Pieces.of(decoder, _in_line), state, x, taps)

@@ -1,7 +1,7 @@
 """What a decode step takes, changes and gives. Each class is a pytree of arrays, on a device or in NumPy."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +78,7 @@ class DecodeState(NamedTuple):
     sequences: SequenceState
     stages: tuple[StageState, ...]
     drafter: StageState | None  # of the draft head's one layer
+    own_proposer: Any = None  # each slot's state of a user's drafter, during the steps that run it
 
 
 class StepInputs(NamedTuple):
@@ -118,3 +119,4 @@ class StepOutput(NamedTuple):
     verified: VerifyResult
     drafts: DraftTokens  # for the next step
     routing: Routing | None
+    captured: dict[str, Array] | None = None  # float32[rows, ...] by point; too large for the mailbox

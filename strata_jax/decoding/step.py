@@ -3,8 +3,8 @@
 open the window -> verify, stage by stage -> commit what is accepted -> propose the next drafts -> conclude
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 from pallas_kernels.mailbox import Port
 from pallas_kernels.rows import Rows
 from strata_jax.decoding import sequences as bookkeeping
+from strata_jax.decoding.own_proposer import propose_own
 from strata_jax.decoding.proposers import (
     DrafterInputs,
     DrafterRows,
@@ -24,6 +25,8 @@ from strata_jax.decoding.proposers import (
 from strata_jax.decoding.sequences import Accepted
 from strata_jax.decoding.stage import Batch, Logits, verify
 from strata_jax.decoding.state import DecodeState, DraftTokens, SequenceState, StepInputs, StepOutput
+from strata_jax.decoding.taps import StageTaps
+from strata_jax.decoding.traced import Traced
 
 
 class Role(NamedTuple):
@@ -33,9 +36,11 @@ class Role(NamedTuple):
     number: int = 0
 
 
-# These two are on the last stage's device, where the logits are.
+# These three are on the last stage's device, where the logits are.
 SEQUENCES = Role("sequences")
 SAMPLER = Role("sampler")  # its weights are the port at which grammars' masks arrive
+OWN_PROPOSER = Role("own proposer")
+
 DRAFTER = Role("drafter")
 
 
@@ -61,6 +66,16 @@ class StepConfig:
     suffix_match: int  # 0: no drafts from repeats
     lookback: int  # tokens that a row's embedding reads: its own, and those of its n-grams
     end_tokens: tuple[int, ...]
+
+
+class UserCode(NamedTuple):
+    """What the requests of a window add to its step."""
+
+    taps: Mapping[int, StageTaps | None]  # by stage
+    propose: Traced | None  # a drafter, in place of the head's drafts and the repeats
+
+
+NO_USER_CODE = UserCode({}, None)
 
 
 def open_window(sequences: SequenceState, inputs: StepInputs, *, config: StepConfig) -> tuple[Batch, SequenceState]:
@@ -99,34 +114,39 @@ def conclude(
 
 
 def decode_step(
-    state: DecodeState, inputs: StepInputs, config: StepConfig, run: Executor
+    state: DecodeState, inputs: StepInputs, config: StepConfig, run: Executor, user: UserCode = NO_USER_CODE
 ) -> tuple[DecodeState, StepOutput]:
     """Verify each slot's drafts, accept those up to the first wrong one, and draft again."""
     window, sequences = run(SEQUENCES, open_window, state.sequences, inputs, config=config)
 
     x, stages = window, []
+    captured: dict[str, Array] = {}
     for number, stage_state in enumerate(state.stages):
-        x, stage_state = run(stage_role(number), verify, stage_state, x)
+        x, stage_state = run(stage_role(number), verify, stage_state, x, user.taps.get(number))
         stages.append(stage_state)
+        captured |= x.captured or {}
+        x = x._replace(captured=None)
 
     accepted, sequences = run(SAMPLER, commit, sequences, window.rows, x.logits, inputs, config=config)
     verified = accepted.by_slot
+    kept = DrafterRows(
+        hidden=x.hidden,
+        tokens=accepted.next_tokens,
+        first=window.rows.first,
+        num_rows=verified.num_kept,
+        start=window.rows.start,
+    )
 
-    drafts, drafter = None, state.drafter
-    if drafter is not None:
-        kept = DrafterRows(
-            hidden=x.hidden,
-            tokens=accepted.next_tokens,
-            first=window.rows.first,
-            num_rows=verified.num_kept,
-            start=window.rows.start,
-        )
-        if config.head_drafts:
-            seen = DrafterInputs(kept, sequences.sampling.without_biases())
-            drafts, drafter = run(DRAFTER, MtpProposer.propose, drafter, seen)
-        else:
-            drafts, drafter = run(DRAFTER, MtpProposer.draft_fill, drafter, kept, chunk=False)
+    drafts, drafter, own = None, state.drafter, state.own_proposer
+    if drafter is not None and config.head_drafts and user.propose is None:
+        seen = DrafterInputs(kept, sequences.sampling.without_biases())
+        drafts, drafter = run(DRAFTER, MtpProposer.propose, drafter, seen)
+    elif drafter is not None:
+        drafts, drafter = run(DRAFTER, MtpProposer.draft_fill, drafter, kept, chunk=False)
+    if user.propose is not None:
+        drafts, own = run(OWN_PROPOSER, propose_own, own, user.propose, kept, sequences.tokens, sequences.sampling)
+        config = replace(config, suffix_match=0)
 
     _, sequences = run(SEQUENCES, conclude, sequences, verified.num_kept, drafts, config=config)
-    output = StepOutput(inputs.number, verified, sequences.drafts, x.routing)
-    return DecodeState(sequences, tuple(stages), drafter), output
+    output = StepOutput(inputs.number, verified, sequences.drafts, x.routing, captured or None)
+    return DecodeState(sequences, tuple(stages), drafter, own), output

@@ -15,13 +15,16 @@ from pallas_kernels.rows import TILE
 from strata_jax.engine import loading, prefill
 from strata_jax.engine.handles import Handle, Stream
 from strata_jax.engine.loop import EngineLoop
+from strata_jax.engine.observations import Observations
 from strata_jax.engine.request import Generation, Request, checked_ids
 from strata_jax.engine.results import Event, Result, Score, Stats
 from strata_jax.engine.scheduler import out_of_memory
 from strata_jax.engine.warm_up import warm_up
 from strata_jax.errors import StrataError
-from strata_jax.options import GenerateOptions, LoadOptions
+from strata_jax.model.points import Hook, Points
+from strata_jax.options import LoadOptions, RequestOptions, is_proposer
 from strata_jax.placement.expert_profile import write_profile
+from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.model_runner import ModelRunner
 from strata_jax.text import ChatTemplate, Grammar, Tokenizer
 from strata_jax.text.branch_points import branch_points
@@ -29,6 +32,8 @@ from strata_jax.text.branch_points import branch_points
 type Listener = Callable[[Event], None]
 type Messages = Sequence[Mapping[str, Any]]
 type Prompt = str | Sequence[int] | Messages | np.ndarray | jax.Array
+
+_NO_OPTIONS = RequestOptions()
 
 
 def encode_prompt(
@@ -138,18 +143,39 @@ class Engine:
         model = self.tokenizer, self.template, self.config.vocab, self.plan.max_context
         return encode_prompt(prompt, *model, tools=tools, **template_variables)
 
-    def _generation(self, prompt: Prompt, given: Mapping[str, Any], grammar: Grammar | None = None) -> Generation:
-        options, ids = GenerateOptions.of(**given), self.encode(prompt)
+    def _attachment(self, options: RequestOptions) -> Attachment | None:
+        points = Points.of(self.config, options.hooks, options.capture)
+        proposer = options.drafter if is_proposer(options.drafter) else None
+        return Attachment(self.config, self.plan, points, proposer) if points or proposer is not None else None
+
+    def _observations(self, attachment: Attachment | None, *, record: bool) -> Observations:
+        return Observations(self.config, attachment.points.capture if attachment else (), routing=record)
+
+    def _generations(
+        self, prompts: Iterable[Prompt], given: Mapping[str, Any], grammar: Grammar | None = None
+    ) -> list[Generation]:
+        options = RequestOptions.of(**given)
         checked_ids(options.logit_bias or (), self.config.vocab, "logit_bias")
-        if grammar and (options.json_schema is not None or options.ignore_eos or options.drafter):
+        defies_grammar = options.ignore_eos or options.drafter is not None
+        if grammar and (options.json_schema is not None or defies_grammar):
             raise StrataError("a grammar, as of enforced calls, cannot go with json_schema, ignore_eos or a drafter")
+        if options.json_schema is not None and defies_grammar:
+            raise StrataError("json_schema cannot go with ignore_eos or a drafter")
+        attachment = self._attachment(options)  # one for all, so that they share windows
+        return [self._reply_to(self.encode(prompt), options, grammar, attachment) for prompt in prompts]
+
+    def _generation(self, prompt: Prompt, given: Mapping[str, Any], grammar: Grammar | None = None) -> Generation:
+        return self._generations([prompt], given, grammar)[0]
+
+    def _reply_to(
+        self, ids: list[int], options: RequestOptions, grammar: Grammar | None, attachment: Attachment | None
+    ) -> Generation:
         if options.json_schema is not None:
-            if options.ignore_eos or options.drafter:
-                raise StrataError("json_schema cannot go with ignore_eos or a drafter")
             reasoning = self.template.starts_in_reasoning(ids)
             grammar = Grammar(self.tokenizer, self.config.vocab, options.json_schema, after_reasoning=reasoning)
         max_length = min(len(ids) + options.max_new_tokens, self.plan.max_context)
-        request = Generation(ids, options, max_length, self.tokenizer, grammar)
+        observed = self._observations(attachment, record=options.record)
+        request = Generation(ids, options, max_length, self.tokenizer, grammar, attachment, observed)
         if self._options.reuse:
             request.branch_points = branch_points(request.prompt, self.template, self.tokenizer)
         request.result.expert_slots = self.plan.expert_slots
@@ -170,8 +196,15 @@ class Engine:
             for handle in handles:  # after an error or an interrupt, nobody wants the others
                 handle.cancel()
 
-    def _prefill_only(self, ids: list[int], work: Callable[..., Iterator[bool]], *arguments: Any) -> Request:
-        request = Request(ids)
+    def _prefill_only(
+        self,
+        ids: list[int],
+        work: Callable[..., Iterator[bool]],
+        *arguments: Any,
+        options: RequestOptions = _NO_OPTIONS,
+    ) -> Request:
+        attachment = self._attachment(options)
+        request = Request(ids, attachment, self._observations(attachment, record=options.record))
         request.prefill = work(self._loop.scheduler.runner, request, *arguments)
         return request
 
@@ -186,14 +219,14 @@ class Engine:
         return self._start([self._generation(prompt, options, grammar)], on_event)[0]
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """Continue a prompt. The keywords are those of `GenerateOptions`: max_new_tokens, temperature, stop, ..."""
+        """Continue a prompt. The keywords are those of `RequestOptions`: max_new_tokens, temperature, hooks, ..."""
         return self.generate_batch([prompt], **options)[0]
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
         """Each prompt gives what it gives alone. `batch` of them are decoded together, and the rest queue."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise StrataError("generate_batch takes a list of prompts")
-        return self._run([self._generation(prompt, options) for prompt in prompts])
+        return self._run(self._generations(prompts, options))
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Unlike a submitted reply, it runs only while it is read, or while other requests run."""
@@ -212,24 +245,48 @@ class Engine:
         """Reply to OpenAI-shaped messages. `template_variables` is for the likes of `enable_thinking`."""
         return self.generate(self.template.encode(messages, tools=tools, **(template_variables or {})), **options)
 
-    def _scoring(self, prompt: Prompt, logprobs: int) -> Request:
-        ids, alternatives = self.encode(prompt), GenerateOptions.of(logprobs=logprobs).logprobs
+    def _scoring(self, prompt: Prompt, **given: Any) -> Request:
+        ids, options = self.encode(prompt), RequestOptions.of(**given)
         if len(ids) < 2:
             raise StrataError("scoring needs at least two tokens")
-        return self._prefill_only(ids, prefill.score, alternatives)
+        return self._prefill_only(ids, prefill.score, options.logprobs, options=options)
 
-    def score(self, prompt: Prompt, *, logprobs: int = 0) -> Score:
-        """Each token's log-probability and the perplexity; with `logprobs`, that many alternatives at each position."""
-        return self._run([self._scoring(prompt, logprobs)])[0]
+    def score(
+        self,
+        prompt: Prompt,
+        *,
+        logprobs: int = 0,
+        record: bool = False,
+        hooks: Mapping[str, Hook] | None = None,
+        capture: Iterable[str] | None = None,
+    ) -> Score:
+        """Each token's log-probability and the perplexity; with `logprobs`, that many alternatives at each position.
 
-    def submit_score(self, prompt: Prompt, *, logprobs: int = 0, on_event: Listener | None = None) -> Handle[Score]:
+        `record` keeps each token's experts. `hooks` and `capture` are those of `generate`.
+        """
+        return self._run([self._scoring(prompt, logprobs=logprobs, record=record, hooks=hooks, capture=capture)])[0]
+
+    def submit_score(
+        self,
+        prompt: Prompt,
+        *,
+        logprobs: int = 0,
+        record: bool = False,
+        hooks: Mapping[str, Hook] | None = None,
+        capture: Iterable[str] | None = None,
+        on_event: Listener | None = None,
+    ) -> Handle[Score]:
         """`score` in the background. Its only event is the last."""
-        return self._start([self._scoring(prompt, logprobs)], on_event)[0]
+        request = self._scoring(prompt, logprobs=logprobs, record=record, hooks=hooks, capture=capture)
+        return self._start([request], on_event)[0]
 
-    def logits(self, prompt: Prompt, *, window: int | None = None) -> np.ndarray:
+    def logits(
+        self, prompt: Prompt, *, window: int | None = None, hooks: Mapping[str, Hook] | None = None
+    ) -> np.ndarray:
         """float32[n, vocab]. With `window`, read that many rows at a time by the decoding program."""
         _check_window(window)
-        return self._run([self._prefill_only(self.encode(prompt), prefill.logits, window)])[0]
+        options = RequestOptions.of(hooks=hooks)
+        return self._run([self._prefill_only(self.encode(prompt), prefill.logits, window, options=options)])[0]
 
     def draft_logits(self, prompt: Prompt, *, window: int | None = None) -> np.ndarray:
         """float32[n - 1, vocab]: row i pairs the state at i with token i + 1. Tokens never drafted have -inf."""

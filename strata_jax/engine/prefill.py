@@ -4,13 +4,14 @@ None holds a chunk's arrays when it yields: a decode step may come next, and its
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from strata_jax.decoding.stage import ModelOutput
-from strata_jax.engine.prefix_cache import SHORTEST, PrefixCache
+from strata_jax.engine.prefix_cache import NO_PROMPT, SHORTEST, PrefixCache
 from strata_jax.engine.request import Generation, Request
 from strata_jax.engine.results import Score
 from strata_jax.model import Residual
@@ -34,13 +35,32 @@ def _chunks(runner: ModelRunner, request: Request, end: int) -> Iterator[Span]:
     while request.num_computed < end:
         start = request.num_computed
         count = min(end, (start // chunk + 1) * chunk) - start
-        span = Span(request.slot, request.tokens, start, count, request.state_position)
+        span = Span(
+            slot=request.slot,
+            tokens=request.tokens,
+            start=start,
+            length=count,
+            state_position=request.state_position,
+            attachment=request.attachment,
+            record=request.observed.wants_experts,
+        )
         request.num_computed = request.state_position = start + count
         yield span
 
 
-def _read_chunk(runner: ModelRunner, span: Span) -> Residual:
-    return runner.prefill(span, bucket(span.length, runner.plan.chunk))
+def _read_chunk(runner: ModelRunner, request: Request, span: Span) -> Residual:
+    read = runner.prefill(span, bucket(span.length, runner.plan.chunk))
+    if request.observed.wants_every_position:
+        captured: Any = runner.fetch(read.captured)
+        experts = np.stack(runner.fetch(read.chunk_experts), 1) if read.chunk_experts else None
+        request.observed.add(span.length, captured, experts)
+    return read.residual
+
+
+def _read_prompt_chunk(runner: ModelRunner, request: Generation, span: Span) -> None:
+    residual = _read_chunk(runner, request, span)
+    runner.fill_drafter(span, residual)
+    runner.fill_own_proposer(span, residual, request.sampling)
 
 
 def _branch_positions(branch_points: list[int], start: int, end: int, chunk: int) -> set[int]:
@@ -68,18 +88,20 @@ def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iter
     regenerated reply, or a history without its old reasoning, needs.
     """
     chunk, end = runner.plan.chunk, len(request.tokens) - TILE
-    branch_points = [*request.branch_points, cache.parting(request.prompt)] if cache.memory else []
-    if snapshot := cache.resume(request.slot, request.prompt):
+    saves = cache.memory > 0 and not request.hooked  # a hooked request's state is of no use to any other
+    branch_points = [*request.branch_points, cache.parting(request.prompt)] if saves else []
+    if snapshot := cache.resume(request.slot, request.prompt if saves else NO_PROMPT, cold=not request.may_resume):
         request.num_computed, request.state_position = snapshot.num_computed, snapshot.state_position
+    runner.attach(request.slot, request.attachment)
     request.result.reused_tokens = request.num_computed
     branches = _branch_positions(branch_points, request.num_computed, end, chunk)
     if request.num_computed in branches:
         cache.expect_branch(request.slot)
     for stop in sorted({*branches, end}):
         for span in _chunks(runner, request, stop):
-            runner.fill_drafter(span, _read_chunk(runner, span))
+            _read_prompt_chunk(runner, request, span)
             position = request.num_computed
-            if position in branches or position > end - chunk:  # the last whole chunk serves another question
+            if saves and (position in branches or position > end - chunk):  # the last chunk serves another question
                 cache.save(request.slot, request.tokens, position, request.state_position)
             if position in branches:
                 cache.expect_branch(request.slot)
@@ -108,11 +130,12 @@ def read_all(runner: ModelRunner, request: Request, window: int | None, use: Use
     length = len(request.tokens)
     if window is None:
         for span in _chunks(runner, request, length):
-            use_chunk(runner, span, _read_chunk(runner, span), use)
+            use_chunk(runner, span, _read_chunk(runner, request, span), use)
             yield True
         return
     for start in range(0, length, window):
-        span = Span(request.slot, request.tokens, start, min(window, length - start), max(0, start - window))
+        count, settled = min(window, length - start), max(0, start - window)
+        span = Span(request.slot, request.tokens, start, count, settled, request.attachment)
         request.num_computed = start + span.length
         use(span, runner.read_window(span))
         yield True
@@ -150,4 +173,6 @@ def score(runner: ModelRunner, request: Request, alternatives: int) -> Iterator[
     logprobs, top = jax.tree.map(lambda *each: np.concatenate(each)[:-1], *parts)  # nothing follows the last token
     rows = zip(top.ids[:, :alternatives].tolist(), top.values[:, :alternatives].tolist(), strict=True)
     listed = [list(zip(ids, values, strict=True)) for ids, values in rows] if alternatives else []
-    request.result = Score(request.tokens, logprobs, listed)
+    request.result = Score(
+        request.tokens, logprobs, listed, request.observed.experts(), request.observed.take_captured()
+    )

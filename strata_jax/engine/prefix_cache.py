@@ -16,6 +16,7 @@ from strata_jax.runtime.model_runner import ModelRunner, RoleArrays
 from strata_jax.text.branch_points import shared_length
 
 SHORTEST = 16  # tokens; less is as quick to read again
+NO_PROMPT = np.zeros(0, np.int32)  # for a request that is to match no other
 
 
 def _bytes(tree: Any) -> int:
@@ -43,7 +44,7 @@ class Path:
     """Snapshots along one text, the shortest first. Its K/V is in a slot, or saved on the host."""
 
     snapshots: list[Snapshot] = field(default_factory=list)
-    prompt: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # of its last request
+    prompt: np.ndarray = field(default_factory=lambda: NO_PROMPT)  # of its last request
     positional: RoleArrays | None = None
     positional_bytes: int = 0
 
@@ -118,10 +119,11 @@ class PrefixCache:
         """Every stream waits for a copy out of a slot, so it takes no more than the `tokens` that are needed."""
         return path.positional or self._runner.snapshot_positional(self._in_slot.index(path), tokens)
 
-    def resume(self, slot: int, prompt: np.ndarray) -> Snapshot | None:
-        """Put the best snapshot for `prompt` into the slot, and save the path that was there."""
+    def resume(self, slot: int, prompt: np.ndarray, *, cold: bool = False) -> Snapshot | None:
+        """Put the best snapshot for `prompt` into the slot, or with `cold` none, and save the path that was there."""
         old = self._in_slot[slot]
-        source, kept = self._best(prompt) or (None, [])
+        best = None if cold else self._best(prompt)
+        source, kept = best or (None, [])
         positional = self._positional(source, kept[-1].num_computed) if source and source is not old else None
         # A path that goes on from its prompt's end loses only a reply. One that is left earlier may yet return.
         continued = source if source and kept[-1] in source.ends else None

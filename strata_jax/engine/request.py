@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from strata_jax.decoding.sampling import SamplingParams
+from strata_jax.engine.observations import Observations
 from strata_jax.engine.results import EndReason, Event, Finished, Result, RoundRecord, Token
 from strata_jax.errors import StrataError
-from strata_jax.options import GenerateOptions
+from strata_jax.options import GenerateOptions, is_proposer
+from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.messages import SlotResult
 from strata_jax.text import Grammar, TextStream, Tokenizer
 
@@ -33,8 +35,10 @@ def checked_ids(ids: Any, vocab: int, what: str) -> list[int]:
 class Request:
     """Work that needs a batch slot. By itself it only prefills, as scoring does."""
 
-    def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
+    def __init__(
+        self, tokens: list[int], attachment: Attachment | None = None, observed: Observations | None = None
+    ) -> None:
+        self.tokens, self.attachment, self.observed = tokens, attachment, observed or Observations()
         self.result: Any = None
         self.on_event: Callable[[Event], None] = lambda _: None  # called on the engine's thread
         self.lazy = False  # whether it runs only while somebody waits for the engine
@@ -49,6 +53,15 @@ class Request:
     @property
     def done(self) -> bool:
         return self.finished is not None
+
+    @property
+    def hooked(self) -> bool:
+        return self.attachment is not None and bool(self.attachment.points.hooks)
+
+    @property
+    def may_resume(self) -> bool:
+        """Whether it can start from a snapshot, and so leave the prompt's beginning unread."""
+        return False
 
     @property
     def stop_string(self) -> str | None:
@@ -70,8 +83,10 @@ class Generation(Request):
         max_length: int,
         tokenizer: Tokenizer,
         grammar: Grammar | None,
+        attachment: Attachment | None = None,
+        observed: Observations | None = None,
     ) -> None:
-        super().__init__(list(prompt))
+        super().__init__(list(prompt), attachment, observed)
         self.prompt = np.array(prompt, np.int32)
         self.options, self.max_length, self._grammar = options, max_length, grammar
         self.branch_points: list[int] = []  # lengths of the beginnings that later prompts are likely to share
@@ -90,11 +105,18 @@ class Generation(Request):
         self.draft_probabilities: list[float] = []
         self._end_tokens = () if options.ignore_eos else tokenizer.end_ids
         self._text = TextStream(tokenizer, options.stop)
-        self._experts: list[np.ndarray] = []
+
+    @property
+    def may_resume(self) -> bool:
+        return not (self.hooked or self.observed.wants_every_position)
+
+    @property
+    def has_python_drafter(self) -> bool:
+        return self.options.drafter is not None and not is_proposer(self.options.drafter)
 
     @property
     def needs_host(self) -> bool:
-        return self.options.drafter is not None or self._grammar is not None
+        return self.has_python_drafter or self._grammar is not None
 
     @property
     def constrained(self) -> bool:
@@ -173,9 +195,8 @@ class Generation(Request):
         offered = self.drafts[: step.num_rows - known]
         for number, row in enumerate(range(known - 1, len(step.tokens))):
             if not math.isfinite(step.logprobs[row]):
-                raise StrataError(
-                    f"the model's logits are not finite at position {len(self.tokens)}; its weights may be damaged"
-                )
+                cause = "a hook may have made them so" if self.hooked else "its weights may be damaged"
+                raise StrataError(f"the model's logits are not finite at position {len(self.tokens)}; {cause}")
             alternatives: list[tuple[int, float]] = []
             if wanted := self.options.logprobs:
                 ids, values = step.top.ids[row, :wanted], step.top.values[row, :wanted]
@@ -186,17 +207,18 @@ class Generation(Request):
                 break
         made = len(self.tokens) - before
         self.state_position, self.num_computed = self.num_computed, len(self.tokens) - 1
+        self.observed.add(known - 1 + made, step.captured, step.experts)
         accepted = sum(result.from_draft[-made:])
         self._count_drafts(len(offered), accepted)
         if self.options.record:
             probabilities = self.draft_probabilities[: len(offered)]
             result.record.append(RoundRecord(offered, probabilities, accepted, seconds, step.experts))
-            if step.experts is not None:
-                self._experts.append(step.experts[known - 1 :][:made])
         self.take_drafts(step.drafts, step.draft_probabilities)
 
     def finish(self, reason: EndReason, error: BaseException | None = None) -> None:
         self.result.finish_reason = _FINISH_REASONS.get(reason, reason)
-        if self._experts:
-            self.result.experts = np.concatenate(self._experts)
+        self.result.captured = self.observed.take_captured()
+        if self.started and (experts := self.observed.experts()) is not None:
+            self.result.prompt_experts = experts[: len(self.prompt)]
+            self.result.experts = experts[len(self.prompt) - 1 :]  # a token comes from the position before it
         super().finish(reason, error)

@@ -85,6 +85,8 @@ class Result:
     draft_seconds: float = 0.0  # if `time_drafts` was set
     record: list[RoundRecord] = field(default_factory=list, repr=False)  # if `record` was set
     experts: np.ndarray | None = field(default=None, repr=False)  # likewise: int32[tokens, layers, used]
+    prompt_experts: np.ndarray | None = field(default=None, repr=False)  # likewise, for each token of the prompt
+    captured: dict[str, np.ndarray] = field(default_factory=dict, repr=False)  # a row for each position read
 
     @property
     def tokens_per_second(self) -> float:
@@ -133,6 +135,8 @@ class Score:
     tokens: list[int]
     logprobs: np.ndarray  # float32[tokens - 1]: of each token after the first, given those before it
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    experts: np.ndarray | None = None  # if `record` was set: int32[tokens, layers, used]
+    captured: dict[str, np.ndarray] = field(default_factory=dict)  # a row for each token
 
     @property
     def perplexity(self) -> float:

@@ -9,12 +9,10 @@ from collections.abc import Iterator, Sequence
 from concurrent import futures
 from typing import NamedTuple
 
-import numpy as np
-
 from pallas_kernels.rows import TILE
 from strata_jax.engine import prefill
 from strata_jax.engine.draft_width import Drafts, DraftWidth, Round
-from strata_jax.engine.prefix_cache import PrefixCache
+from strata_jax.engine.prefix_cache import NO_PROMPT, PrefixCache
 from strata_jax.engine.request import Generation, Request
 from strata_jax.engine.results import EndReason
 from strata_jax.errors import StrataError
@@ -28,7 +26,6 @@ _STEPS_PER_CHUNK = 8  # that the other slots get between two chunks of a long pr
 _SUFFIX_ROWS = 2  # by which suffix drafts widen a lone request's window
 _HOST_GRACE_SECONDS = 1e-3  # that others wait for a drafter or a grammar, so that quick ones stay in the batch
 _HOST_PATIENCE_SECONDS = 5e-3  # that the device does; a drafter may itself be waiting for the device
-_NO_PROMPT = np.zeros(0, np.int32)
 
 
 def out_of_memory(error: BaseException) -> StrataError | None:
@@ -106,7 +103,7 @@ class Scheduler:
         return [each for each in self.active if each.prefill is not None]
 
     def _tokens_left(self, request: Request) -> int:
-        if isinstance(request, Generation) and not request.num_computed:
+        if isinstance(request, Generation) and request.may_resume and not request.num_computed:
             return len(request.tokens) - self.prefix_cache.cached_tokens(request.prompt)
         return len(request.tokens) - request.num_computed
 
@@ -121,18 +118,21 @@ class Scheduler:
 
     def _admit(self, request: Request) -> None:
         free = sorted(set(range(self.runner.plan.shape.slots)) - {each.slot for each in self.active})
-        prompt = request.prompt if isinstance(request, Generation) else _NO_PROMPT
+        prompt = request.prompt if isinstance(request, Generation) and request.may_resume else NO_PROMPT
         request.slot = self.prefix_cache.choose_slot(prompt, free)
         self.active.append(request)
         self.waiting.remove(request)
-        if not isinstance(request, Generation):
-            with self._device_errors([request]):
-                self.prefix_cache.resume(request.slot, prompt)
-        elif request.end_reason:
+        if isinstance(request, Generation) and request.end_reason:
             self._finish(request, request.end_reason)
-        else:
-            request.clock = time.perf_counter()
-            request.prefill = prefill.prompt(self.runner, self.prefix_cache, request)
+            return
+        with self._device_errors([request]):
+            self.runner.clean(request.slot)
+            if isinstance(request, Generation):
+                request.clock = time.perf_counter()
+                request.prefill = prefill.prompt(self.runner, self.prefix_cache, request)
+            else:
+                self.prefix_cache.resume(request.slot, NO_PROMPT)
+                self.runner.attach(request.slot, request.attachment)
 
     def _prefill_one_chunk(self) -> None:
         candidates = self._prefilling()
@@ -160,8 +160,8 @@ class Scheduler:
         spec = max(1, self._options.spec)
         if not request.started:
             return TILE  # for the end of its prompt
-        if request.options.drafter:
-            return spec
+        if request.options.drafter is not None:
+            return spec if spec > 1 else TILE  # a spec of 1 turns only the model's own drafts off
         if alone:
             return min(TILE, spec + _SUFFIX_ROWS) if self._options.suffix_draft else spec
         return spec if self._options.batch_mtp else 1
@@ -181,6 +181,8 @@ class Scheduler:
         limits = [self.runner.lookahead]
         if any(each.options.time_drafts for each in decoding):
             limits.append(1)
+        if len({each.attachment for each in decoding}) > 1:
+            limits.append(1)  # their programs take turns, and each waits for the last
         if any(each.needs_host or not each.started for each in decoding):
             limits.append(2)  # it can join only a step that is queued after its own has been recorded
         if self._prefilling():
@@ -218,8 +220,9 @@ class Scheduler:
             tokens=request.tokens,
             num_computed=request.num_computed,
             drafts=request.drafts,
-            own_drafts=request.options.drafter is not None,
+            own_drafts=request.has_python_drafter,
             masks=request.host_work if request.constrained else None,
+            attachment=request.attachment,
         )
 
     def _queue_steps(self) -> None:
@@ -295,7 +298,8 @@ class Scheduler:
         """The reply is complete, whatever becomes of its snapshot."""
         error = None
         # Only the host sees a stop string, so a step queued meanwhile may have moved the state past it.
-        if not (reason == "stop_string" and request.steps_in_flight):
+        overran = reason == "stop_string" and request.steps_in_flight
+        if not (overran or request.hooked):
             try:
                 self.prefix_cache.save(request.slot, request.tokens, request.num_computed, request.state_position)
             except Exception as failure:

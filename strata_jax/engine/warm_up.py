@@ -30,7 +30,7 @@ def _chunks(runner: ModelRunner, slot: int) -> Iterator[bool]:
     for rows in sorted(
         {prefill.bucket(count, plan.chunk) for count in range(1, min(plan.chunk, plan.max_context) + 1)}
     ):
-        residual = runner.prefill(span, rows)
+        residual = runner.prefill(span, rows).residual
         runner.fill_drafter(span, residual)
         prefill.use_chunk(runner, span._replace(length=rows), residual, lambda _, output: runner.rate(span, output))
         del residual  # a decode step may come next, and need its memory

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from strata_jax.checkpoint import Checkpoint
-from strata_jax.decoding.step import DRAFTER, SEQUENCES, Role, stage_role
+from strata_jax.decoding.step import DRAFTER, OWN_PROPOSER, SEQUENCES, Role, stage_role
 from strata_jax.options import LoadOptions
 from strata_jax.placement.expert_profile import Order
 from strata_jax.placement.plan import Location, Plan
@@ -70,7 +70,8 @@ class Deployment:
     @property
     def roles(self) -> dict[Role, Placed[Any]]:
         stages: dict[Role, Placed[Any]] = {stage_role(number): stage for number, stage in enumerate(self.stages)}
-        return stages | {SEQUENCES: self.sampler} | ({DRAFTER: self.drafter} if self.drafter else {})
+        beside_logits: dict[Role, Placed[Any]] = {SEQUENCES: self.sampler, OWN_PROPOSER: self.sampler}
+        return stages | beside_logits | ({DRAFTER: self.drafter} if self.drafter else {})
 
     def close(self, state: Any) -> None:
         self.transfers.abort()

@@ -16,7 +16,7 @@ from pallas_kernels.mailbox import Port
 from strata_jax.decoding.masks import MaskFormat
 from strata_jax.decoding.sequences import row_counts
 from strata_jax.decoding.state import DecodeState, StepInputs, StepOutput
-from strata_jax.decoding.step import DRAFTER, Role, StepConfig, decode_step
+from strata_jax.decoding.step import DRAFTER, NO_USER_CODE, OWN_PROPOSER, Role, StepConfig, UserCode, decode_step
 from strata_jax.runtime.packing import Packing
 from strata_jax.runtime.places import Placed
 from strata_jax.runtime.programs import Programs
@@ -67,6 +67,7 @@ class Staged:
 
     def __init__(self, roles: Mapping[Role, Placed[Any]], transfers: Transfers) -> None:
         self._roles, self._transfers = roles, transfers
+        self.captured: dict[str, Array] | None = None  # by the last launch, whose successor writes over it
 
     def __call__[State](
         self, role: Role, part: Callable[..., Any], state: State, *inputs: Any, **options: Any
@@ -76,10 +77,11 @@ class Staged:
         with TraceAnnotation("draft_chain" if role == DRAFTER else part.__name__):
             return owner.call(Programs.run, part, state, *inputs, **options)
 
-    def launch(self, launched: Launched, format: StepFormat) -> Launched:
+    def launch(self, launched: Launched, format: StepFormat, user: UserCode) -> Launched:
         inputs, token = self(HOST_LINK, receive_inputs, launched.token, format=format)
-        state, output = decode_step(launched.state, inputs, format.config, self)
-        _, token = self(HOST_LINK, post_output, token, output, format=format)
+        state, output = decode_step(launched.state, inputs, format.config, self, user)
+        self.captured = output.captured
+        _, token = self(HOST_LINK, post_output, token, output._replace(captured=None), format=format)
         return Launched(state, token)
 
 
@@ -87,11 +89,16 @@ class Timed(Staged):
     """Waits before and after the drafter's part, to measure it with its hand-off."""
 
     draft_seconds = 0.0  # of the last launch
+    _measured = DRAFTER
+
+    def launch(self, launched: Launched, format: StepFormat, user: UserCode) -> Launched:
+        self._measured = DRAFTER if user.propose is None else OWN_PROPOSER
+        return super().launch(launched, format, user)
 
     def __call__[State](
         self, role: Role, part: Callable[..., Any], state: State, *inputs: Any, **options: Any
     ) -> tuple[Any, State]:
-        if role != DRAFTER:
+        if role != self._measured:
             return super().__call__(role, part, state, *inputs, **options)
         self._transfers.wait(inputs)
         began = time.perf_counter()
@@ -115,7 +122,9 @@ class _Loop(NamedTuple):
     launched: Launched
 
 
-def decode_loop(weights: Mapping[Role, Any], launched: Launched, *, format: StepFormat) -> tuple[None, Launched]:
+def decode_loop(
+    weights: Mapping[Role, Any], launched: Launched, user: UserCode = NO_USER_CODE, *, format: StepFormat
+) -> tuple[None, Launched]:
     """Steps until `Fused.steps_per_launch` have run, or the next has no inputs or no rows."""
     ports = weights[HOST_LINK]
 
@@ -130,7 +139,8 @@ def decode_loop(weights: Mapping[Role, Any], launched: Launched, *, format: Step
         return (row_counts(loop.launched.state.sequences, format.inputs.unpack(loop.inputs)) > 0).any()
 
     def step(loop: _Loop) -> _Loop:
-        state, output = decode_step(loop.launched.state, format.inputs.unpack(loop.inputs), format.config, in_line)
+        step_inputs = format.inputs.unpack(loop.inputs)
+        state, output = decode_step(loop.launched.state, step_inputs, format.config, in_line, user)
         _, token = post_output(ports, loop.launched.token, output, format=format)
         inputs, token = _receive(ports, token, loop.steps + 1 < Fused.steps_per_launch, format)
         return _Loop(loop.steps + 1, inputs, Launched(state, token))
@@ -152,6 +162,6 @@ class Fused:
         weights = {role: owner.target.weights for role, owner in roles.items()}
         self._programs = Programs(roles[HOST_LINK].target.device, weights)
 
-    def launch(self, launched: Launched, format: StepFormat) -> Launched:
+    def launch(self, launched: Launched, format: StepFormat, user: UserCode) -> Launched:
         with TraceAnnotation("decode_loop"):
-            return self._programs.run(decode_loop, launched, format=format)[1]
+            return self._programs.run(decode_loop, launched, user, format=format)[1]

@@ -1,6 +1,6 @@
 """Between requests and steps: what the host writes into a step's inputs, and what it reads from its output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from strata_jax.decoding.masks import MaskFormat, SlotMasks
 from strata_jax.decoding.sampling import MOST_ALTERNATIVES, TopLogprobs
 from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, Routing, StepInputs, StepOutput, VerifyResult
 from strata_jax.decoding.step import StepConfig
+from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.executors import StepFormat
 from strata_jax.runtime.ngram_table import NgramReader
 from strata_jax.runtime.packing import Packing
@@ -29,6 +30,7 @@ class SlotWork(NamedTuple):
     drafts: Sequence[int]
     own_drafts: bool = False  # whether `drafts` come from a Python drafter, and so are news to the device
     masks: Future[np.ndarray] | None = None  # a grammar's allowed tokens, as bits, for the rows that sample
+    attachment: Attachment | None = None
 
 
 class SlotResult(NamedTuple):
@@ -39,6 +41,7 @@ class SlotResult(NamedTuple):
     top: TopLogprobs
     num_rows: int  # rejected ones included
     experts: np.ndarray | None  # int32[num_rows, layers, experts of a token]
+    captured: dict[str, np.ndarray]  # float32[num_rows, ...] by point
     drafts: list[int]  # for the next step
     draft_probabilities: list[float]
 
@@ -101,7 +104,7 @@ def write_masks(format: StepFormat, window: Sequence[tuple[SlotWork, int]], numb
     return format.masks.write(number, by_slot)
 
 
-def read_slot(output: StepOutput, slot: int, first_row: int) -> SlotResult:
+def read_slot(output: StepOutput, captured: Mapping[str, np.ndarray], slot: int, first_row: int) -> SlotResult:
     """`output` is in NumPy."""
     verified, drafts = output.verified, output.drafts
     num_rows, kept, proposed = int(verified.num_rows[slot]), int(verified.num_kept[slot]), int(drafts.length[slot])
@@ -111,6 +114,7 @@ def read_slot(output: StepOutput, slot: int, first_row: int) -> SlotResult:
         top=TopLogprobs(verified.top.values[slot], verified.top.ids[slot]),
         num_rows=num_rows,
         experts=None if output.routing is None else np.asarray(output.routing.experts[first_row:][:num_rows]),
+        captured={name: rows[first_row:][:num_rows] for name, rows in captured.items()},
         drafts=drafts.tokens[slot, :proposed].tolist(),
         draft_probabilities=drafts.probabilities[slot, :proposed].tolist(),
     )

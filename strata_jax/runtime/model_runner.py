@@ -19,18 +19,20 @@ from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.decoding import stage
 from strata_jax.decoding.proposers import DrafterRows
 from strata_jax.decoding.sampling import SamplingParams
-from strata_jax.decoding.stage import Batch, ModelOutput
+from strata_jax.decoding.stage import Activations, Batch, ModelOutput
 from strata_jax.decoding.state import MOST_DRAFTS, DecodeState, DraftTokens, Routing, SequenceState, StageState
-from strata_jax.decoding.step import SAMPLER, StepConfig, stage_role
+from strata_jax.decoding.step import NO_USER_CODE, SAMPLER, StepConfig, stage_role
+from strata_jax.decoding.taps import StageTaps
 from strata_jax.errors import StrataError
 from strata_jax.model import Residual
 from strata_jax.placement.plan import Plan
 from strata_jax.runtime import messages, snapshots
+from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.deployment import Deployment
 from strata_jax.runtime.executors import HOST_LINK, Fused, Launched, Staged, StepFormat, Timed
 from strata_jax.runtime.messages import SlotResult, SlotWork
 from strata_jax.runtime.ngram_table import NgramReader
-from strata_jax.runtime.places import Placed, ThisProcess, is_ready
+from strata_jax.runtime.places import Place, Placed, ThisProcess, is_ready
 from strata_jax.runtime.programs import Programs
 from strata_jax.runtime.roles import Drafter, Ratings, Sampler, Stage
 from strata_jax.runtime.site import Site
@@ -61,6 +63,11 @@ class Span(NamedTuple):
     start: int
     length: int
     state_position: int
+    attachment: Attachment | None = None
+    record: bool = False  # whether the routing is wanted
+
+    def taps(self, stage: int) -> StageTaps | None:
+        return self.attachment.code.taps[stage] if self.attachment else None
 
 
 class CacheTraffic(NamedTuple):
@@ -73,6 +80,7 @@ class PendingStep(NamedTuple):
     number: int
     format: StepFormat
     first_rows: dict[int, int]  # by slot
+    captured: dict[str, np.ndarray]
     host_waits: int
     draft_seconds: float
 
@@ -131,6 +139,7 @@ class ModelRunner:
             drafter=deployment.drafter.call(Drafter.empty_state) if deployment.drafter else None,
         )
         self._token = deployment.sampler_site.call(Site.new_token)
+        self._hooked_slots: set[int] = set()
         self._counted = np.zeros((2, self.config.layers), np.int32)
         self._slots_are_lent = any(stage.lent_bytes for stage in self.plan.stages)
 
@@ -164,7 +173,29 @@ class ModelRunner:
                 owner.ask(Stage.take_slots_back, state)
             self._slots_are_lent = False
 
+    # A new request in a slot
+
+    def clean(self, slot: int) -> None:
+        """A hook may have left NaN in the slot's caches, and masking by a zero weight would keep it."""
+        if slot in self._hooked_slots:
+            self.pause()
+            for owner, state in self._caches():
+                owner.place.ask(snapshots.wipe, state, np.int32(slot))
+            self._hooked_slots.remove(slot)
+
+    def attach(self, slot: int, attachment: Attachment | None) -> None:
+        """Once nothing that is in the slot is needed any more."""
+        if attachment and attachment.has_functions:
+            self.pause()
+            self._close_workspace()  # its arrays must not lie where the expert cache will want its slots back
+            attachment.enter(slot)
+            if attachment.points.hooks:
+                self._hooked_slots.add(slot)
+
     # Decoding
+
+    def _padded(self, tokens: Sequence[int]) -> Any:
+        return np.pad(np.array(tokens, np.int32), (0, self.plan.shape.capacity - len(tokens)))
 
     def begin(
         self,
@@ -180,7 +211,7 @@ class ModelRunner:
         self.pause()
         integer: Any = np.int32
         values = SequenceState(
-            tokens=integer(np.pad(tokens, (0, self.plan.shape.capacity - len(tokens)))),
+            tokens=self._padded(tokens),
             length=integer(len(tokens)),
             num_computed=integer(num_computed),
             state_position=integer(state_position),
@@ -209,7 +240,13 @@ class ModelRunner:
         return messages.step_format(config, self.config, self.plan.shape.slots, self.table)
 
     def _launch(self, program: StepProgram) -> None:
-        self.state, self._token = program.executor.launch(Launched(self.state, self._token), program.format)
+        attachment = program.attachment
+        state = self.state._replace(own_proposer=attachment.proposer_states if attachment else None)
+        user = attachment.code if attachment else NO_USER_CODE
+        state, self._token = program.executor.launch(Launched(state, self._token), program.format, user)
+        self.state = state._replace(own_proposer=None)
+        if attachment:
+            attachment.proposer_states = state.own_proposer
 
     def _is_idle(self) -> bool:
         return self.deployment.sampler.place.ask(is_ready, self._token)
@@ -220,38 +257,45 @@ class ModelRunner:
     def queue_step(
         self, window: Sequence[tuple[SlotWork, int]], rows: int, *, head_drafts: bool, timed: bool = False
     ) -> PendingStep:
-        """`window` has each request's work and first row, among `rows` rows."""
+        """`window` has each request's work and first row, among `rows` rows. Their attachments are equal."""
         self._close_workspace()
         drafter = self.deployment.drafter
-        format = self._format(rows, head_drafts or drafter is None)
-        timed = timed and drafter is not None
-        fused = self._fused if self.fuses and not self.profiling else None
-        executor = self._timed if timed else fused or self._staged
+        attachment = next((work.attachment for work, _ in window), None)
+        own_proposer = attachment is not None and attachment.code.propose is not None
+        captures = attachment is not None and bool(attachment.points.capture)  # the host then fetches after each step
+        format = self._format(rows, head_drafts or drafter is None or own_proposer)
+        timed = timed and (drafter is not None or own_proposer)
+        fused = self._fused if self.fuses and not self.profiling and not captures else None
+        staged = self._timed if timed else self._staged
+        executor = fused if fused and not timed else staged
         masks = [work.masks for work, _ in window if work.masks]
         # A staged step that is launched for nothing costs a whole step, so only one that needs the host is sent early.
         needs_host = self._inputs_follow_outputs or bool(masks) or any(work.own_drafts for work, _ in window)
-        ahead = self.queues_ahead and not timed and (executor is fused or needs_host)
-        number = self._queue.put(StepProgram(executor, format), messages.write_inputs(format, window, self.table))
+        ahead = self.queues_ahead and not timed and not captures and (executor is fused or needs_host)
+        inputs = messages.write_inputs(format, window, self.table)
+        number = self._queue.put(StepProgram(executor, format, attachment), inputs)
         if masks:
             if ahead and not all(each.done() for each in masks):
                 self._queue.launch(ahead=True)  # the layers run while the grammars work
             futures.wait(masks, _MASK_PATIENCE_SECONDS)
             self._queue.masks.post(messages.write_masks(format, window, number))
         self._queue.launch(ahead=ahead)
+        captured = jax.tree.map(np.array, self.fetch(staged.captured)) if captures else {}
         waits = 1 + 2 * timed + (drafter.ask(Drafter.take_waits) if drafter and not self._options.one_scan else 0)
         first_rows = {work.slot: first_row for work, first_row in window}
-        return PendingStep(number, format, first_rows, waits, self._timed.draft_seconds if timed else 0.0)
+        return PendingStep(number, format, first_rows, captured, waits, self._timed.draft_seconds if timed else 0.0)
 
     def decode(self, batch: Sequence[SlotWork], *, head_drafts: bool, timed: bool) -> list[PendingStep]:
         """Queue a step for each request, in as few windows as hold them."""
-        windows: list[list[tuple[SlotWork, int]]] = [[]]
-        used = [0]
-        for work in batch:
-            if used[-1] + work.max_rows > self.plan.window_rows:
-                windows.append([])
-                used.append(0)
-            windows[-1].append((work, used[-1]))
-            used[-1] += work.max_rows
+        windows: list[list[tuple[SlotWork, int]]] = []
+        used: list[int] = []
+        for attachment in dict.fromkeys(work.attachment for work in batch):
+            for number, work in enumerate(each for each in batch if each.attachment == attachment):
+                if number == 0 or used[-1] + work.max_rows > self.plan.window_rows:
+                    windows.append([])
+                    used.append(0)
+                windows[-1].append((work, used[-1]))
+                used[-1] += work.max_rows
         return [
             self.queue_step(
                 window, TILE if rows <= TILE else self.plan.window_rows, head_drafts=head_drafts, timed=timed
@@ -272,7 +316,10 @@ class ModelRunner:
         if words is None:
             return None
         output = step.format.output.view(words)
-        slots = {slot: messages.read_slot(output, slot, first_row) for slot, first_row in step.first_rows.items()}
+        slots = {
+            slot: messages.read_slot(output, step.captured, slot, first_row)
+            for slot, first_row in step.first_rows.items()
+        }
         return StepResult(slots, self._count_traffic(output.routing), step.host_waits, step.draft_seconds)
 
     def pause(self) -> None:
@@ -290,7 +337,7 @@ class ModelRunner:
         spans = self._per_slot(span.slot, 0, span.length, span.start, span.state_position)
         return self.deployment.stages[0].call(Stage.load_batch, recent, spans, self.table.gather(recent), chunk=chunk)
 
-    def prefill(self, span: Span, rows: int) -> Residual:
+    def prefill(self, span: Span, rows: int) -> Activations:
         """Read a chunk, padded to `rows` rows. One is in flight for each stage.
 
         Its residual stays in the last stage's place. Drop it before the next window, which may need its memory.
@@ -300,17 +347,22 @@ class ModelRunner:
             self.wait(self._chunks_in_flight.popleft())
         with TraceAnnotation("read_prompt"):
             x: Any = self._load_batch(span, rows, chunk=True)
+            captured: dict[str, Any] = {}
             for number, owner in enumerate(self.deployment.stages):
-                x = self._transfers.move(x, owner.place, in_step=False)
-                x, state = owner.call(Stage.prefill, self.state.stages[number], x)
+                x, state = self._transfers.move(x, owner.place, in_step=False), self.state.stages[number]
+                if span.taps(number) or span.record:
+                    x, state = owner.call(Stage.prefill_observed, state, x, span.taps(number), record=span.record)
+                else:
+                    x, state = owner.call(Stage.prefill, state, x)
                 self._set_stage(number, state)
+                captured |= x.captured or {}
+                x = x._replace(captured=None)
             self._chunks_in_flight.append(x.residual)
-            return x.residual
+            return x._replace(captured=captured)
 
-    def _drafter_rows(self, span: Span, hidden: Array) -> DrafterRows:
-        assert self.deployment.drafter is not None
+    def _drafter_rows(self, span: Span, hidden: Array, place: Place) -> DrafterRows:
         following: Any = self.table.recent(span.tokens, span.start + 1, hidden.shape[0])[:, 0].clip(0)
-        hidden = self._transfers.move(hidden, self.deployment.drafter.place, in_step=False)
+        hidden = self._transfers.move(hidden, place, in_step=False)
         return DrafterRows(hidden, following, *self._per_slot(span.slot, 0, span.length, span.start))
 
     def fill_drafter(self, span: Span, residual: Residual) -> None:
@@ -318,18 +370,25 @@ class ModelRunner:
         drafter, last = self.deployment.drafter, self.deployment.stages[-1]
         if drafter is None:
             return
-        rows = self._drafter_rows(span, last.call(Stage.hidden, residual))
+        rows = self._drafter_rows(span, last.call(Stage.hidden, residual), drafter.place)
         fill = Drafter.fill if self._options.fill_batched else Drafter.fill_by_window
         self.state = self.state._replace(drafter=drafter.call(fill, self.state.drafter, rows))
         if drafter.place is not last.place and not self._options.fill_overlaps:
             self.wait(self.state.drafter)
+
+    def fill_own_proposer(self, span: Span, residual: Residual, sampling: SamplingParams) -> None:
+        """Likewise show the chunk to the request's own drafter, if that runs inside the step."""
+        if span.attachment and span.attachment.code.propose is not None:
+            last = self.deployment.stages[-1]
+            rows = self._drafter_rows(span, last.call(Stage.hidden, residual), last.place)
+            span.attachment.read_chunk(rows, span.slot, self._padded(span.tokens), sampling)
 
     def read_window(self, span: Span) -> ModelOutput:
         """Read up to eight tokens by a step's own programs. The output lasts until the next window."""
         self._close_workspace()
         x: Any = self._load_batch(span, TILE, chunk=False)
         for number in range(len(self.plan.stages)):
-            x, state = self._staged(stage_role(number), stage.verify, self.state.stages[number], x)
+            x, state = self._staged(stage_role(number), stage.verify, self.state.stages[number], x, span.taps(number))
             self._set_stage(number, state)
         return x
 
@@ -341,7 +400,8 @@ class ModelRunner:
         """float32[span.length, vocab], with -inf for tokens that the head never drafts. It extends the head's cache."""
         drafter = self.deployment.drafter
         assert drafter is not None
-        logits, state = drafter.call(Drafter.logits, self.state.drafter, self._drafter_rows(span, hidden), chunk=chunk)
+        rows = self._drafter_rows(span, hidden, drafter.place)
+        logits, state = drafter.call(Drafter.logits, self.state.drafter, rows, chunk=chunk)
         self.state = self.state._replace(drafter=state)
         token_map = drafter.ask(Drafter.token_map)
         whole = np.full((span.length, self.config.vocab), -np.inf, np.float32)

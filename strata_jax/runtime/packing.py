@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_VECTOR = 4  # words that a mailbox moves at once
+from pallas_kernels.mailbox import padded_size
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Packing[T]:
 
     @property
     def size(self) -> int:
-        return _VECTOR * math.ceil(self._spans[-1].stop / _VECTOR)
+        return padded_size(self._spans[-1].stop)
 
     def pack(self, tree: T) -> Array:
         """In a program."""

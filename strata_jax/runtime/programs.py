@@ -23,6 +23,7 @@ ONE_GRAPH = {
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # a step's small bookkeeping kernels then overlap
 }
+_OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants
 
 
 @functools.cache
@@ -80,10 +81,13 @@ class Programs:
     def run(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> tuple[Any, Any]:
         """`part([weights,] state, *inputs, **options)`. The options are static."""
         traced, compiled = _compile_part(part, self._structure, tuple(options))
-        key = part, *options.values(), *(leaf.shape for leaf in jax.tree.leaves(inputs))
+        leaves, structure = jax.tree.flatten(inputs)
+        key = part, structure, *options.values(), *(leaf.shape for leaf in leaves)
         try:
             last_output = self._last_outputs.pop(key)
         except KeyError:
+            for unused in [each for each in self._last_outputs if each[0] is part][:-_OUTPUTS_OF_A_PART]:
+                del self._last_outputs[unused]
             shapes, _ = traced.eval_shape(self._leaves, state, *inputs, **options)
             last_output = zeros_on(self.device, shapes)
         output, state = compiled(last_output, self._leaves, state, *inputs, **options)

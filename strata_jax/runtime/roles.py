@@ -19,6 +19,7 @@ from strata_jax.decoding.proposers import Draft, DrafterInputs, DrafterRows, Mtp
 from strata_jax.decoding.sampling import MOST_ALTERNATIVES, TopLogprobs, top_k
 from strata_jax.decoding.stage import Activations, Batch, Logits, ModelOutput, Pieces
 from strata_jax.decoding.state import DraftTokens, SequenceState, StageState
+from strata_jax.decoding.taps import StageTaps
 from strata_jax.model import Decoder, Residual, StateShape
 from strata_jax.model.transfer import send, zeros_on
 from strata_jax.runtime.programs import Programs, bind, program
@@ -63,7 +64,7 @@ def _slice_rows[T](tree: T, first: Array, *, size: int) -> T:
 
 
 def _as_program(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
-    if function is stage.layer:
+    if function in (stage.layer, stage.tapped_layer):
         return bind(function, module, donate=(2, 3))
     if function is stage.rank_experts:
         return bind(function, module, donate=(1,))
@@ -143,6 +144,12 @@ class Stage(Programs):
 
     def prefill(self, state: StageState, x: Batch | Activations) -> tuple[Activations, StageState]:
         return stage.forward(self._pieces, state, x)  # type: ignore[return-value]
+
+    def prefill_observed(
+        self, state: StageState, x: Batch | Activations, taps: StageTaps | None, *, record: bool
+    ) -> tuple[Activations, StageState]:
+        """With hooks, captures or the routing."""
+        return stage.forward(self._pieces, state, x, taps, record=record)  # type: ignore[return-value]
 
     def hidden(self, residual: Residual) -> Array:
         assert self._pieces.compute_logits is not None

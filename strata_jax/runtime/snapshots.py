@@ -39,6 +39,10 @@ def _put(states: Any, slot: Array, saved: list[Array], *, by_position: bool) -> 
     return jax.tree.unflatten(structure, updated)
 
 
+def _zero(states: Any, slot: Array) -> Any:
+    return jax.tree.map(lambda leaf: leaf.at[slot].set(0), states)
+
+
 _take_program = program(_take, static=("tokens", "capacity"))
 _put_program = program(_put, donate=(0,), static=("by_position",))
 
@@ -62,6 +66,11 @@ def take_positional(state: StageState, slot: np.ndarray, *, tokens: int, capacit
         jax.device_get(_take_program(layer, slot, tokens=tokens, capacity=capacity)) if any(_by_position(layer)) else []
         for layer in state.layers
     ]
+
+
+def wipe(state: StageState, slot: np.ndarray) -> None:
+    for number, layer in enumerate(state.layers):
+        state.layers[number] = program(_zero, donate=(0,))(layer, slot)
 
 
 def restore(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.executors import Fused, Staged, StepFormat
 from strata_jax.runtime.shared_memory import SharedMailbox
 
@@ -17,6 +18,7 @@ _RELAXED_POLL_SECONDS = 3e-4
 class StepProgram(NamedTuple):
     executor: Fused | Staged
     format: StepFormat
+    attachment: Attachment | None
 
 
 class Device(NamedTuple):

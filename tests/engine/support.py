@@ -103,6 +103,12 @@ def assert_varied(result):
     assert len(set(result.logprobs)) > 0.9 * len(result.tokens)
 
 
+def steering(engine, strength=3.0):
+    """A hook. It also takes a mean over all that it is given, which would mix rows if it were given several."""
+    vector = strength * np.random.default_rng(0).normal(size=engine.config.width).astype(np.float32)
+    return {"layers.1.residual": lambda x: x - x.mean() + vector}
+
+
 def oracle(prompt, reply):
     """A drafter that is always right."""
     return lambda history: (prompt + reply)[len(history) :]

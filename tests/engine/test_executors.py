@@ -3,12 +3,14 @@
 import functools
 import itertools
 import time
+from types import SimpleNamespace
 
 import chex
 import jax
 import numpy as np
 import pytest
 
+from strata_jax import StrataError
 from strata_jax.text import Grammar
 from tests.engine.support import (
     PLAIN,
@@ -134,3 +136,16 @@ def test_masks_that_come_late_cost_a_step_and_change_no_token(engines, fresh, mo
     assert bits(result) == bits(wanted)
     assert result.drafts_offered
     assert (result.rounds + result.drafts_accepted > 9) == runner_of(engine).queues_ahead
+
+
+def test_a_worker_captures_but_takes_no_function(engines):
+    engine, plain = engines
+    if not engine.plan.locations[len(engine.plan.stages) - 1].in_worker:
+        pytest.skip("no stage is in a worker")
+    options = REPLY | {"capture": ["layers.2.router"], "record": True, "max_new_tokens": 6}
+    result, wanted = (each.generate(PROMPT[:40], **options) for each in engines)
+    chex.assert_trees_all_equal((result.captured, result.prompt_experts), (wanted.captured, wanted.prompt_experts))
+    with pytest.raises(StrataError, match="the hook in layer 2 would run in the worker process"):
+        engine.submit(PROMPT, hooks={"layers.2.router": abs})
+    with pytest.raises(StrataError, match=r"a drafter with start and propose.* would run in the worker process"):
+        engine.submit(PROMPT, drafter=SimpleNamespace(start=tuple, propose=None))

@@ -1,0 +1,54 @@
+"""A request's hooks and captures, in the form that the engine's programs take."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from strata_jax.checkpoint import ModelConfig
+from strata_jax.decoding.traced import Traced
+from strata_jax.model.points import Hook, Points, checked_result, point_shape
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LayerTaps:
+    """By the names within a layer, so that layers with the same taps share a program."""
+
+    hooks: dict[str, Traced]  # each takes one position
+    capture: tuple[str, ...] = field(metadata={"static": True})
+
+    @property
+    def points(self) -> Points:
+        """No hook can mix rows, so neither a rejected draft nor another request can reach an accepted row."""
+        return Points(tuple((name, jax.vmap(hook.__call__)) for name, hook in self.hooks.items()), self.capture)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StageTaps:
+    by_layer: dict[int, LayerTaps]  # by the layer's number in the whole model
+    first_layer: int = field(metadata={"static": True})
+
+
+def _at_one_position(name: str, hook: Hook, row: Array) -> Array:
+    given = row[None, None]  # as `model(ids)` gives it for one sequence of one token
+    return checked_result(name, hook(given), given)[0, 0]
+
+
+def trace_taps(config: ModelConfig, points: Points, layers: range) -> StageTaps | None:
+    """Those of one stage's layers, if there are any."""
+
+    def trace(name: str, hook: Callable[[Array], Array]) -> Traced:
+        row = jax.ShapeDtypeStruct(point_shape(config, name), jnp.float32)
+        return Traced.of(functools.partial(_at_one_position, name, hook), f"the hook at {name}", row)
+
+    by_layer = {
+        number: LayerTaps({name: trace(f"layers.{number}.{name}", hook) for name, hook in own.hooks}, own.capture)
+        for number in layers
+        if (own := points.of_layer(number))
+    }
+    return StageTaps(by_layer, layers.start) if by_layer else None

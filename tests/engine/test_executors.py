@@ -139,7 +139,7 @@ def test_masks_that_come_late_cost_a_step_and_change_no_token(engines, fresh, mo
 
 
 def test_a_worker_captures_but_takes_no_function(engines):
-    engine, plain = engines
+    engine, _ = engines
     if not engine.plan.locations[len(engine.plan.stages) - 1].in_worker:
         pytest.skip("no stage is in a worker")
     options = REPLY | {"capture": ["layers.2.router"], "record": True, "max_new_tokens": 6}

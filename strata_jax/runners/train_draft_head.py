@@ -12,7 +12,6 @@ from pathlib import Path
 
 from absl import flags
 
-from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
 from strata_jax.errors import StrataError
 from strata_jax.files import user_path
@@ -45,8 +44,8 @@ def train(
     """Write the head to `out`, and measure that file on the greedy replies to `held_out`."""
     if both := set(prompts) & set(held_out):
         raise StrataError(f"the prompt {min(both)!r} is both trained on and held out")
-    if slots % TILE or recipe.ffn_width % 64:
-        raise StrataError(f"the kernels need --slots in {TILE}s and --ffn_width in 64s")
+    if recipe.ffn_width % 64:
+        raise StrataError(f"the kernels need an --ffn-width that is a multiple of 64, not {recipe.ffn_width}")
     if out.is_dir() or not out.parent.is_dir():
         raise StrataError(f"cannot write {out}: --out must name a file in a folder that exists")
     if out.exists() and user_path(model).exists() and out.samefile(user_path(model)):
@@ -54,7 +53,7 @@ def train(
     checkpoint = open_checkpoint(model, quantize=quantize, mtp="none")
     requests = [Request(prompt) for prompt in held_out]
     requests += [Request(prompt, _TEMPERATURES[i % len(_TEMPERATURES)], i) for i, prompt in enumerate(prompts)]
-    conversations = collect_replies(checkpoint, requests, work / "replies", length=length, slots=slots)
+    conversations = collect_replies(model, requests, work / "replies", length=length, slots=slots, quantize=quantize)
     testing, training = conversations[: len(held_out)], conversations[len(held_out) :]
     tokens, asked = sum(len(each.tokens) for each in training), sum(each.prompt_length for each in training)
     data = f"{len(training)} conversations of {tokens} tokens, {tokens - asked} of them in the model's replies"
@@ -89,7 +88,7 @@ def define_flags() -> None:
     flags.DEFINE_string("held_out", None, "A file of prompts to measure the head on, one a line. Default: ours.")
     flags.DEFINE_integer("conversations", 1000, "How many built-in prompts to make.", lower_bound=1)
     flags.DEFINE_integer("length", 256, "The most tokens in a prompt and its reply.", lower_bound=2)
-    flags.DEFINE_integer("slots", 128, "Replies generated at once.", lower_bound=TILE)
+    flags.DEFINE_integer("slots", 128, "Replies submitted at once. The engine decodes up to 8 together.", lower_bound=1)
     flags.DEFINE_integer("draft_vocab_size", 4096, "How many tokens the head can draft.", lower_bound=1)
     flags.DEFINE_integer("steps", Recipe.steps, "Training steps.", lower_bound=1)
     flags.DEFINE_integer("batch", Recipe.batch, "Sequences in a step.", lower_bound=1)

@@ -1,10 +1,10 @@
-import dataclasses
 import functools
 
 import chex
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
@@ -12,7 +12,7 @@ from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
 from strata_jax.errors import StrataError
 from strata_jax.model import Decoder, Loader, Source, StateShape
 from strata_jax.model.weights import raw_rows
-from strata_jax.runners.draft_training import layer, replies
+from strata_jax.runners.draft_training import head, replies
 from strata_jax.runners.draft_training.agreement import first_draft_logits, load_head, measure_agreement
 from strata_jax.runners.draft_training.fitting import Recipe, choose_vocabulary, draw_sequence
 from strata_jax.runners.draft_training.prompts import HELD_OUT, make_prompts
@@ -33,7 +33,7 @@ def model(tmp_path_factory):
 
     @functools.cache
     def make(preset):
-        sizes = SMALL | {"vocab": 512} | ({"experts": 0} if preset == "tiny-qwen35" else {})
+        sizes = SMALL | {"vocab": 512} | ({"experts": 0} if preset != "tiny-qwen4exp" else {})
         return generate(preset, tmp_path_factory.mktemp("model") / "model.gguf", mtp="none", f32=True, overrides=sizes)
 
     return make
@@ -59,10 +59,9 @@ def read_as_prompt(checkpoint, tokens):
 def test_training_forward_pass_equals_the_written_head(model, preset, tmp_path):
     checkpoint, rng = open_checkpoint(model(preset)), np.random.default_rng(0)
     config, vocabulary = checkpoint.config, np.arange(3, 500, 5)
-    frozen = layer.frozen_tensors(checkpoint, vocabulary)
     tensors = {
         name: each + rng.normal(0, each.shape[-1] ** -0.5, each.shape).astype(np.float32)
-        for name, each in layer.initial_tensors(config, frozen, 64, 0).items()
+        for name, each in head.initial_tensors(checkpoint, 64, 0).items()
     }
     write_draft_head(tmp_path / "head.gguf", checkpoint, tensors, vocabulary)
     written = open_checkpoint(model(preset), mtp=tmp_path / "head.gguf")
@@ -70,31 +69,46 @@ def test_training_forward_pass_equals_the_written_head(model, preset, tmp_path):
     hidden = rng.normal(size=(41, config.streams, config.width)).astype(np.float32)
     tokens = rng.integers(config.vocab, size=41, dtype=np.int32)
     expected = first_draft_logits(load_head(written), Conversation(tokens, hidden, tokens, 1))
-    forward = jax.jit(
-        lambda tensors, frozen: layer.forward(config, tensors, frozen, hidden[:-1], tokens[1:], np.arange(40))
-    )
-    chex.assert_trees_all_close(forward(stored, frozen)[1], expected, atol=1e-4)
-    assert np.linalg.norm(forward(tensors, frozen)[1] - expected) < 0.03 * np.linalg.norm(expected)  # Q8_0's error
+
+    def forward(tensors):
+        module, names = head.load_draft_head(checkpoint, tensors, vocabulary)
+        chex.assert_trees_all_equal(
+            dict(zip(names, jax.tree.leaves(nnx.state(module, head.TRAINED)), strict=True)), tensors
+        )
+        return jax.jit(head.read_sequence)(module, hidden[:-1], tokens[1:], np.arange(40))[1]
+
+    chex.assert_trees_all_close(forward(stored), expected, atol=1e-4)
+    assert np.linalg.norm(forward(tensors) - expected) < 0.03 * np.linalg.norm(expected)  # Q8_0's error
 
 
-@pytest.mark.parametrize("recurrent", [True, False])
-def test_replies_equal_reading_them_as_a_prompt(model, recurrent, tmp_path):
-    """The last conversations reuse slots: past a recurrent state, or with the start of another's keys and values."""
-    checkpoint = open_checkpoint(model("tiny-qwen4exp" if recurrent else "tiny-qwen35"))
-    if not recurrent:  # keep only the layer that attends
-        config = dataclasses.replace(checkpoint.config, recurrent=(False,), sparse=(False,))
-        tensors = {k.replace("blk.3.", "blk.0."): v for k, v in checkpoint.tensors.items() if "blk.0." not in k}
-        checkpoint = dataclasses.replace(checkpoint, config=config, tensors=tensors)
+@pytest.mark.parametrize("preset", ["tiny-qwen3", "tiny-qwen4exp"])
+def test_replies_equal_reading_them_as_a_prompt(model, preset, tmp_path):
+    """The last conversations reuse slots."""
+    checkpoint = open_checkpoint(model(preset))
     requests = [Request(prompt) for prompt in PROMPTS] + [Request(PROMPTS[-1], 1.0, seed) for seed in (1, 2)]
-    *_, greedy, sampled, resampled = collect_replies(checkpoint, requests, tmp_path, length=LENGTH, slots=8)
+    *_, greedy, sampled, resampled = collect_replies(model(preset), requests, tmp_path, length=LENGTH, slots=8)
     hidden, logits = read_as_prompt(checkpoint, greedy.tokens)
     chex.assert_trees_all_close(greedy.hidden.astype(np.float32), hidden, atol=0.01 * hidden.std(), rtol=1e-3)
-    chex.assert_trees_all_equal(greedy.greedy, logits.argmax(-1).astype(np.int32))
+    reply = slice(greedy.prompt_length - 1, None)
+    chex.assert_trees_all_equal(greedy.greedy[reply], logits[reply].argmax(-1).astype(np.int32))
     assert len(greedy.tokens) == LENGTH > greedy.prompt_length + 8
-    chex.assert_trees_all_equal(greedy.tokens[greedy.prompt_length :], greedy.greedy[greedy.prompt_length - 1 : -1])
+    chex.assert_trees_all_equal(greedy.tokens[1:], greedy.greedy[:-1])
     assert len({each.tokens.tobytes() for each in (greedy, sampled, resampled)}) == 3
-    frozen = layer.frozen_tensors(checkpoint, np.arange(0, 512, 2))
-    chex.assert_trees_all_close(layer.target_logits(checkpoint.config, frozen, hidden), logits[:, ::2], atol=1e-4)
+    assert (sampled.tokens[1:] != sampled.greedy[:-1]).any()
+    model_head = head.load_model_head(checkpoint, np.arange(0, 512, 2))
+    chex.assert_trees_all_close(head.model_logits(model_head, hidden), logits[:, ::2], atol=1e-4)
+
+
+def test_replies_on_disk_open_without_a_version_and_are_refused_if_damaged(tmp_path):
+    fields = {"tokens": [1, 2], "hidden": [[[0.5]], [[1.5]]], "greedy": [2, 3], "prompt_length": 1}
+    np.savez(tmp_path / "first.npz", **fields)
+    assert replies._read(tmp_path / "first.npz").greedy.tolist() == [2, 3]
+    np.savez(tmp_path / "later.npz", **fields, version=2)
+    with pytest.raises(StrataError, match="has version 2"):
+        replies._read(tmp_path / "later.npz")
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "first.npz").read_bytes()[:100])
+    with pytest.raises(StrataError, match=r"cut\.npz.*delete it"):
+        replies._read(tmp_path / "cut.npz")
 
 
 def test_a_trained_head_drafts_the_replies_that_it_saw(model, tmp_path, monkeypatch):
@@ -104,7 +118,7 @@ def test_a_trained_head_drafts_the_replies_that_it_saw(model, tmp_path, monkeypa
     monkeypatch.setattr(replies, "_generate", None)  # from here on the work folder must do
     trained = open_checkpoint(path, mtp=out)
     requests = [Request(PROMPTS[0]), Request("other")]
-    seen, unseen = collect_replies(trained, requests, tmp_path / "replies", length=LENGTH, slots=8)
+    seen, unseen = collect_replies(path, requests, tmp_path / "replies", length=LENGTH, slots=8)
     assert found.offered == found.in_vocabulary == len(unseen.tokens) - unseen.prompt_length
     recalled = measure_agreement(trained, [seen])
     assert recalled.agreed > 0.7 * recalled.offered > 0  # chance is 1 in 512
@@ -144,16 +158,16 @@ def test_prompt_files(tmp_path):
     [
         ({"held_out": ["a"]}, "both trained on and held out"),
         ({"prompts": ["1" * LENGTH]}, "raise --length"),
-        ({"slots": 9}, "--slots in 8s"),
+        ({"recipe": Recipe(ffn_width=65)}, "a multiple of 64"),
         ({"out": "missing/head.gguf"}, "folder that exists"),
         ({"out": "model.gguf"}, "overwrite the model"),
     ],
 )
 def test_mistakes_are_named_before_any_work(model, tmp_path, change, message):
     path = model("tiny-qwen35")
-    options = {"prompts": ["a"], "held_out": ["b"], "out": "head.gguf"} | SIZES | change
+    options = {"prompts": ["a"], "held_out": ["b"], "out": "head.gguf", "recipe": Recipe()} | SIZES | change
     with pytest.raises(StrataError, match=message):
-        train(path, path.parent / options.pop("out"), tmp_path, recipe=Recipe(), **options)
+        train(path, path.parent / options.pop("out"), tmp_path, **options)
     assert not list(tmp_path.iterdir())
 
 

@@ -10,11 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from jax import Array
 
-from strata_jax.checkpoint import Checkpoint, ModelConfig
+from strata_jax.checkpoint import Checkpoint
 from strata_jax.errors import StrataError
-from strata_jax.runners.draft_training.layer import Tensors, forward, frozen_tensors, initial_tensors, target_logits
+from strata_jax.model import DraftHead, Head
+from strata_jax.runners.draft_training.head import (
+    TRAINED,
+    Tensors,
+    initial_tensors,
+    load_draft_head,
+    load_model_head,
+    model_logits,
+    read_sequence,
+)
 from strata_jax.runners.draft_training.replies import Conversation
 
 logger = logging.getLogger(__name__)
@@ -66,37 +76,42 @@ def draw_sequence(conversations: Sequence[Conversation], rows: int, rng: np.rand
 def fit(
     checkpoint: Checkpoint, conversations: Sequence[Conversation], vocabulary: np.ndarray, recipe: Recipe
 ) -> Tensors:
-    config, rng = checkpoint.config, np.random.default_rng(recipe.seed)
-    frozen = frozen_tensors(checkpoint, vocabulary)
-    tensors, frozen = jax.device_put((initial_tensors(config, frozen, recipe.ffn_width, recipe.seed), frozen))
+    rng = np.random.default_rng(recipe.seed)
+    head, names = load_draft_head(checkpoint, initial_tensors(checkpoint, recipe.ffn_width, recipe.seed), vocabulary)
+    graph, trained, frozen = nnx.split(head, TRAINED, ...)
+    model_head = load_model_head(checkpoint, vocabulary)
     spread = draw_sequence(conversations, 4096, rng).hidden.astype(np.float32).std(0)
     optimizer = _optimizer(recipe)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(
-        tensors: Tensors, state: optax.OptState, frozen: Tensors, batch: Sequences, key: Array
-    ) -> tuple[Tensors, optax.OptState, Array]:
-        def add(total: Tensors, each: tuple[Sequences, Array]) -> tuple[Tensors, Array]:
-            gradient, figures = jax.grad(_loss, has_aux=True)(tensors, frozen, *each, spread, config, recipe)
+        trained: Any, state: optax.OptState, frozen: Any, model_head: Head, batch: Sequences, key: Array
+    ) -> tuple[Any, optax.OptState, Array]:
+        def loss(trained: Any, rows: Sequences, key: Array) -> tuple[Array, Array]:
+            return _loss(nnx.merge(graph, trained, frozen), model_head, rows, key, spread, recipe)
+
+        def add(total: Any, each: tuple[Sequences, Array]) -> tuple[Any, Array]:
+            gradient, figures = jax.grad(loss, has_aux=True)(trained, *each)
             return optax.tree.add_scale(total, 1 / recipe.batch, gradient), figures
 
         keys = jax.random.split(key, recipe.batch)
-        gradient, figures = jax.lax.scan(add, optax.tree.zeros_like(tensors), (batch, keys))
-        updates, state = optimizer.update(gradient, state, tensors)
-        return optax.apply_updates(tensors, updates), state, figures.mean(0)
+        gradient, figures = jax.lax.scan(add, optax.tree.zeros_like(trained), (batch, keys))
+        updates, state = optimizer.update(gradient, state, trained)
+        return optax.apply_updates(trained, updates), state, figures.mean(0)
 
-    state, recent = optimizer.init(tensors), []
+    state, recent = optimizer.init(trained), []
     for number in range(1, recipe.steps + 1):
         drawn = [draw_sequence(conversations, recipe.sequence, rng) for _ in range(recipe.batch)]
         batch = Sequences(*map(np.stack, zip(*drawn, strict=True)))
-        tensors, state, figures = step(tensors, state, frozen, batch, jax.random.key(rng.integers(1 << 31)))
+        key = jax.random.key(rng.integers(1 << 31))
+        trained, state, figures = step(trained, state, frozen, model_head, batch, key)
         recent.append(np.asarray(figures))
         if not np.isfinite(recent[-1]).all():
-            raise StrataError(f"training diverged at step {number}; lower --learning_rate")
+            raise StrataError(f"training diverged at step {number}; lower --learning-rate")
         if number % _REPORT_EVERY == 0:
             means = np.mean(recent[-_REPORT_EVERY:], 0)
             logger.info("step %d: divergence %.3f, state error %.3f, same best token %.3f", number, *means)
-    return jax.device_get(tensors)
+    return dict(zip(names, jax.device_get(jax.tree.leaves(trained)), strict=True))
 
 
 def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
@@ -114,15 +129,15 @@ def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
 
 
 def _loss(
-    tensors: Tensors, frozen: Tensors, rows: Sequences, key: Array, spread: Array, config: ModelConfig, recipe: Recipe
+    head: DraftHead, model_head: Head, rows: Sequences, key: Array, spread: Array, recipe: Recipe
 ) -> tuple[Array, Array]:
     """A chained draft starts from the layer's own state, so that state must be near the model's, and may be noisy."""
     noisy = rows.hidden + recipe.noise * spread * jax.random.uniform(
         key, rows.hidden.shape, minval=-(3**0.5), maxval=3**0.5
     )
-    hidden, logits = forward(config, tensors, frozen, noisy, rows.tokens, rows.position)
+    hidden, logits = read_sequence(head, noisy, rows.tokens, rows.position)
     wanted_hidden = jnp.asarray(rows.next_hidden, jnp.float32)
-    wanted = target_logits(config, frozen, wanted_hidden)
+    wanted = model_logits(model_head, wanted_hidden)
     divergence = optax.losses.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, (logits, wanted))).mean()
     error = jnp.mean((hidden - wanted_hidden) ** 2) / jnp.mean(spread**2)
     same = jnp.mean(logits.argmax(-1) == wanted.argmax(-1))

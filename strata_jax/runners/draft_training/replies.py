@@ -1,32 +1,34 @@
-"""The model's own replies and hidden states, generated in a wide batch and cached, a file for each conversation."""
+"""The model's own replies and hidden states, captured by the engine and kept in a file for each conversation."""
 
+import collections
 import functools
 import hashlib
 import logging
+import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from tqdm import tqdm
 
-from pallas_kernels.attention import CAPACITY_STEP
 from pallas_kernels.matmul import to_half
-from pallas_kernels.rows import Rows
-from strata_jax.checkpoint import Checkpoint
-from strata_jax.errors import StrataError
+from pallas_kernels.rows import TILE
+from strata_jax import Engine, Handle, Result, StrataError
+from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.files import atomic_path
-from strata_jax.model import Decoder, LayerState, Loader, Source, StateShape
-from strata_jax.model.ngram import table_rows_on_host
+from strata_jax.model import Head, Residual
+from strata_jax.runners.draft_training.head import load_model_head
+from strata_jax.runners.runner import make_folder
 from strata_jax.text import ChatTemplate, Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _TOP_K = 40
+_CHUNK = 128  # most prompts are shorter
+_FILE_VERSION = 1  # which a file without the field has too
 
 
 class Request(NamedTuple):
@@ -38,46 +40,22 @@ class Request(NamedTuple):
 class Conversation(NamedTuple):
     tokens: np.ndarray  # int32[n]: the prompt and the reply, less the reply's last token
     hidden: np.ndarray  # float16[n, streams, width]
-    greedy: np.ndarray  # int32[n]: the model's best token after each position
+    greedy: np.ndarray  # int32[n]: the model's best token after each position; within the prompt, the prompt's next
     prompt_length: int
 
 
-@dataclass
-class _Slot:
-    """A conversation under way. The model has read as many tokens as there are hidden states."""
-
+class _Wanted(NamedTuple):
     path: Path
     request: Request
-    tokens: list[int]
-    prompt_length: int
-    hidden: list[np.ndarray] = field(default_factory=list)
-    greedy: list[int] = field(default_factory=list)
-
-    def inherit(self, earlier: "_Slot") -> None:
-        """Skip the tokens, such as a system prompt, whose keys and values `earlier` left in the slot."""
-        most = min(len(self.tokens), len(earlier.tokens)) - 1
-        shared = next((i for i in range(most) if self.tokens[i] != earlier.tokens[i]), most)
-        self.hidden, self.greedy = earlier.hidden[:shared], earlier.greedy[:shared]
-
-    def advance(self, hidden: np.ndarray, logits: np.ndarray, ids: np.ndarray) -> None:
-        self.hidden.append(hidden.copy())
-        self.greedy.append(ids[0])
-        if len(self.hidden) == len(self.tokens):
-            noise = np.random.default_rng([self.request.seed, len(self.tokens)]).gumbel(size=len(ids))
-            self.tokens.append(int(ids[np.argmax(logits + self.request.temperature * noise)]))
-
-    def save(self) -> None:
-        tokens, greedy = np.array(self.tokens[:-1], np.int32), np.array(self.greedy, np.int32)
-        with atomic_path(self.path) as temporary:
-            np.savez(temporary, tokens=tokens, hidden=self.hidden, greedy=greedy, prompt_length=self.prompt_length)
+    ids: list[int]
 
 
 def collect_replies(
-    checkpoint: Checkpoint, requests: Sequence[Request], folder: Path, *, length: int, slots: int
+    model: str | Path, requests: Sequence[Request], folder: Path, *, length: int, slots: int, quantize: str = "none"
 ) -> list[Conversation]:
     """A conversation of at most `length` tokens for each request. Only those that `folder` lacks are generated."""
-    tokenizer = Tokenizer(checkpoint.vocabulary)
-    template = ChatTemplate(checkpoint.vocabulary, tokenizer)
+    checkpoint = open_checkpoint(model, quantize=quantize, mtp="none")
+    template = ChatTemplate(checkpoint.vocabulary, Tokenizer(checkpoint.vocabulary))
     types = sorted({tensor.type for tensor in checkpoint.tensors.values()})
     wanted = []
     for request in requests:
@@ -85,68 +63,63 @@ def collect_replies(
         if len(ids) >= length:
             raise StrataError(f"the prompt {request.prompt[:40]!r} has {len(ids)} tokens; raise --length from {length}")
         key = repr((checkpoint.fingerprint, types, ids, request.temperature, request.seed, length))
-        wanted.append(_Slot(folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.npz", request, ids, len(ids)))
-    paths = [each.path for each in wanted]
+        wanted.append(_Wanted(folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.npz", request, ids))
     missing = list({each.path: each for each in wanted if not each.path.exists()}.values())
     logger.info("%d of %d conversations are still to be generated", len(missing), len(wanted))
     if missing:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StrataError(f"cannot make the folder {folder}: {error.strerror}") from error
-        finished = _generate(checkpoint, missing, tokenizer.end_ids, length, slots)
-        for each in tqdm(finished, "replies", len(missing), mininterval=10):
-            each.save()
-    return [_read(path) for path in paths]
+        make_folder(folder)
+        shape = {"max_context": length + 1, "prefill": _CHUNK, "batch": min(slots, TILE)}
+        with Engine.load(model, quantize=quantize, mtp="none", spec=1, suffix_draft=0, reuse=False, **shape) as engine:
+            made = _generate(engine, checkpoint, missing, length, slots)
+            for each, conversation in zip(missing, tqdm(made, "replies", len(missing), mininterval=10), strict=True):
+                with atomic_path(each.path) as temporary:
+                    np.savez(temporary, version=_FILE_VERSION, **conversation._asdict())
+    return [_read(each.path) for each in wanted]
 
 
 def _read(path: Path) -> Conversation:
-    with np.load(path) as file:
-        return Conversation(file["tokens"], file["hidden"], file["greedy"], int(file["prompt_length"]))
+    try:
+        with path.open("rb") as opened, np.load(opened) as file:
+            if (version := int(file.get("version", 1))) > _FILE_VERSION:
+                raise StrataError(f"{path} has version {version}, from a later release; give another --work folder")
+            return Conversation(file["tokens"], file["hidden"], file["greedy"], int(file["prompt_length"]))
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise StrataError(f"cannot read the reply in {path} ({error}); delete it, and it is generated again") from error
 
 
-@functools.partial(jax.jit, donate_argnums=1)
-def _step(
-    model: Decoder, states: list[LayerState], recent: Array, position: Array, ngram_rows: Array | None
-) -> tuple[list[LayerState], Array, Array, Array]:
-    """One row for each slot whose position is not -1. Returns its hidden state, and its best logits and their ids."""
-    size, start = len(recent), jnp.maximum(position, 0)
-    rows = Rows.of(size, jnp.arange(size), (position >= 0).astype(jnp.int32), start, jnp.maximum(start - 1, 0))
-    assert model.embedding is not None and model.head is not None
-    residual, step = model.embedding(recent, rows, ngram_rows)
-    residual, states, _, _ = model(residual, states, None, step)
-    hidden, logits = model.head(residual)
-    assert logits is not None
-    return states, to_half(hidden), *lax.top_k(logits, _TOP_K)
+@jax.jit
+def _draft_input(head: Head, residual: Array) -> Array:
+    """What a draft head takes, from the residual after the last layer."""
+    hidden, _ = head(Residual(residual.reshape(len(residual), -1, residual.shape[-1])), with_logits=False)
+    return to_half(hidden)
 
 
 def _generate(
-    checkpoint: Checkpoint, waiting: list[_Slot], end_ids: Sequence[int], length: int, size: int
-) -> Iterator[_Slot]:
-    """Prompts are read a token at a time beside the other slots' replies, so one program does all the work."""
-    config, device = checkpoint.config, jax.devices()[0]
-    source = Source(checkpoint.tensors, "cuda", widen=False) if device.platform == "gpu" else Source(checkpoint.tensors)
-    model = Loader().load(Decoder(config, source), device)
-    states = jax.device_put(model.empty_state(StateShape(size, length + -length % CAPACITY_STEP, "bf16")), device)
-    history = config.ngram.size if config.ngram else 1
-    active, queue = dict(enumerate(waiting[:size])), iter(waiting[size:])
-    while active:
-        recent, position = np.full((size, history), -1, np.int32), np.full(size, -1, np.int32)
-        for i, slot in active.items():
-            position[i] = len(slot.hidden)
-            latest = slot.tokens[position[i] :: -1][:history]
-            recent[i, : len(latest)] = latest
-        ngram_rows = None
-        if config.ngram:
-            ngram_rows = checkpoint.tensors["per_layer_token_embd"].take(table_rows_on_host(recent, config.ngram))
-        states, *outputs = _step(model, states, recent, position, ngram_rows)
-        hidden, logits, ids = jax.device_get(outputs)
-        for i, slot in list(active.items()):
-            slot.advance(hidden[i], logits[i], ids[i])
-            if len(slot.tokens) > slot.prompt_length and (slot.tokens[-1] in end_ids or len(slot.tokens) > length):
-                yield active.pop(i)
-                if following := next(queue, None):
-                    active[i] = following
-                    if not any(config.recurrent):  # a recurrent state cannot be wound back
-                        following.inherit(slot)
-                slot.hidden = []
+    engine: Engine, checkpoint: Checkpoint, wanted: Sequence[_Wanted], length: int, most_submitted: int
+) -> Iterator[Conversation]:
+    """In the order of `wanted`."""
+    point = f"layers.{engine.config.layers - 1}.residual"
+    # Only its norm is used. It runs on the host, as the engine may have taken all of the card.
+    head = load_model_head(checkpoint, vocabulary=np.arange(1), device=jax.devices("cpu")[0])
+    submit = functools.partial(engine.submit, top_k=_TOP_K, logprobs=1, capture=[point])
+
+    def conversation(ids: list[int], handle: Handle[Result]) -> Conversation:
+        result = handle.result
+        residual = result.captured[point]
+        padded = np.zeros((length, *residual.shape[1:]), np.float32)  # so that one program serves all
+        padded[: len(residual)] = residual
+        best = [alternatives[0][0] for alternatives in result.top_logprobs]
+        return Conversation(
+            tokens=np.array(ids + result.tokens[:-1], np.int32),
+            hidden=np.asarray(_draft_input(head, padded))[: len(residual)],
+            greedy=np.array(ids[1:] + best, np.int32),
+            prompt_length=len(ids),
+        )
+
+    running: collections.deque[tuple[list[int], Handle[Result]]] = collections.deque()
+    for _, request, ids in wanted:
+        running.append((ids, submit(ids, max_new_tokens=length, temperature=request.temperature, seed=request.seed)))
+        if len(running) == most_submitted:
+            yield conversation(*running.popleft())
+    while running:
+        yield conversation(*running.popleft())

@@ -10,6 +10,7 @@ import numpy as np
 
 from pallas_kernels.expert_cache import Directory, ExpertCache
 from pallas_kernels.expert_cache.ranking import rank
+from pallas_kernels.invariance import invariant
 from pallas_kernels.mailbox import Port, mailbox_shape
 from pallas_kernels.rows import Rows
 from pallas_kernels.simt import Stacked
@@ -18,10 +19,11 @@ from strata_jax.decoding import stage
 from strata_jax.decoding.proposers import DrafterRows, MtpProposer
 from strata_jax.decoding.state import DecodeState, SequenceState, StageState
 from strata_jax.decoding.step import DRAFTER, SAMPLER, SEQUENCES, StepConfig, stage_role
-from strata_jax.model import Decoder
+from strata_jax.model import Decoder, LayerState
 from strata_jax.options import LoadOptions
 from strata_jax.placement.plan import Plan, draft_module, stage_module
-from strata_jax.runtime import messages, roles
+from strata_jax.placement.workspace import copies_experts_ahead
+from strata_jax.runtime import messages, roles, staging
 from strata_jax.runtime.executors import HOST_LINK, Launched, decode_loop
 from strata_jax.runtime.ngram_table import NgramReader
 from strata_jax.runtime.programs import COMPILER_OPTIONS, ONE_GRAPH, program
@@ -59,6 +61,22 @@ def _cache(decoder: Decoder, plan: Plan) -> ExpertCache | None:
     return ExpertCache(pool, directory, layout, policy, ranking, _array(*shape) if planned.fixed_experts else None)
 
 
+def _copying_ahead(
+    decoder: Decoder, states: list[LayerState], cache: ExpertCache, batch: stage.Batch, lowering: Callable[..., Any]
+) -> Iterator[Program]:
+    residual, context, *_ = jax.eval_shape(stage.embed, decoder.embedding, batch)
+    experts, words = cache.directory.slot_of.shape[1], max(each.ffn.experts.data.shape[1] for each in decoder.layers)
+    staged, seen = _array(experts, words, dtype=np.uint32), set()
+    given = staging.Operands(residual, dataclasses.replace(cache, staged=staged), context, _array(experts, 2))
+    compiled = program(staging.layer_and_next_experts, donate=(1, 2), one_graph=True)
+    for number, (layer, state) in enumerate(zip(decoder.layers, states, strict=True)):
+        if (kind := jax.tree.structure(layer)) not in seen:
+            seen.add(kind)
+            lower = lowering(compiled, (layer, layer.ffn.experts.data), state, staged, given)
+            held = _bytes((residual, residual, context, staged, staged))
+            yield Program(f"layer {number}, copying ahead", lower, in_prompt=True, held_bytes=held)
+
+
 def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: Any) -> Iterator[Program]:
     """The fused loop first, and then what reads the largest prompt chunk."""
     config, slots, placed = checkpoint.config, plan.shape.slots, jax.sharding.make_single_device_sharding(device)
@@ -67,7 +85,11 @@ def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: An
         return jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=placed), tree)
 
     def lowering(jitted: Any, *arguments: Any, **static: Any) -> Callable[[], jax.stages.Lowered]:
-        return functools.partial(jitted.lower, *on_device(arguments), **static)
+        def lower() -> jax.stages.Lowered:
+            with invariant(plan.invariant):
+                return jitted.lower(*on_device(arguments), **static)
+
+        return lower
 
     decoder = stage_module(checkpoint, plan, plan.stages[0])
     cache, layer_states = _cache(decoder, plan), jax.eval_shape(lambda: decoder.empty_state(plan.shape))
@@ -117,7 +139,10 @@ def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: An
             seen.add(kind)
             lower = lowering(program(stage.layer, donate=(2, 3)), *arguments)
             yield Program(f"layer {number}", lower, in_prompt=True, held_bytes=embedded + _bytes(residual))
-        residual = jax.eval_shape(stage.layer, *arguments)[0]
+        with invariant(plan.invariant):
+            residual = jax.eval_shape(stage.layer, *arguments)[0]
+    if cache and copies_experts_ahead(config, plan.chunk):
+        yield from _copying_ahead(decoder, layer_states, cache, batch, lowering)
     if proposer:
         hidden = _array(plan.chunk, config.streams if config.hyper else 1, config.width, dtype=np.float32)
         fill = program(MtpProposer.draft_fill, donate=(1,), static=("chunk",))

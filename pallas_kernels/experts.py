@@ -10,7 +10,7 @@ from jax import Array, lax
 from pallas_kernels import expert_cache
 from pallas_kernels.expert_cache import ExpertCache
 from pallas_kernels.expert_cache.copies import Arrival
-from pallas_kernels.matmul import check_operands, dense_products, matmul, reference_product, to_half
+from pallas_kernels.matmul import check_operands, matmul, reference_product, to_half
 from pallas_kernels.products import launch_products, tiling
 from pallas_kernels.products.job import Product
 from pallas_kernels.routing import Groups
@@ -39,6 +39,11 @@ def _reference(x: Array, experts: Experts, groups: Groups, used: int) -> Array:
         return out.at[jnp.where(pairs < 0, len(out), pairs)].set(results, mode="drop")
 
     return lax.fori_loop(0, (listed >= 0).sum(), one_group, jnp.zeros((len(x) * used, x.shape[1]), jnp.float32))
+
+
+def _shared_product(x: Array, matrix: Matrix) -> Product:
+    shape = tiling.Shape.of([matrix.layout])
+    return Product(to_half(x), (matrix.data,), shape.layouts, tiling.beside_experts(shape))
 
 
 def grouped_product(x: Array, experts: Experts, matrices: tuple[int, ...], groups: Groups, used: int) -> Product:
@@ -80,7 +85,7 @@ def apply_experts(
     else:
         widening = grouped_product(to_half(x), experts, (0, 1), groups, used)
         (hidden,) = launch_products([widening], "experts_up", implementation).outputs
-        jobs = dense_products(beside[0], [beside[1]]) if beside and rides else []
+        jobs = [_shared_product(*beside)] if beside and rides else []
         jobs.append(grouped_product(hidden[0], experts, (2,), groups, used))
         *dense, routed = launch_products(jobs, "experts_down", implementation).outputs
         extra = dense[0][0] if dense else extra
@@ -101,14 +106,12 @@ def apply_cached_experts(
 ) -> tuple[Array, Array | None, ExpertCache]:
     """`apply_experts` for a window, with `experts` in host RAM. The link works while the card multiplies:
 
-    | Launch | Copies, of the misses | Multiplies                                   |
-    |--------|-----------------------|----------------------------------------------|
-    | 1      | gate and up           | the hits' gate and up                        |
-    | 2      | down                  | the misses' gate and up; the hits' down; `beside` |
-    | 3      |                       | the misses' down                             |
+    1. While the misses' gate and up matrices arrive, the hits are multiplied by theirs.
+    2. While the misses' down matrices arrive, all else is done but for their products.
+    3. Those follow.
     """
     host = experts.data
-    if implementation == "reference" or not OVERLAP[0]:
+    if implementation == "reference":
         cache, rows = expert_cache.fetch(cache, host, layer, groups.expert, implementation=implementation)
         cached, groups = dataclasses.replace(experts, data=cache.pool), groups._replace(expert=rows)
         return *apply_experts(x, cached, groups, used, beside, implementation=implementation), cache
@@ -125,7 +128,7 @@ def apply_cached_experts(
     jobs = [
         grouped_product(x, arriving, (0, 1), misses, used),
         grouped_product(hits_hidden[0], arriving, (2,), hits, used),
-        *(dense_products(beside[0], [beside[1]]) if beside else []),
+        *([_shared_product(*beside)] if beside else []),
     ]
     arrival = Arrival(host, pool, assigned.moves, range(experts.start(2), experts.start(3)))
     (misses_hidden, routed, *dense), pool = launch_products(jobs, "experts_between", implementation, arrival=arrival)
@@ -133,6 +136,3 @@ def apply_cached_experts(
     jobs = [grouped_product(misses_hidden[0], dataclasses.replace(experts, data=pool), (2,), misses, used)]
     (routed,) = launch_products(jobs, "experts_down", implementation, begun=routed).outputs
     return routed.reshape(len(x), used, -1), dense[0][0] if dense else None, dataclasses.replace(cache, pool=pool)
-
-
-OVERLAP = [True]

@@ -14,7 +14,7 @@ from pallas_kernels import simt
 from pallas_kernels.invariance import invariant
 from pallas_kernels.matmul import dense_products, matmul, to_half
 from pallas_kernels.products import launch_products
-from pallas_kernels.products.segments import RUN, ZEROS, add_runs, load_columns, segment_columns
+from pallas_kernels.products.segments import RUN, ZEROS, add_columns, load_columns, segment_columns
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import TILE_ROWS, Layout, Matrix
@@ -23,6 +23,7 @@ from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_w
 KERNEL_STREAMS = 4
 _PARTS = 5  # the down matrix has too few rows to fill a card, so blocks share them
 _MOST_WARPS_PER_STREAM = 5
+_STRIPS = 2  # of a block, which share the activation of the down product
 
 
 def _load_low(low: simt.Buffer, row: Any, column: Any, mask: Any) -> list[list[Array]]:
@@ -44,42 +45,48 @@ def _mixed(gates: Sequence[Sequence[Array]], normed: Sequence[Array]) -> list[Ar
     return [total * (1 / KERNEL_STREAMS) for total in totals]
 
 
-def _gate_and_mix(memory: SimpleNamespace, layout: Layout, members: int) -> None:
-    """A block makes 16 columns of one tile of rows. Each stream's strip of `up` is shared by `members` warps."""
+def _gate_and_mix(memory: SimpleNamespace, layout: Layout, members: int, strips: int) -> None:
+    """A block makes some strips of 16 columns for one tile of rows. `members` warps share each stream's segments."""
     thread, (_, size, rank), width = simt.thread_index(), memory.low.shape, memory.mixed.shape[1]
-    strip, tile = simt.divide(simt.block_index(), size // TILE)
+    across, tile = simt.divide(simt.block_index(), size // TILE)
     stream, member, lane = simt.divide(thread, members, simt.WARP)
     g, t = simt.divide(lane, 4)
     length, threads = segment_columns([layout]), KERNEL_STREAMS * members * simt.WARP
     segments = range(rank // length)
 
-    weights = Strip(layout, memory.up, stream * (width // TILE_ROWS) + strip, 0, memory.table)
+    first_strip = stream * (width // TILE_ROWS) + across * strips
+    weights = [Strip(layout, memory.up, first_strip + i, 0, memory.table) for i in range(strips)]
     own = [member + first for first in segments[::members]]
-    words = [load_columns([weights], segment, length, lane)[0] for segment in own]
+    words = [load_columns(weights, segment, length, lane) for segment in own]
     places = [simt.divide(first + thread, rank // 4) for first in range(0, TILE * rank // 4, threads)]
-    lows = [_load_low(memory.low, tile * TILE + row, 4 * quad, row < TILE) for row, quad in places]
-    # The first 64 threads finish a pair of columns each, as in `products.by_segment`.
-    finishes, row, column = thread < 64, tile * TILE + (thread & TILE - 1), strip * TILE_ROWS + 2 * (thread >> 3)
-    normed = [simt.load_one(memory.normed, row, i * width + column, mask=finishes) for i in range(KERNEL_STREAMS)]
+    whole = TILE * rank // 4 % threads == 0
+    lows = [_load_low(memory.low, tile * TILE + row, 4 * quad, whole or row < TILE) for row, quad in places]
     simt.issue_loads()
     for (offset, quad), parts in zip(places, lows, strict=True):
-        simt.store_floats(memory.hidden, offset, 4 * quad, values=_activated(parts), mask=offset < TILE)
+        simt.store_floats(memory.hidden, offset, 4 * quad, values=_activated(parts), mask=whole or offset < TILE)
+
+    # For each strip, 64 threads finish a pair of columns each, as in `products.by_segment`.
+    strip, pair = simt.divide(thread, 64)
+    finishes, row = strip < strips, tile * TILE + (pair & TILE - 1)
+    column = (across * strips + strip) * TILE_ROWS + 2 * (pair >> 3)
+    normed = [simt.load_one(memory.normed, row, i * width + column, mask=finishes) for i in range(KERNEL_STREAMS)]
     simt.barrier()
 
     patterns = bit_patterns([layout])
     for segment, held in zip(own, words, strict=True):
-        tiles, sums = [Tile(layout, each, memory.table, patterns) for each in held], [ZEROS]
-        runs = range(length // RUN)
-        hidden = [[simt.load(memory.hidden, g, segment * length + 8 * t, words=4, offset=RUN * run)] for run in runs]
-        for run in runs[::2]:
-            sums = add_runs(tiles, run, hidden[run : run + 2], sums)
-        simt.store(memory.partial, stream, segment, 4 * lane, values=sums[0][::2] + sums[0][1::2])
+
+        def hidden(run: int, segment: Any = segment) -> list[list[Array]]:
+            return [simt.load(memory.hidden, g, segment * length + 8 * t, words=4, offset=RUN * run)]
+
+        tiles = [[Tile(layout, each, memory.table, patterns) for each in of_strip] for of_strip in held]
+        for i, (quad,) in enumerate(add_columns(tiles, hidden, [[ZEROS]] * strips)):
+            simt.store(memory.partial, i, stream, segment, 4 * lane, values=quad[::2] + quad[1::2])
     simt.barrier()
 
     @simt.when(finishes)
     def _() -> None:
         def gates_of(stream: int) -> list[Array]:
-            terms = [simt.load(memory.partial, stream, segment, 2 * thread, words=2) for segment in segments]
+            terms = [simt.load(memory.partial, strip, stream, segment, 2 * pair, words=2) for segment in segments]
             return [functools.reduce(jnp.add, each) for each in zip(*terms, strict=True)]
 
         simt.store_floats(memory.mixed, row, column, values=_mixed(list(map(gates_of, range(KERNEL_STREAMS))), normed))
@@ -87,19 +94,19 @@ def _gate_and_mix(memory: SimpleNamespace, layout: Layout, members: int) -> None
 
 def _mix_window(low: Array, normed: Array, up: Matrix, implementation: Implementation) -> Array:
     size, width, rank = len(normed), up.layout.rows // KERNEL_STREAMS, up.layout.columns
-    segments = rank // segment_columns([up.layout])
+    segments, strips = rank // segment_columns([up.layout]), math.gcd(width // TILE_ROWS, _STRIPS)
     members = max(each for each in range(1, _MOST_WARPS_PER_STREAM + 1) if segments % each == 0)
     return simt.launch(
-        functools.partial(_gate_and_mix, layout=up.layout, members=members),
+        functools.partial(_gate_and_mix, layout=up.layout, members=members, strips=strips),
         "mix_up",
         implementation,
-        blocks=width // TILE_ROWS * (size // TILE),
+        blocks=width // TILE_ROWS // strips * (size // TILE),
         threads=KERNEL_STREAMS * members * simt.WARP,
         inputs={"low": low, "normed": normed, "up": up.data, "table": codebook_words(up.layout)},
         outputs={"mixed": jax.ShapeDtypeStruct((size, width), jnp.float16)},
         shared={
             "hidden": jax.ShapeDtypeStruct((TILE, rank + 32), jnp.float16),  # padded across the banks
-            "partial": jax.ShapeDtypeStruct((KERNEL_STREAMS, segments, 4 * simt.WARP), jnp.float32),
+            "partial": jax.ShapeDtypeStruct((strips, KERNEL_STREAMS, segments, 4 * simt.WARP), jnp.float32),
         },
     ).mixed
 

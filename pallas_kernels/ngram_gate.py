@@ -29,7 +29,9 @@ def _reference(streams: Array, key: Array, value: Array, norms: GateNorms, eps: 
     def normed(x: Array, weight: Array) -> Array:
         return rms(x.reshape(streams.shape), eps) * weight.reshape(streams.shape[1:])
 
-    agreement = (normed(key, norms.key) * normed(streams, norms.query)).sum(-1, keepdims=True) * streams.shape[2] ** -0.5
+    agreement = (normed(key, norms.key) * normed(streams, norms.query)).sum(-1, keepdims=True) * streams.shape[
+        2
+    ] ** -0.5
     logit = jnp.sign(agreement) * jnp.sqrt(jnp.maximum(jnp.abs(agreement), _LEAST_AGREEMENT))
     gated = jax.nn.sigmoid(logit) * value[:, None]
     return gated, normed(gated, norms.conv).reshape(len(streams), -1)

@@ -10,11 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import simt
+from pallas_kernels.invariance import invariant
 from pallas_kernels.rows import TILE, Rows, by_tile
 from pallas_kernels.simt import Implementation
 
 CHUNK_GROUP_ROWS = 32
-_COMPARED_AT_ONCE = 8
+_WARPS_PER_ROW = 4
+_THREADS = TILE * _WARPS_PER_ROW * simt.WARP
+_COMPARED_AT_ONCE = 24
 ELSEWHERE = -2  # in place of a group's expert: another launch computes that group
 _LOWEST = -(2**31)
 
@@ -50,82 +53,105 @@ def _flip_negative(bits: Array) -> Array:
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
-def _list_candidates(memory: SimpleNamespace, row: Array, warp: Array, lane: Array, used: int) -> Array:
-    """Write a few (key, expert) pairs that include the row's best to `memory.candidates`, and return their count."""
+class _Thread(NamedTuple):
+    row: Array
+    offset: Array  # of the row, in its tile
+    warp: Array  # of those that share the row
+    lane: Array
+    live: Array
+
+
+def _list_candidates(memory: SimpleNamespace, own: _Thread, used: int) -> None:
+    """Write a few (key, expert) pairs, which include the row's best, to `memory.candidates`."""
     experts = memory.logits.shape[1]
-    places = [lane + first for first in range(0, experts, simt.WARP)]
-    logits = [simt.load_one(memory.logits, row, place, mask=place < experts) for place in places]
+    places = [first + own.lane * _WARPS_PER_ROW + own.warp for first in range(0, experts, _WARPS_PER_ROW * simt.WARP)]
+    logits = [simt.load_one(memory.logits, own.row, place, mask=place < experts) for place in places]
     keys = [
         jnp.where(place < experts, _flip_negative(lax.bitcast_convert_type(logit, jnp.int32)), _LOWEST)
         for place, logit in zip(places, logits, strict=True)
     ]
-    # At least `used` keys reach the `used`-th best of the lanes' own best.
-    own_best = functools.reduce(jnp.maximum, keys)
-    better = sum(jnp.where(simt.shuffle(own_best, other) > own_best, 1, 0) for other in range(simt.WARP))
-    floor = ~simt.warp_max(jnp.where(better < used, ~own_best, _LOWEST))
-    passes = [(key >= floor) & (place < experts) for key, place in zip(keys, places, strict=True)]
-    own_count = sum(jnp.where(each, 1, 0) for each in passes)
-    through_own = simt.running_sum(own_count)
-    cell = through_own - own_count
-    for key, place, each in zip(keys, places, passes, strict=True):
-        simt.store(memory.candidates, warp, cell, values=[key, place], mask=each)
-        cell += jnp.where(each, 1, 0)
-    return simt.shuffle(through_own, simt.WARP - 1)
-
-
-def _pick(memory: SimpleNamespace, row: Array, warp: Array, lane: Array, used: int) -> Array:
-    """A warp ranks its row's candidates. Lane j ends with pick j, or -1."""
-    live = simt.load_one(memory.length, row) > 0
-    count = jnp.where(live, _list_candidates(memory, row, warp, lane, used), 0)  # a dead row's may all be equal
+    # Each warp finds a key that its share of `used` lanes reach. At least `used` keys reach the least of those.
+    best = functools.reduce(jnp.maximum, keys)
+    for _ in range(math.ceil(used / _WARPS_PER_ROW)):
+        reached = simt.warp_max(best)
+        best = jnp.where(best == reached, _LOWEST, best)
+    simt.store(memory.floors, own.offset, own.warp, values=[reached], mask=own.lane == 0)
+    simt.barrier()
+    floor = functools.reduce(jnp.minimum, simt.load(memory.floors, own.offset, words=_WARPS_PER_ROW))
+    passes = [own.live & (key >= floor) & (place < experts) for key, place in zip(keys, places, strict=True)]
+    cells = [simt.take_ticket(memory.counts, own.offset, each) for each in passes]
+    for key, place, each, cell in zip(keys, places, passes, cells, strict=True):
+        simt.store(memory.candidates, own.offset, cell, values=[key, place], mask=each)
     simt.barrier()
 
-    def place_one(cell: Array) -> Array:
-        key, expert = simt.load(memory.candidates, warp, cell, words=2)
+
+def _rank_candidates(memory: SimpleNamespace, own: _Thread, used: int) -> None:
+    """Write the best to `memory.picks`, in order. Four lanes share the counting of those that beat a candidate."""
+    count, (member, quarter) = simt.load_one(memory.counts, own.offset), simt.divide(own.lane, 4)
+
+    def place_eight(first: Array) -> Array:
+        cell = first + member
+        key, expert = simt.load(memory.candidates, own.offset, cell, words=2, mask=cell < count)
 
         def compare(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            first, rank = carry
-            for other in (first + i for i in range(_COMPARED_AT_ONCE)):
-                their_key, theirs = simt.load(memory.candidates, warp, other, words=2, mask=other < count)
+            start, rank = carry
+            for other in (start + quarter + i for i in range(0, _COMPARED_AT_ONCE, 4)):
+                their_key, theirs = simt.load(memory.candidates, own.offset, other, words=2, mask=other < count)
                 wins = (other < count) & ((their_key > key) | (their_key == key) & (theirs < expert))
                 rank += jnp.where(wins, 1, 0)
-            return first + _COMPARED_AT_ONCE, rank
+            return start + _COMPARED_AT_ONCE, rank
 
         _, rank = lax.while_loop(lambda carry: carry[0] < count, compare, (jnp.int32(0), jnp.int32(0)))
-        simt.store(memory.picks, warp, rank, values=[key, expert], mask=rank < used)
-        return cell + simt.WARP
+        rank = simt.lane_reduce(rank, 4)
+        mask = (cell < count) & (rank < used) & (quarter == 0)
+        simt.store(memory.picks, own.offset, rank, values=[key, expert], mask=mask)
+        if memory.groups:
+            simt.store(memory.pair_of, expert, own.offset, values=[own.row * used + rank], mask=mask)
+        return first + 8 * _WARPS_PER_ROW
 
-    lax.while_loop(lambda cell: cell < count, place_one, lane)
+    lax.while_loop(lambda first: first < count, place_eight, 8 * own.warp)
     simt.barrier()
-    key, expert = simt.load(memory.picks, warp, lane, words=2, mask=live & (lane < used))
-    logit = lax.bitcast_convert_type(_flip_negative(key), jnp.float32)
-    share = jnp.where(lane < used, simt.exp2((logit - simt.shuffle(logit, 0)) * math.log2(math.e)), 0.0)
-    expert = jnp.where(live & (lane < used), expert, -1)
-    weight = jnp.where(live, share * simt.reciprocal(simt.lane_reduce(share)), 0.0)
-    simt.store(memory.experts, row, lane, values=[expert], mask=lane < used)
-    simt.store(memory.weights, row, lane, values=[weight], mask=lane < used)
-    return expert
 
 
 def _route_tile(memory: SimpleNamespace) -> None:
-    tile, thread = simt.block_index(), simt.thread_index()
-    warp, lane = simt.divide(thread, simt.WARP)
-    row, used = tile * TILE + warp, memory.experts.shape[1]
-    for first in range(0, memory.pair_of.shape[0], TILE * simt.WARP) if memory.groups else ():
+    """Each instruction of a warp waits for its last, so the time goes by their number, and four warps share a row."""
+    tile, thread, used = simt.block_index(), simt.thread_index(), memory.experts.shape[1]
+    offset, warp, lane = simt.divide(thread, _WARPS_PER_ROW, simt.WARP)
+    row = tile * TILE + offset
+    own = _Thread(row, offset, warp, lane, simt.load_one(memory.length, row) > 0)
+    simt.store(memory.counts, thread, values=[0], mask=thread <= TILE)
+    for first in range(0, memory.pair_of.shape[0], _THREADS) if memory.groups else ():
         each = first + thread
         simt.store(memory.pair_of, each, values=[jnp.int32(-1)] * TILE, mask=each < memory.pair_of.shape[0])
-    expert = _pick(memory, row, warp, lane, used)
-    if memory.groups is None:
-        return
-    simt.store(memory.pair_of, expert, warp, values=[row * used + lane], mask=expert >= 0)
-    simt.barrier()
-    pairs = simt.load(memory.pair_of, expert, words=TILE, mask=expert >= 0)
-    leads = expert >= 0  # the first row that picked an expert writes its group
+    _list_candidates(memory, own, used)
+    _rank_candidates(memory, own, used)
+    picked = own.live & (lane < used)
+    key, expert = simt.load(memory.picks, offset, lane, words=2, mask=picked)
+
+    @simt.when(warp == 0)
+    def _weights() -> None:
+        logit = lax.bitcast_convert_type(_flip_negative(key), jnp.float32)
+        share = jnp.where(lane < used, simt.exp2((logit - simt.shuffle(logit, 0)) * math.log2(math.e)), 0.0)
+        weight = jnp.where(own.live, share * simt.reciprocal(simt.lane_reduce(share)), 0.0)
+        simt.store(memory.experts, row, lane, values=[jnp.where(picked, expert, -1)], mask=lane < used)
+        simt.store(memory.weights, row, lane, values=[weight], mask=lane < used)
+
+    if memory.groups:
+        _list_groups(memory, own, expert, picked & (warp == 1))
+
+
+def _list_groups(memory: SimpleNamespace, own: _Thread, expert: Array, picked: Array) -> None:
+    """The first row that picked an expert writes its group. Their order is not fixed, and changes no result."""
+    tile, thread = simt.block_index(), simt.thread_index()
+    pairs = simt.load(memory.pair_of, expert, words=TILE, mask=picked)
+    leads = picked
     for earlier, pair in enumerate(pairs):
-        leads &= (pair < 0) | (warp <= earlier)
-    group, total = simt.block_scan(jnp.where(leads, 1, 0), memory.scratch)
+        leads &= (pair < 0) | (own.offset <= earlier)
+    group = simt.take_ticket(memory.counts, TILE, leads)
     simt.store(memory.groups.expert, tile, group, values=[expert], mask=leads)
     simt.store(memory.groups.pairs, tile, group, values=pairs, mask=leads)
-    unused = (thread >= total) & (thread < TILE * used)
+    simt.barrier()
+    unused = (thread >= simt.load_one(memory.counts, TILE)) & (thread < memory.groups.expert.shape[1])
     simt.store(memory.groups.expert, tile, thread, values=[jnp.int32(-1)], mask=unused)
 
 
@@ -148,7 +174,7 @@ def route(logits: Array, rows: Rows, used: int, *, implementation: Implementatio
             "route",
             implementation,
             blocks=size // TILE,
-            threads=TILE * simt.WARP,
+            threads=_THREADS,
             inputs={"logits": logits, "length": rows.length},
             outputs={
                 "experts": integers((size, used)),
@@ -159,7 +185,8 @@ def route(logits: Array, rows: Rows, used: int, *, implementation: Implementatio
                 "candidates": integers((TILE, experts, 2)),
                 "picks": integers((TILE, used, 2)),
                 "pair_of": integers((experts, TILE)),
-                "scratch": integers((TILE,)),
+                "floors": integers((TILE, _WARPS_PER_ROW)),
+                "counts": integers((TILE + 1,)),  # of each row's candidates, and of the groups
             },
         )
         picks, weights, groups = done.experts, done.weights, done.groups
@@ -172,4 +199,6 @@ def softmax_over_all(logits: Array, routing: Routing, rows: Rows) -> Array:
     def weights(logits: Array, picks: Array) -> Array:
         return jnp.where(picks >= 0, jnp.take_along_axis(jax.nn.softmax(logits), jnp.maximum(picks, 0), 1), 0)
 
-    return weights(logits, routing.experts) if rows.chunk else by_tile(weights, logits, routing.experts)
+    if rows.chunk and not invariant.value:
+        return weights(logits, routing.experts)
+    return by_tile(weights, logits, routing.experts)

@@ -72,10 +72,20 @@ def remember(ring: Array, values: Array, rows: Rows) -> Array:
     return ring.at[slot, jnp.where(length > 0, (length - 1) % cells, cells)].set(values, mode="drop")
 
 
+def fenced(function: Callable[..., Any], *arrays: Any) -> Any:
+    """Apply a function so that XLA fuses it with nothing else. If it is element-wise, it then rounds alike anywhere."""
+    return lax.optimization_barrier(function(*lax.optimization_barrier(arrays)))
+
+
 def by_tile(function: Callable[..., Any], *arrays: Any) -> Any:
     """Apply a row-wise function to one tile at a time, so that XLA compiles the same arithmetic for any row count."""
-    results = []
-    for first in range(0, len(jax.tree.leaves(arrays)[0]), TILE):
-        tile = jax.tree.map(lambda each, first=first: each[first : first + TILE], arrays)
-        results.append(lax.optimization_barrier(function(*lax.optimization_barrier(tile))))
+    size = len(jax.tree.leaves(arrays)[0])
+
+    def one_tile(tile: Any) -> Any:
+        return fenced(function, *tile)
+
+    if size > MOST_WINDOW_ROWS:
+        tiles = jax.tree.map(lambda each: each.reshape(-1, TILE, *each.shape[1:]), arrays)
+        return jax.tree.map(lambda each: each.reshape(size, *each.shape[2:]), lax.map(one_tile, tiles))
+    results = [one_tile(jax.tree.map(lambda each, i=i: each[i : i + TILE], arrays)) for i in range(0, size, TILE)]
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)

@@ -157,6 +157,9 @@ class LoadOptions(_Checked):
     prefill: int | str = _option(
         "auto", _auto_or(_whole(8, 16384)), "Tokens in a prompt chunk. auto: 4096 on kernels, else 512."
     )
+    invariant: bool = _option(
+        False, _switch, "Give a position the same bits in a prompt chunk as in decoding. Prompts are then slower."
+    )
     kernels: str = _option(
         "auto",
         _one_of("auto", "reference", "interpret"),

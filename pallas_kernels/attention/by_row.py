@@ -135,7 +135,9 @@ def _merge(memory: SimpleNamespace, budget: int | None) -> None:
         used = jnp.minimum((count + RUN - 1) >> 6, shares)
         own = [lane + first for first in range(0, shares, simt.WARP)]  # the shares whose factors this lane works out
         stats = [simt.load(memory.stats, row, head, share, words=2, mask=share < used) for share in own]
-        parts = [simt.load(memory.sums, row, head, share, column, words=2, mask=share < used) for share in range(shares)]
+        parts = [
+            simt.load(memory.sums, row, head, share, column, words=2, mask=share < used) for share in range(shares)
+        ]
         simt.issue_loads()
         peaks = [jnp.where(share < used, peak, FLOOR) for share, (peak, _) in zip(own, stats, strict=True)]
         highest = simt.lane_reduce(functools.reduce(jnp.maximum, peaks), combine=jnp.maximum)

@@ -50,7 +50,9 @@ class Joining(NamedTuple):
     @classmethod
     def of(cls, earlier: Running, share: Running) -> "Joining":
         peaks = list(map(jnp.maximum, earlier.peaks, share.peaks))
-        fades = ([simt.exp2(own - peak) for own, peak in zip(each.peaks, peaks, strict=True)] for each in (earlier, share))
+        fades = (
+            [simt.exp2(own - peak) for own, peak in zip(each.peaks, peaks, strict=True)] for each in (earlier, share)
+        )
         return cls(peaks, *fades)
 
     def add(self, earlier: list[Any], new: list[Array]) -> list[Array]:

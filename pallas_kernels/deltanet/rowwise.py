@@ -69,7 +69,9 @@ def beta_and_decay(memory: SimpleNamespace, row: Array, head: Array) -> list[Arr
     return [simt.sigmoid(beta), simt.exp2(rate * softplus * _LOG2_E)]
 
 
-def gated_norm(read: list[Array], gains: list[Array], gates: list[Array], eps: float, sigmoid_gate: bool) -> list[Array]:
+def gated_norm(
+    read: list[Array], gains: list[Array], gates: list[Array], eps: float, sigmoid_gate: bool
+) -> list[Array]:
     inverse = lax.rsqrt(simt.fma(dot(read, read, simt.WARP), 1 / KERNEL_DIM, eps))
     opened = [simt.sigmoid(x) if sigmoid_gate else x * simt.sigmoid(x) for x in gates]
     return [x * inverse * gain * gate for x, gain, gate in zip(read, gains, opened, strict=True)]
@@ -135,7 +137,10 @@ def gate_chunk(
     def body(memory: SimpleNamespace) -> None:
         row, head, lane = _own_head(read.shape[1])
         column = head * KERNEL_DIM + 4 * lane
-        own, opening = simt.load(memory.read, row, head, 4 * lane, words=4), simt.load(memory.gates, row, column, words=4)
+        own, opening = (
+            simt.load(memory.read, row, head, 4 * lane, words=4),
+            simt.load(memory.gates, row, column, words=4),
+        )
         values = gated_norm(own, simt.load(memory.norm, 4 * lane, words=4), opening, eps, sigmoid_gate)
         simt.store_floats(memory.out, row, column, values=values)
 

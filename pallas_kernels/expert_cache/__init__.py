@@ -74,11 +74,12 @@ def fetch(
     return dataclasses.replace(cache, pool=pool), assigned.rows
 
 
-def _gather(cache: ExpertCache, host: Array, layer: Array, wanted: Array, **options: Any) -> Array:
-    count = len(wanted)
-    pool_rows = _layout(cache).slots_for(host.shape[1]).row_of(jnp.where(wanted, cache.directory.slot_of[layer], -1))
-    host_rows = jnp.where(wanted, jnp.arange(count) if cache.host_row is None else cache.host_row[layer], -1)
-    return gather_experts(cache.pool, pool_rows, host, host_rows, **options)
+def sources(cache: ExpertCache, words: int, layer: Array | int, wanted: Array | bool) -> Array:
+    """int32[experts, 2]: each wanted expert's row in the pool, or else its row in host RAM. The rest is -1."""
+    slot_of = cache.directory.slot_of[layer]
+    in_pool = _layout(cache).slots_for(words).row_of(jnp.where(wanted, slot_of, -1))
+    in_host = jnp.arange(len(slot_of)) if cache.host_row is None else cache.host_row[layer]
+    return jnp.stack([in_pool, jnp.where(wanted & (slot_of < 0), in_host, -1)], 1)
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
@@ -89,13 +90,7 @@ def stage(cache: ExpertCache, host: Array, layer: Array, experts: Array, *, impl
     if implementation == "reference" and cache.host_row is None:
         return jnp.asarray(host)  # XLA reads host memory in place
     wanted = wanted_mask(experts, cache.directory.slot_of.shape[1])
-    return _gather(cache, host, layer, wanted, implementation=implementation)
-
-
-def stage_ahead(cache: ExpertCache, host: Array, layer: Array, into: Array, *, implementation: Implementation) -> Array:
-    """All experts of a layer, or none for layer -1, written over `into` while other kernels run."""
-    wanted = jnp.full(len(into), layer >= 0)
-    return _gather(cache, host, layer, wanted, beside_into=into, implementation=implementation)
+    return gather_experts(cache.pool, host, sources(cache, host.shape[1], layer, wanted), implementation=implementation)
 
 
 def lend(cache: ExpertCache, *, implementation: Implementation) -> ExpertCache:

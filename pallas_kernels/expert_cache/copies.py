@@ -16,7 +16,7 @@ from pallas_kernels.weights.tiles import read_expert
 
 _THREADS, _VECTORS = 256, 4
 # Beside other work, a copy keeps just enough loads in flight to fill the link. More would hold up the others' loads.
-_THREADS_BESIDE = [4096]
+_THREADS_BESIDE = 4096
 
 
 def _pieces(words: int, threads: int = _THREADS) -> int:
@@ -24,7 +24,13 @@ def _pieces(words: int, threads: int = _THREADS) -> int:
 
 
 def _copy_piece(
-    piece: Any, words: range, source: simt.Buffer, origin: Array, target: simt.Buffer, to: Array, threads: int = _THREADS
+    piece: Any,
+    words: range,
+    source: simt.Buffer,
+    origin: Array,
+    target: simt.Buffer,
+    to: Array,
+    threads: int = _THREADS,
 ) -> None:
     places = [words.start + 4 * ((piece * _VECTORS + i) * threads + simt.thread_index()) for i in range(_VECTORS)]
     held = [simt.load(source, origin, place, words=4, mask=place < words.stop, once=True) for place in places]
@@ -44,7 +50,7 @@ class Arrival:
 
     @staticmethod
     def blocks(warps: int) -> int:
-        return math.ceil(_THREADS_BESIDE[0] / (warps * simt.WARP))
+        return math.ceil(_THREADS_BESIDE / (warps * simt.WARP))
 
     def copy(self, warps: int) -> None:
         """Inside the kernel."""
@@ -106,29 +112,24 @@ def copy_experts(source: Array, target: Any, moves: Array, words: int, *, implem
 
 
 def gather_experts(
-    pool: Any,
-    pool_rows: Array,
-    host: Array,
-    host_rows: Array,
-    *,
-    beside_into: Array | None = None,
-    implementation: Implementation,
+    pool: Any, host: Array, sources: Array, *, beside_into: Array | None = None, implementation: Implementation
 ) -> Array:
-    """An array with a row for each expert: from the pool if it has a row there, else from `host`, else undefined.
+    """An array with a row for each expert. `sources` has its row in `pool` or in `host`; with neither it is undefined.
 
     With `beside_into`, that array is written over, by so few blocks that other kernels can run meanwhile.
     """
-    count, words = len(pool_rows), host.shape[1]
+    count, words = len(sources), host.shape[1]
     if implementation == "reference":
+        pool_rows, host_rows = sources.T
         cached = jax.vmap(lambda row: read_expert(pool, row, words))(pool_rows.clip(0))
         return jnp.where(pool_rows[:, None] >= 0, cached, host[host_rows])
     pieces = count * _pieces(words)
-    blocks = pieces if beside_into is None else _THREADS_BESIDE[0] // _THREADS
+    blocks = pieces if beside_into is None else _THREADS_BESIDE // _THREADS
 
     def body(memory: SimpleNamespace) -> None:
         def copy_one(number: Array) -> Array:
             expert, piece = simt.divide(number, _pieces(words))
-            in_pool, in_host = simt.load(memory.rows, expert, words=2)
+            in_pool, in_host = simt.load(memory.sources, expert, words=2)
             simt.when(in_pool >= 0)(lambda: _copy_piece(piece, range(words), memory.pool, in_pool, memory.out, expert))
             simt.when(in_host >= 0)(lambda: _copy_piece(piece, range(words), memory.host, in_host, memory.out, expert))
             return number + blocks
@@ -141,7 +142,7 @@ def gather_experts(
         implementation,
         blocks=blocks,
         threads=_THREADS,
-        inputs={"host": host, "pool": pool, "rows": jnp.stack([pool_rows, jnp.where(pool_rows < 0, host_rows, -1)], 1)},
+        inputs={"host": host, "pool": pool, "sources": sources},
         state=None if beside_into is None else {"out": beside_into},
         outputs={"out": jax.ShapeDtypeStruct((count, words), host.dtype)} if beside_into is None else None,
     ).out

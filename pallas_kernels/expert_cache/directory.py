@@ -112,7 +112,10 @@ def _choose_victims(memory: SimpleNamespace, candidates: slice, clock: Array, co
     warp, lane = simt.divide(thread, simt.WARP)
     numbers = [first + thread for first in range(candidates.start, candidates.stop, _THREADS)]
     loaded = [
-        [simt.load_one(table, number, mask=number < candidates.stop) for table in (memory.urgency, memory.directory.stamp)]
+        [
+            simt.load_one(table, number, mask=number < candidates.stop)
+            for table in (memory.urgency, memory.directory.stamp)
+        ]
         for number in numbers
     ]
     urgencies = [

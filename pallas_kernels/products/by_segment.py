@@ -5,6 +5,7 @@ once. The segments' sums meet in shared memory, and are added there in their ord
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.products.job import BySegment, Product, Share
-from pallas_kernels.products.segments import RUN, ZEROS, Activations, add_runs, load_columns
+from pallas_kernels.products.segments import RUN, ZEROS, Activations, add_columns, load_columns
 from pallas_kernels.rows import TILE
 from pallas_kernels.weights import TILE_ROWS
 from pallas_kernels.weights.decoder import Tile, Words, bit_patterns
@@ -27,9 +28,11 @@ def quads_held(job: Product) -> int:
 
 def _multiply_items(share: Share, partial: simt.Buffer, strips: Any) -> None:
     job, (warp, lane) = share.job, simt.divide(simt.thread_index(), simt.WARP)
-    assert isinstance(job.tiling, BySegment)
+    tiling = job.tiling
+    assert isinstance(tiling, BySegment)
     items, row_tiles, runs = strips * job.segments, job.tiling.row_tiles, job.segment // RUN
-    patterns, sources = bit_patterns(job.layouts), share.source_rows(lane)
+    patterns = bit_patterns(job.layouts)
+    sources = [share.source_row(tile * TILE + (lane >> 2)) for tile in range(row_tiles)]
     loops = job.tiling.strips * job.segments > share.warps
 
     def segment_of(item: Array) -> Array:
@@ -39,34 +42,37 @@ def _multiply_items(share: Share, partial: simt.Buffer, strips: Any) -> None:
         own = share.strips(share.first_strip + simt.divide(item, job.segments)[0])
         return load_columns(own, segment_of(item), job.segment, lane)
 
-    def load_activations(item: Array) -> list[Activations]:
+    def activations_at(item: Array) -> Callable[[int], Activations]:
         column = segment_of(item) * job.segment + 8 * (lane & 3)
-        return [[simt.load(job.x, row, column, words=4, offset=RUN * run) for row in sources] for run in range(runs)]
 
-    def multiply(item: Array, weights: list[list[Words]], activations: list[Activations]) -> None:
-        simt.issue_loads()
+        def load(run: int) -> Activations:
+            return [simt.load(job.x, row, column, words=4, offset=RUN * run) for row in sources]
+
+        return list(map(load, range(runs))).__getitem__ if tiling.hoards else load
+
+    def multiply(item: Array, weights: list[list[Words]], activations: Callable[[int], Activations]) -> None:
         tiles = [
             [Tile(layout, words, table, patterns) for words in own]
             for layout, table, own in zip(job.layouts, job.tables, weights, strict=True)
         ]
-        sums = [[ZEROS] * row_tiles for _ in tiles]
-        for run in range(0, runs, 2):
-            sums = [add_runs(own, run, activations[run : run + 2], so_far) for own, so_far in zip(tiles, sums, strict=True)]
+        sums = add_columns(tiles, activations, [[ZEROS] * row_tiles for _ in tiles])
         quads = [quad for matrix in sums for quad in matrix]
         for i, (upper_left, upper_right, lower_left, lower_right) in enumerate(quads):
-            simt.store(partial, item * len(quads) + i, 4 * lane, values=[upper_left, lower_left, upper_right, lower_right])
+            simt.store(
+                partial, item * len(quads) + i, 4 * lane, values=[upper_left, lower_left, upper_right, lower_right]
+            )
 
     @simt.when(warp < items)
     def _() -> None:
         if not loops:
-            multiply(warp, load_weights(warp), load_activations(warp))
+            multiply(warp, load_weights(warp), activations_at(warp))
             return
-        ahead = load_weights(warp) if job.tiling.loads_ahead else None  # type: ignore[union-attr]
-        kept = load_activations(warp) if share.warps % job.segments == 0 else None  # the warp's segment stays the same
+        ahead = load_weights(warp) if tiling.loads_ahead else None
+        kept = activations_at(warp) if share.warps % job.segments == 0 else None  # the warp's segment stays the same
 
         def one_item(carry: tuple[Array, Any]) -> tuple[Array, Any]:
             item, ahead = carry
-            weights, activations = ahead or load_weights(item), kept or load_activations(item)
+            weights, activations = ahead or load_weights(item), kept or activations_at(item)
             following = item + share.warps
             if ahead:
                 ahead = lax.cond(following < items, lambda: load_weights(following), lambda: weights)

@@ -9,62 +9,84 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.products.job import ByStrip, Share
-from pallas_kernels.products.segments import RUN, ZEROS, Activations, Sums, add_runs, load_columns, widest_tile
+from pallas_kernels.products.job import ByStrip, Product, Share
+from pallas_kernels.products.segments import RUN, ZEROS, Activations, Sums, add_columns, load_columns
 from pallas_kernels.rows import TILE
 from pallas_kernels.weights import TILE_ROWS
 from pallas_kernels.weights.decoder import Tile, bit_patterns
 
 
-def _repeat(count: int, body: Callable[[Any, Sums], Sums], sums: Sums) -> Sums:
-    if count == 1:
-        return body(0, sums)
-    return lax.fori_loop(0, simt.in_register(count).astype(jnp.int32), body, sums)  # opaque, or it is unrolled
+def staging_shape(job: Product) -> tuple[int, int, int]:
+    """Two segments of activations, which take turns. Rows are padded across the banks."""
+    return 2, TILE * job.tiling.row_tiles, job.segment + RUN
 
 
-def multiply(share: Share) -> None:
+class _DirectActivations:
+    """Each lane loads its own from global memory."""
+
+    def __init__(self, share: Share) -> None:
+        self._job, (g, self._t) = share.job, simt.divide(simt.thread_index() & simt.WARP - 1, 4)
+        self._rows = [share.source_row(tile * TILE + g) for tile in range(share.job.tiling.row_tiles)]
+
+    def begin(self, segment: Any) -> Callable[[int], Activations]:
+        x, column = self._job.x, segment * self._job.segment + 8 * self._t
+        return lambda run: [simt.load(x, row, column, words=4, offset=RUN * run) for row in self._rows]
+
+
+class _StagedActivations:
+    """The block copies the next segment into shared memory while it multiplies this one. Eight threads copy a row."""
+
+    def __init__(self, share: Share, staging: simt.Buffer) -> None:
+        self._job, self._staging, self._end = share.job, staging, (share.part + 1) * share.job.segments
+        _, self._rows, self._stride = staging_shape(share.job)
+        self._places = [first + (simt.thread_index() >> 3) for first in range(0, self._rows, 4 * share.warps)]
+        self._sources = [share.source_row(jnp.minimum(place, self._rows - 1)) for place in self._places]
+        self._copy(share.part * share.job.segments)
+
+    def _start_of(self, segment: Any, row: Array) -> Array:
+        return ((segment & 1) * self._rows + row) * self._stride
+
+    def _copy(self, segment: Any) -> None:
+        job, own = self._job, 8 * (simt.thread_index() & 7)
+        for place, source in zip(self._places, self._sources, strict=True):
+            wanted = (place < self._rows) & (segment < self._end)
+            for column in (first + own for first in range(0, job.segment, 64)):
+                target, origin = [self._start_of(segment, place) + column], [source, segment * job.segment + column]
+                simt.copy_async(self._staging, target, job.x, origin, wanted)
+
+    def begin(self, segment: Any) -> Callable[[int], Activations]:
+        simt.wait_for_copies()
+        simt.barrier()
+        self._copy(segment + 1)
+        g, t = simt.divide(simt.thread_index() & simt.WARP - 1, 4)
+        corner, tiles = self._start_of(segment, g) + 8 * t, range(0, self._rows * self._stride, TILE * self._stride)
+        return lambda run: [simt.load(self._staging, corner, words=4, offset=tile + RUN * run) for tile in tiles]
+
+
+def multiply(share: Share, staging: simt.Buffer) -> None:
     job, (warp, lane) = share.job, simt.divide(simt.thread_index(), simt.WARP)
     tiling, (g, t) = job.tiling, simt.divide(lane, 4)
     assert isinstance(tiling, ByStrip)
     numbers = [share.first_strip + warp * tiling.strips + i for i in range(tiling.strips)]
     strips = [strip for number in numbers for strip in share.strips(jnp.minimum(number, job.strip_count - 1))]
-    patterns, sources = bit_patterns(job.layouts), share.source_rows(lane)
-    stretch = job.segment if tiling.whole_segments else widest_tile(job.layouts)
-    stretches = job.segment // stretch
+    activations = _StagedActivations(share, staging) if tiling.staged else _DirectActivations(share)
+    patterns, zeros = bit_patterns(job.layouts), [[ZEROS] * tiling.row_tiles for _ in strips]
     runs_at_once = 2 if tiling.in_order and any(layout.format.only_scaled for layout in job.layouts) else 1
 
-    def add_stretch(number: Any, sums: Sums) -> Sums:
-        """The activations are loaded one turn ahead of their use."""
-        weights = load_columns(strips, number, stretch, lane)
-        simt.issue_loads()
+    def add_segment(number: Array, totals: Sums) -> Sums:
+        segment = share.part * job.segments + number
+        weights = load_columns(strips, segment, job.segment, lane)
+        activations_of = activations.begin(segment)
         tiles = [
             [Tile(strip.layout, words, strip.table, patterns) for words in own]
             for strip, own in zip(strips, weights, strict=True)
         ]
+        if not tiling.in_order:
+            return add_columns(tiles, activations_of, totals, runs_at_once)
+        return jax.tree.map(jnp.add, totals, add_columns(tiles, activations_of, zeros, runs_at_once))
 
-        def load_activations(first: int) -> list[Activations]:
-            runs = range(first, min(first + runs_at_once, stretch // RUN))
-            column = number * stretch + 8 * t
-            return [[simt.load(job.x, row, column, words=4, offset=RUN * run) for row in sources] for run in runs]
-
-        ahead = load_activations(0)
-        for run in range(0, stretch // RUN, runs_at_once):
-            activations, ahead = ahead, load_activations(run + runs_at_once)
-            simt.issue_loads()
-            sums = [add_runs(own, run, activations, so_far) for own, so_far in zip(tiles, sums, strict=True)]
-        return sums
-
-    zeros = [[ZEROS] * tiling.row_tiles for _ in strips]
-    first = share.part * job.segments * stretches
-
-    def add_segment(segment: Any, totals: Sums) -> Sums:
-        sums = _repeat(stretches, lambda i, sums: add_stretch(first + segment * stretches + i, sums), zeros)
-        return jax.tree.map(jnp.add, totals, sums)
-
-    if tiling.in_order:  # from minus zero, which leaves the first segment's bits as they are
-        totals = _repeat(job.segments, add_segment, jax.tree.map(np.negative, zeros))
-    else:
-        totals = _repeat(job.segments * stretches, lambda i, sums: add_stretch(first + i, sums), zeros)
+    count = simt.in_register(job.segments).astype(jnp.int32)  # opaque, or the loop is unrolled
+    totals = lax.fori_loop(0, count, add_segment, jax.tree.map(np.negative, zeros))  # -0 + x is x, even for x = -0
     for tile in range(tiling.row_tiles):
         for side in range(2):
             row = share.row_at(tile * TILE + 2 * t + side)

@@ -23,6 +23,7 @@ class BySegment(NamedTuple):
     strips: int  # of a block
     row_tiles: int = 1  # that share the decoding of the weights
     loads_ahead: bool = False  # a warp loads its next segment before it multiplies this one
+    hoards: bool = False  # it loads a segment's activations at once, which costs registers; otherwise as it goes
 
 
 class ByStrip(NamedTuple):
@@ -32,7 +33,7 @@ class ByStrip(NamedTuple):
     strips: int  # of a warp
     row_tiles: int
     in_order: bool = True  # of the segments. Otherwise a strip is one chain, which needs half the registers.
-    whole_segments: bool = False  # are loaded at once; otherwise a tile at a time
+    staged: bool = True  # the activations come through shared memory
 
 
 def _static(**options: Any) -> Any:
@@ -113,10 +114,9 @@ class Share(NamedTuple):
             for layout, start, table in zip(job.layouts, job.starts, job.tables, strict=False)
         ]
 
-    def source_rows(self, lane: Array) -> list[Array]:
-        """The row of `x` that this lane loads for each tile. In place of none it is row 0, whose sums are dropped."""
-        rows = [self.row_at(tile * TILE + (lane >> 2)) for tile in range(self.job.tiling.row_tiles)]
-        return [simt.divide(jnp.maximum(row, 0), self.job.fan_out)[0] for row in rows]
+    def source_row(self, place: Any) -> Array:
+        """The row of `x` for a place in the group. In place of none it is row 0, whose sums are dropped."""
+        return simt.divide(jnp.maximum(self.row_at(place), 0), self.job.fan_out)[0]
 
     def store(self, row: Array, column: Array, sums: Sequence[Sequence[Array]], mask: Any = True) -> None:
         """Two neighbouring outputs of a row, from their sums for each matrix."""

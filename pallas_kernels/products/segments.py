@@ -8,7 +8,8 @@ The weights are the 16-row operand of `mma` and 8 activation rows are the other.
 no row's sum depends on its neighbours.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,13 +35,9 @@ def words_per_lane(layouts: Sequence[Layout], columns: int) -> int:
     return sum(plane.words * columns // layout.span for layout in layouts for plane in layout.planes)
 
 
-def widest_tile(layouts: Sequence[Layout]) -> int:
-    return max(layout.span for layout in layouts)
-
-
 def segment_columns(layouts: Sequence[Layout]) -> int:
     """The longest that divides the width and fits a lane's registers, and at least a tile."""
-    span, width = widest_tile(layouts), layouts[0].columns
+    span, width = max(layout.span for layout in layouts), layouts[0].columns
     lengths = [each for each in range(span, _MOST_COLUMNS + 1, span) if width % each == 0]
     return max((each for each in lengths if words_per_lane(layouts, each) <= _MOST_WORDS), default=span)
 
@@ -54,7 +51,9 @@ def load_columns(strips: Sequence[Strip], number: Any, columns: int, lane: Array
     ]
 
 
-def _add_run(tiles: Sequence[Tile], run: int, activations: Activations, sums: list[Quad], *, scaled: bool) -> list[Quad]:
+def _add_run(
+    tiles: Sequence[Tile], run: int, activations: Activations, sums: list[Quad], *, scaled: bool
+) -> list[Quad]:
     tile, within = divmod(run, tiles[0].runs)
     upper, lower = tiles[tile].weights(within) if scaled else tiles[tile].values(within)
     for i in (0, 2):
@@ -63,8 +62,8 @@ def _add_run(tiles: Sequence[Tile], run: int, activations: Activations, sums: li
     return sums
 
 
-def add_runs(tiles: Sequence[Tile], first: int, activations: Sequence[Activations], sums: list[Quad]) -> list[Quad]:
-    """Continue one strip's chain by some runs of its tiles, from run `first` on. A segment's order is two at a time.
+def _add_runs(tiles: Sequence[Tile], first: int, activations: Sequence[Activations], sums: list[Quad]) -> list[Quad]:
+    """Continue one strip's chain by some runs of its tiles, from run `first` on.
 
     Where two runs share one scale, the four sums are scaled in place of sixteen pairs of weights.
     """
@@ -76,6 +75,20 @@ def add_runs(tiles: Sequence[Tile], first: int, activations: Sequence[Activation
         return totals
     tile, within = divmod(first, tiles[0].runs)
     scales = tiles[tile].row_scales(within)
-    return [
-        [simt.fma(new[i], scales[i // 2], old[i]) for i in range(4)] for new, old in zip(totals, sums, strict=True)
-    ]
+    return [[simt.fma(new[i], scales[i // 2], old[i]) for i in range(4)] for new, old in zip(totals, sums, strict=True)]
+
+
+def add_columns(
+    strips: Sequence[Sequence[Tile]], activations_of: Callable[[int], Activations], sums: Sums, runs_at_once: int = 2
+) -> Sums:
+    """Continue each strip's chain through all its tiles. Activations are asked for one turn before their use.
+
+    With one run at a time, which takes fewer registers, types that are `only_scaled` leave the segments' order.
+    """
+    turns = list(itertools.batched(range(len(strips[0]) * strips[0][0].runs), runs_at_once))
+    ahead = list(map(activations_of, turns[0]))
+    for runs, following in itertools.pairwise([*turns, ()]):
+        activations, ahead = ahead, list(map(activations_of, following))
+        simt.issue_loads()
+        sums = [_add_runs(tiles, runs[0], activations, own) for tiles, own in zip(strips, sums, strict=True)]
+    return sums

@@ -1,4 +1,8 @@
-"""Chooses how products are spread over the card. No choice here changes a bit of a window's results."""
+"""Chooses how products are spread over the card, by rules that were fitted to kernel traces on an H200.
+
+No choice here changes a bit of the results, but for `in_order`. Small blocks in great number fill a card most evenly, so
+a block is wide only where there are too few strips for that.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +15,10 @@ from pallas_kernels.products.segments import segment_columns, words_per_lane
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from pallas_kernels.weights import Layout
 
-_MOST_QUADS = 88  # of a block in shared memory, which is 44 KB
-_MOST_WARPS = 24
+type Tiling = BySegment | ByStrip
+
+# Of a block in shared memory, at 512 bytes each: alone on a multiprocessor of an RTX card, and beside other blocks.
+_MOST_QUADS, _FEW_QUADS = 160, 64
 
 
 class Shape(NamedTuple):
@@ -33,45 +39,64 @@ class Shape(NamedTuple):
         return self.layouts[0].grid[0] * self.parts
 
     @property
-    def most_strips(self) -> int:
-        """Of a block."""
-        return max(1, _MOST_QUADS // (self.segments * len(self.layouts)))
+    def quads(self) -> int:
+        """That one strip and one tile of rows need in shared memory."""
+        return self.segments * len(self.layouts)
 
 
-def _warps(segments: int) -> int:
-    """If it can be, a multiple of the segments, so that a warp keeps its activations from one strip to the next."""
-    aligned = math.lcm(segments, 4)
-    return max(aligned, 8) if aligned <= 20 else 12 if segments % 12 == 0 else 16
+def _by_strip(shape: Shape, row_tiles: int, *, at_once: int = 2, in_order: bool = True) -> ByStrip:
+    """A warp has `at_once` strips, of all matrices together."""
+    return ByStrip(warps=4, strips=at_once // len(shape.layouts), row_tiles=row_tiles, in_order=in_order)
 
 
-def for_dense(shapes: Sequence[Shape], rows: int) -> list[BySegment | ByStrip]:
+def _fitted(shape: Shape, wish: BySegment, most_quads: int) -> Tiling:
+    """With fewer strips and tiles of rows where their sums would not fit."""
+    if shape.quads > _MOST_QUADS:
+        return _by_strip(shape, wish.row_tiles)
+    room = max(1, most_quads // shape.quads)
+    row_tiles = max(each for each in (1, 2, 4) if each <= min(room, wish.row_tiles))
+    return wish._replace(row_tiles=row_tiles, strips=min(wish.strips, room // row_tiles))
+
+
+def for_dense(shapes: Sequence[Shape], rows: int) -> list[Tiling]:
     """For the products of one launch."""
-    strips = sum(shape.strips for shape in shapes)
     if rows > MOST_WINDOW_ROWS:
-        return [ByStrip(4, 2 // len(shape.layouts), 4) for shape in shapes]
-    if strips > 32 * simt.multiprocessors():
-        return [ByStrip(4, 2 // len(shape.layouts), min(4, rows // TILE)) for shape in shapes]
-    warps = _warps(max(shapes, key=lambda shape: shape.strips).segments)
-    wanted = round(strips * rows / TILE / simt.multiprocessors())
-    chosen = []
-    for shape in shapes:
-        own = max(1, min(wanted, shape.most_strips)) if shape.strips > wanted * 8 else 1
-        chosen.append(BySegment(warps, own, loads_ahead=shape.words <= 24 and own > 1))
-    return list(chosen)
+        has_codebook = any(layout.format.codebook for shape in shapes for layout in shape.layouts)
+        return [_by_strip(shape, 4 if has_codebook else 8) for shape in shapes]  # a codebook takes shared memory too
+    row_tiles = math.gcd(rows // TILE, 4)
+    crowding = sum(shape.strips for shape in shapes) / simt.multiprocessors()
+    largest = max(shapes, key=lambda shape: shape.strips)
+
+    def choose(shape: Shape) -> Tiling:
+        if crowding > 32:
+            return _by_strip(shape, row_tiles)
+        if crowding <= 1:
+            wish = BySegment(16, 1, row_tiles, loads_ahead=shape.words <= 24, hoards=row_tiles == 1)
+            return _fitted(shape, wish, _MOST_QUADS)
+        warps = 8 if largest.segments % 8 == 0 else 4
+        strips = 2 if row_tiles == 1 and crowding > 4 and shape.strips > simt.multiprocessors() else 1
+        return _fitted(shape, BySegment(warps, strips, row_tiles), _FEW_QUADS)
+
+    return list(map(choose, shapes))
 
 
-def for_window_experts(shape: Shape, used: int) -> BySegment:
-    warps = _warps(shape.segments)
-    wanted = math.ceil(shape.strips * used / (2 * simt.multiprocessors()))
-    at_once = max(1, warps // shape.segments)
-    return BySegment(warps, min(shape.most_strips, math.ceil(wanted / at_once) * at_once))
+def beside_experts(shape: Shape) -> Tiling:
+    """For a dense product in the launch of a window's experts, whose blocks are narrow."""
+    return _fitted(shape, BySegment(warps=4, strips=2), _FEW_QUADS)
+
+
+def for_window_experts(shape: Shape, used: int) -> Tiling:
+    if shape.quads <= 2 and shape.layouts[0].format.only_scaled:  # so little work that adding up would show
+        return ByStrip(warps=4, strips=2 // len(shape.layouts), row_tiles=1, staged=False)
+    strips = max(1, shape.strips * used // (3 * simt.multiprocessors()))
+    wish = BySegment(4, min(strips, max(1, 8 // shape.segments)), hoards=shape.segments > 4 and shape.words <= 32)
+    return _fitted(shape, wish, _FEW_QUADS)
 
 
 def groups_at_once(used: int) -> int:
-    """In a window: the experts of this many rows."""
+    """In a window: the experts of four rows."""
     return 4 * used
 
 
-def for_chunk_experts(shape: Shape, group_rows: int) -> ByStrip:
-    strips = (2 if invariant.value else 4) // len(shape.layouts)
-    return ByStrip(4, strips, group_rows // TILE, in_order=invariant.value)
+def for_chunk_experts(shape: Shape, group_rows: int) -> Tiling:
+    return _by_strip(shape, group_rows // TILE, at_once=2 if invariant.value else 4, in_order=invariant.value)

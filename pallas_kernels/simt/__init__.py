@@ -35,6 +35,7 @@ from pallas_kernels.simt.instructions import (
     shuffle,
     shuffle_xor,
     store,
+    take_ticket,
     thread_index,
     unpack_halves,
     wait_for_copies,
@@ -42,7 +43,7 @@ from pallas_kernels.simt.instructions import (
 )
 from pallas_kernels.simt.launching import Implementation, launch, multiprocessors
 from pallas_kernels.simt.memory import Buffer, Stacked
-from pallas_kernels.simt.patterns import WARP, block_scan, block_sum, divide, lane_reduce, running_sum, sigmoid, store_floats, when
+from pallas_kernels.simt.patterns import WARP, block_scan, block_sum, divide, lane_reduce, sigmoid, store_floats, when
 
 __all__ = [
     "WARP",
@@ -81,12 +82,12 @@ __all__ = [
     "permute_bytes",
     "reciprocal",
     "repeat_half",
-    "running_sum",
     "shuffle",
     "shuffle_xor",
     "sigmoid",
     "store",
     "store_floats",
+    "take_ticket",
     "thread_index",
     "unpack_halves",
     "wait_for_copies",

@@ -20,7 +20,6 @@ from pallas_kernels.simt.ptx import Address
 
 Scalar = Any  # a traced scalar or a Python number
 WORD, INT, FLOAT = np.dtype(np.uint32), np.dtype(np.int32), np.dtype(np.float32)
-STREAMING = [".L1::no_allocate.L2::cache_hint"]
 _HALF_NAMES = {np.dtype(jnp.float16): "f16", np.dtype(jnp.bfloat16): "bf16"}
 
 
@@ -116,17 +115,11 @@ def load(
         return list(values.view(buffer.word_type))
 
     space = "volatile.global" if volatile else "global.nc" if buffer.space == "input" else buffer.space
-    hint = STREAMING[0] if once else ""
-    if hint == "cs":
-        space, hint = space.replace("global", "global.cs"), ""
-    policy = "cache_hint" in hint
-    text = f"ld.{space}{hint}{_vector(words)} {_registers(0, words)}, [${words}]{', policy' * policy};"
+    text = f"ld.{space}{'.L1::no_allocate' * once}{_vector(words)} {_registers(0, words)}, [${words}];"
     operands = [Address(buffer, index, offset)]
     if mask is not True:
         text = "".join(f"mov.b32 ${i}, 0; " for i in range(words)) + f"@${words + 1} {text}"
         operands.append(mask)
-    if policy:
-        text = f"{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; {text} }}"
     return _instruction(text, twin, operands, [buffer.word_type] * words, ordered=True)
 
 
@@ -199,6 +192,23 @@ def atomic_increment(counters: Buffer, index: Scalar, mask: Scalar) -> None:
         np.add.at(storage, places, 1)
 
     _instruction("@$1 red.shared.add.u32 [$0], 1;", twin, [Address(counters, [index]), mask], [], ordered=True)
+
+
+def take_ticket(counters: Buffer, index: Scalar, mask: Scalar) -> Array:
+    """`atomic_increment`, which also returns the count before it. Threads get theirs in no fixed order."""
+
+    def twin(machine: Machine, address: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
+        storage, chosen, places = machine.access(counters, address, 1, wanted, writes=None)
+        order = np.argsort(places[:, 0], kind="stable")[::-1]  # backwards, lest a kernel rely on the threads' order
+        descending, taken = places[order, 0], np.zeros(len(order), np.int32)
+        taken[order] = storage[descending] + np.arange(len(order)) - np.searchsorted(-descending, -descending)
+        np.add.at(storage, places, 1)
+        tickets = np.zeros(machine.shape, np.int32)
+        tickets[chosen] = taken
+        return [tickets]
+
+    text = "mov.b32 $0, 0; @$2 atom.shared.add.u32 $0, [$1], 1;"
+    return _instruction(text, twin, [Address(counters, [index]), mask], [INT], ordered=True)[0]
 
 
 def _shuffle(mode: str, source: Callable[[np.ndarray], np.ndarray], value: Array, operand: Scalar) -> Array:

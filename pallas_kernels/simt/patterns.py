@@ -54,7 +54,7 @@ def block_sum(value: Array, scratch: Buffer) -> Array:
     return lane_reduce(_per_warp(lane_reduce(value), scratch))
 
 
-def running_sum(value: Array, lanes: int = WARP) -> Array:
+def _running_sum(value: Array, lanes: int = WARP) -> Array:
     """Of an int32 over the lanes up to this one. Only the first `lanes` lanes get theirs."""
     lane = op.thread_index() & WARP - 1
     for step in range((lanes - 1).bit_length()):
@@ -65,10 +65,10 @@ def running_sum(value: Array, lanes: int = WARP) -> Array:
 def block_scan(value: Array, scratch: Buffer) -> tuple[Array, Array]:
     """The sum of an int32 over the earlier threads of the block, and over all. `scratch` has a word per warp."""
     warp, warps = divide(op.thread_index(), WARP)[0], scratch.shape[0]
-    within = running_sum(value)
+    within = _running_sum(value)
     totals = _per_warp(within, scratch)
     op.barrier()
-    across = running_sum(totals, warps)
+    across = _running_sum(totals, warps)
     return within - value + op.shuffle(across - totals, warp), op.shuffle(across, warps - 1)
 
 

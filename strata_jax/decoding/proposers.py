@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.rows import Rows
-from strata_jax.decoding.sampling import SamplingParams, sample
+from strata_jax.decoding.sampling import SamplingParams, sampling_scores
 from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, SequenceState, StageState, StepInputs
 from strata_jax.model import DraftHead
 
@@ -42,6 +42,7 @@ class Draft(NamedTuple):
 
     token: Array
     probability: Array
+    confidence: Array
 
 
 @jax.tree_util.register_dataclass
@@ -69,7 +70,8 @@ class MtpProposer:
         last_row = jnp.maximum(rows.first + rows.num_rows - 1, 0)
         end = rows.start + rows.num_rows
         logits = logits[last_row]
-        column = sample(logits, end + 1, seen.sampling, filters=False, token_ids=token_map)
+        scores = sampling_scores(logits, end + 1, seen.sampling, filters=False, token_ids=token_map)
+        column, confidence = jnp.argmax(scores, 1), 1 / jnp.exp(scores - scores.max(1, keepdims=True)).sum(1)
         probability = jnp.exp(jnp.take_along_axis(logits, column[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1))
         token = column if token_map is None else token_map[column]
         following = DrafterRows(
@@ -79,14 +81,14 @@ class MtpProposer:
             num_rows=jnp.minimum(rows.num_rows, 1),
             start=end,
         )
-        return (Draft(token, probability), following), StageState([cache], None)
+        return (Draft(token, probability, confidence), following), StageState([cache], None)
 
     def cut(self, _: None, chain: Draft) -> tuple[DraftTokens, None]:
         """A chain of [steps, slots], up to each slot's first draft that is less likely than `min_p`."""
         steps = len(chain.token)
-        tokens, probabilities = (jnp.pad(each.T, ((0, 0), (0, MOST_DRAFTS - steps))) for each in chain)
+        tokens, probabilities, confidences = (jnp.pad(each.T, ((0, 0), (0, MOST_DRAFTS - steps))) for each in chain)
         count = jnp.where(self.min_p <= chain.probability.T, steps, jnp.arange(steps)).min(1)
-        return DraftTokens(tokens, probabilities, count), None
+        return DraftTokens(tokens, probabilities, count, confidences), None
 
     def propose(self, state: StageState, seen: DrafterInputs) -> tuple[DraftTokens, StageState]:
         """Catch up with the accepted rows and make all drafts, in one scan."""

@@ -19,6 +19,7 @@ from strata_jax.options import MOST_BIASES
 
 MOST_ALTERNATIVES = 20
 SHORTLIST = 64  # a top-k up to this is cut from a sorted list; any other cut is found by bisection
+_DIGIT_BITS = 4  # that one pass of the bisection settles
 
 
 class SamplingParams(NamedTuple):
@@ -129,16 +130,24 @@ def _shortlist_floor(gaps: Array, params: SamplingParams) -> Array:
 
 
 def _bisected_floor(gaps: Array, params: SamplingParams) -> Array:
-    depth = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)  # sorts like the distance from the best
+    depth = lax.bitcast_convert_type(jnp.abs(gaps), jnp.uint32)  # sorts like the distance from the best
+    deepest = jnp.full(len(gaps), np.float32(np.inf).view(np.uint32))
 
     def least_depth(weights: Array, wanted: Array) -> Array:
-        def try_bit(bit: Array, found: Array) -> Array:
-            trial = found | 1 << 30 - bit
-            return jnp.where(jnp.where(depth < trial[:, None], weights, 0).sum(1) < wanted, trial, found)
+        """Up to which the weights reach `wanted`. Each pass over the vocabulary settles one digit."""
 
-        return jnp.minimum(lax.fori_loop(0, 31, try_bit, jnp.zeros(len(gaps), jnp.int32)), 0x7F800000)
+        def settle_digit(number: Array, found: Array) -> Array:
+            shift = (32 - _DIGIT_BITS * (number + 1)).astype(jnp.uint32)
+            trials = found[:, None] | jnp.arange(1, 1 << _DIGIT_BITS, dtype=jnp.uint32) << shift
+            reached = jnp.where(depth[:, None] < trials[..., None], weights[:, None], 0).sum(2)
+            return found | (reached < wanted[:, None]).sum(1, dtype=jnp.uint32) << shift
 
-    by_count = least_depth(jnp.ones_like(depth), jnp.where(params.top_k > 0, params.top_k, gaps.shape[1]))
+        return jnp.minimum(lax.fori_loop(0, 32 // _DIGIT_BITS, settle_digit, jnp.zeros_like(deepest)), deepest)
+
+    def least_for_top_k() -> Array:
+        return jnp.where(params.top_k > 0, least_depth(jnp.ones(gaps.shape, jnp.int32), params.top_k), deepest)
+
+    by_count = lax.cond((params.top_k > 0).any(), least_for_top_k, lambda: deepest)
     mass = jnp.where(depth <= by_count[:, None], jnp.exp(gaps), 0)
     by_mass = jnp.where(params.top_p < 1, least_depth(mass, params.top_p * mass.sum(1)), by_count)
     return -lax.bitcast_convert_type(jnp.minimum(by_count, by_mass), jnp.float32)
@@ -156,10 +165,10 @@ def _filter_floor(gaps: Array, params: SamplingParams) -> Array:
     return only_for(params.has_filter & ~short, _bisected_floor, floor)
 
 
-def sample(
+def sampling_scores(
     logits: Array, position: Array, params: SamplingParams, *, filters: bool, token_ids: Array | None = None
 ) -> Array:
-    """The column chosen in each row for the token at `position`: temperature, then top-k and top-p, then min-p.
+    """The largest of each row is its token at `position`: temperature, then top-k and top-p, then min-p, then noise.
 
     Without `filters`, top-k and top-p are left out. `token_ids` names the columns of a part of the vocabulary.
     """
@@ -169,5 +178,8 @@ def sample(
     if filters:
         floor = jnp.maximum(floor, _filter_floor(gaps, params))
     noise = gumbel(params.seed, position, jnp.arange(logits.shape[1]) if token_ids is None else token_ids)
-    noisy = jnp.where(gaps >= floor[:, None], gaps + noise, -jnp.inf)
-    return jnp.where(sampled, jnp.argmax(noisy, 1), jnp.argmax(logits, 1))
+    return jnp.where(sampled[:, None], jnp.where(gaps >= floor[:, None], gaps + noise, -jnp.inf), logits)
+
+
+def sample(logits: Array, position: Array, params: SamplingParams, *, filters: bool) -> Array:
+    return jnp.argmax(sampling_scores(logits, position, params, filters=filters), 1)

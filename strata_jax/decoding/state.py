@@ -21,11 +21,15 @@ class DraftTokens(NamedTuple):
     tokens: Array  # int32[slots, MOST_DRAFTS]
     probabilities: Array  # float32, likewise: the draft head's own, or NaN for a draft from elsewhere
     length: Array  # int32[slots]
+    # Like `probabilities`, but after the temperature and the noise that the model's own pick will have. A draft that
+    # leads by far is the model's pick too, even if the two disagree a little.
+    confidences: Array
 
     @classmethod
     def none(cls, slots: int) -> "DraftTokens":
         shape = slots, MOST_DRAFTS
-        return cls(jnp.zeros(shape, jnp.int32), jnp.full(shape, jnp.nan, jnp.float32), jnp.zeros(slots, jnp.int32))
+        unknown = jnp.full(shape, jnp.nan, jnp.float32)
+        return cls(jnp.zeros(shape, jnp.int32), unknown, jnp.zeros(slots, jnp.int32), unknown)
 
     def replaced(self, where: Array, others: "DraftTokens") -> "DraftTokens":
         """With the drafts of `others` in the slots that bool[slots] `where` marks."""
@@ -33,6 +37,7 @@ class DraftTokens(NamedTuple):
             tokens=jnp.where(where[:, None], others.tokens, self.tokens),
             probabilities=jnp.where(where[:, None], others.probabilities, self.probabilities),
             length=jnp.where(where, others.length, self.length),
+            confidences=jnp.where(where[:, None], others.confidences, self.confidences),
         )
 
 

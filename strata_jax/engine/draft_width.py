@@ -15,7 +15,7 @@ import numpy as np
 _ROUNDS_REMEMBERED = 128
 _ROUNDS_PER_FIT = 8
 _STALL = 4  # times the median: such a round has compiled, or waited for something else
-_PROBABILITY_EDGES = (0.1, 0.3, 0.5, 0.7, 0.9)
+_CONFIDENCE_EDGES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _MEMORY = 0.99  # of a count, at each later draft of its kind
 
 
@@ -28,7 +28,7 @@ class Round(NamedTuple):
 
 class Drafts(NamedTuple):
     tokens: Sequence[int]
-    probabilities: Sequence[float]  # the draft head's own, or NaN
+    confidences: Sequence[float]  # as in `DraftTokens`
     temperature: float
 
 
@@ -47,20 +47,20 @@ class DraftWidth:
         self._rounds: collections.deque[Round] = collections.deque(maxlen=_ROUNDS_REMEMBERED)
         self._unfitted = 0
         self._least_chance = 0.0
-        # A draft's probability is not its chance: that depends on how well the head knows itself, and on the noise.
+        # A draft's confidence is not its chance: that depends on how well the head knows itself.
         self._right: dict[tuple[float, bool, int], float] = collections.defaultdict(float)
         self._judged: dict[tuple[float, bool, int], float] = collections.defaultdict(float)
 
     @staticmethod
     def _kinds(drafts: Drafts) -> list[tuple[float, bool, int]]:
-        bands = [-1 if math.isnan(each) else bisect.bisect(_PROBABILITY_EDGES, each) for each in drafts.probabilities]
+        bands = [-1 if math.isnan(each) else bisect.bisect(_CONFIDENCE_EDGES, each) for each in drafts.confidences]
         return [(round(drafts.temperature, 1), number == 0, band) for number, band in enumerate(bands)]
 
     def worth_verifying(self, drafts: Drafts) -> int:
         """How many, from the first."""
         chance = 1.0
-        for number, (kind, probability) in enumerate(zip(self._kinds(drafts), drafts.probabilities, strict=True)):
-            prior = 0.5 if math.isnan(probability) else probability
+        for number, (kind, confidence) in enumerate(zip(self._kinds(drafts), drafts.confidences, strict=True)):
+            prior = 0.5 if math.isnan(confidence) else confidence
             chance *= (self._right[kind] + prior) / (self._judged[kind] + 1)
             if chance < self._least_chance:
                 return number

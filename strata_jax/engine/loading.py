@@ -47,6 +47,8 @@ def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
     if plan.max_context > checkpoint.config.context_length:
         trained = checkpoint.config.context_length
         logger.warning("--max-context %d is past the %d that the model was trained for", plan.max_context, trained)
+    if plan.prompts_in_windows and options.prefill != "auto":
+        logger.info("--prefill has no effect, as --invariant without kernels reads %d tokens at a time", plan.chunk)
     if options.expert_policy != "auto" and plan.expert_policy is None:
         logger.info("--expert-policy has no effect, as all experts fit on the device")
     return plan

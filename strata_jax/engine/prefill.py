@@ -44,7 +44,8 @@ def _chunks(runner: ModelRunner, request: Request, end: int) -> Iterator[Span]:
             attachment=request.attachment,
             record=request.observed.wants_experts,
         )
-        request.num_computed = request.state_position = start + count
+        request.num_computed = start + count
+        request.state_position = start if runner.plan.prompts_in_windows else start + count
         yield span
 
 

@@ -103,6 +103,7 @@ class Generation(Request):
         self.masks_were_late = False  # for its last step, which so gave no token
         self.clock = time.perf_counter()  # of its last step, or of getting a slot
         self.draft_probabilities: list[float] = []
+        self.draft_confidences: list[float] = []
         self._end_tokens = () if options.ignore_eos else tokenizer.end_ids
         self._text = TextStream(tokenizer, options.stop)
 
@@ -138,9 +139,12 @@ class Generation(Request):
         drafts = checked_ids([] if proposed is None else proposed, vocab, "what the drafter returned")
         return np.array(drafts[:most_drafts], np.int32)
 
-    def take_drafts(self, drafts: list[int], probabilities: list[float] | None = None) -> None:
+    def take_drafts(
+        self, drafts: list[int], probabilities: list[float] | None = None, confidences: list[float] | None = None
+    ) -> None:
         self.drafts = drafts
         self.draft_probabilities = [math.nan] * len(drafts) if probabilities is None else probabilities
+        self.draft_confidences = self.draft_probabilities if confidences is None else confidences
 
     def _emit(self, token: Token, drafted: bool) -> None:
         result = self.result
@@ -213,7 +217,7 @@ class Generation(Request):
         if self.options.record:
             probabilities = self.draft_probabilities[: len(offered)]
             result.record.append(RoundRecord(offered, probabilities, accepted, seconds, step.experts))
-        self.take_drafts(step.drafts, step.draft_probabilities)
+        self.take_drafts(step.drafts, step.draft_probabilities, step.draft_confidences)
 
     def finish(self, reason: EndReason, error: BaseException | None = None) -> None:
         self.result.finish_reason = _FINISH_REASONS.get(reason, reason)

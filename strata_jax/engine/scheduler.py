@@ -36,7 +36,7 @@ def out_of_memory(error: BaseException) -> StrataError | None:
 
 
 def _drafts_of(request: Generation) -> Drafts:
-    return Drafts(request.drafts, request.draft_probabilities, request.options.temperature)
+    return Drafts(request.drafts, request.draft_confidences, request.options.temperature)
 
 
 class _Batch(NamedTuple):

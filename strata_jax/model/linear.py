@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from pallas_kernels import differentiable
+from pallas_kernels.invariance import invariant
 from pallas_kernels.matmul import matmul
 from pallas_kernels.rows import MOST_WINDOW_ROWS, by_tile
 from pallas_kernels.weights import Experts, Matrix
@@ -125,4 +126,4 @@ class Block(nnx.Module):
     def row_wise(self, function: Callable[..., Array], *arrays: Any) -> Array:
         """Apply plain JAX code so that a row of a window rounds alike in a batch of any size."""
         may_be_window = not self.differentiable and len(jax.tree.leaves(arrays)[0]) <= MOST_WINDOW_ROWS
-        return by_tile(function, *arrays) if may_be_window else function(*arrays)
+        return by_tile(function, *arrays) if may_be_window or invariant.value else function(*arrays)

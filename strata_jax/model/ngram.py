@@ -8,8 +8,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from pallas_kernels.residual import rms
-from pallas_kernels.rows import TILE, by_tile, look_back, remember
+from pallas_kernels.invariance import invariant
+from pallas_kernels.ngram_gate import GateNorms, gate_ngram
+from pallas_kernels.rows import TILE, by_tile, fenced, look_back, remember
 from pallas_kernels.weights import dequantize_blocks
 from strata_jax.checkpoint import ModelConfig, NgramConfig
 from strata_jax.errors import StrataError
@@ -73,13 +74,8 @@ class NgramEmbedding(Block):
         return jnp.zeros((shape.slots, cells, self.config.streams * self.config.width), jnp.float32)
 
     def _gate(self, streams: Array, key: Array, value: Array) -> tuple[Array, Array]:
-        def normed(x: Array, norm: nnx.Param[Array]) -> Array:
-            return rms(x.reshape(streams.shape), self.config.eps) * value_of(norm).reshape(streams.shape[1:])
-
-        products = normed(key, self.key_norm) * normed(streams, self.query_norm)
-        agreement = products.sum(-1, keepdims=True) * self.config.width**-0.5
-        gated = jax.nn.sigmoid(jnp.sign(agreement) * jnp.sqrt(jnp.maximum(jnp.abs(agreement), 1e-6))) * value[:, None]
-        return gated, normed(gated, self.conv_norm).reshape(len(streams), -1)
+        norms = GateNorms(*map(value_of, (self.key_norm, self.query_norm, self.conv_norm)))
+        return gate_ngram(streams, key, value, norms, self.config.eps, implementation=self.implementation)
 
     @checks_shapes
     def __call__(
@@ -95,7 +91,8 @@ class NgramEmbedding(Block):
         if self.ngram.table_scale != 1:
             embedded *= self.ngram.table_scale
         operands = streams, *self.project(embedded, self.key_proj, self.value_proj)
-        gated, normed = self._gate(*operands) if rows.chunk else by_tile(self._gate, *operands)
+        in_one_piece = rows.chunk or self.implementation != "reference"
+        gated, normed = self._gate(*operands) if in_one_piece else by_tile(self._gate, *operands)
 
         def back(distance: int) -> Array:
             if ring is None:
@@ -107,5 +104,8 @@ class NgramEmbedding(Block):
             return streams + gated + jax.nn.silu(sum(terms[1:], terms[0])).reshape(streams.shape)
 
         earlier = [back((taps - 1 - j) * self.ngram.size) for j in range(taps)]
-        joined = join(streams, gated, earlier) if rows.chunk else by_tile(join, streams, gated, earlier)
+        if rows.chunk:
+            joined = fenced(join, streams, gated, earlier) if invariant.value else join(streams, gated, earlier)
+        else:
+            joined = by_tile(join, streams, gated, earlier)
         return joined, None if ring is None else remember(ring, normed, rows)

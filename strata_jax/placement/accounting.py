@@ -1,6 +1,7 @@
 """Counts the memory that a plan uses, by device and role."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -62,10 +63,13 @@ def _weights_and_state(checkpoint: Checkpoint, plan: Plan) -> Iterator[Use]:
 
 
 def chunk_workspace(config: ModelConfig, plan: Plan, location: Location) -> int:
-    """What a prompt chunk needs there. With an expert cache, that includes one layer's experts."""
+    """What a prompt chunk needs there. With an expert cache, that includes one or two layers' experts."""
     slot_words = [size.words for stage in plan.stages_at(location) if stage.cache for size in stage.cache.sizes]
     staged = 4 * config.moe.experts * max(slot_words) if config.moe and slot_words else 0
-    return workspace.for_chunk(config, plan.chunk, plan.shape.capacity, staged)
+    needs = functools.partial(workspace.for_chunk, config, plan.chunk, plan.shape.capacity, staged)
+    on_kernels = plan.arithmetic.implementation != "reference"
+    ahead = bool(staged) and on_kernels and workspace.copies_experts_ahead(config, plan.chunk)
+    return max(needs(), needs(ahead=ahead))  # a chunk with hooks never copies ahead
 
 
 def _caches_and_workspace(config: ModelConfig, plan: Plan) -> Iterator[Use]:

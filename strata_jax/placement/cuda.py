@@ -61,6 +61,20 @@ def memory(ordinal: int) -> tuple[int, int]:
     return free.value, total.value
 
 
+@contextlib.contextmanager
+def all_but(ordinal: int, room: int) -> Iterator[None]:
+    """Hold a card's free memory, less `room` bytes."""
+    with _current(ordinal):
+        surplus, address = memory(ordinal)[0] - room, ctypes.c_uint64()
+        if surplus <= 0:
+            raise StrataError(f"gpu:{ordinal} has no more than {room} bytes free")
+        _call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(surplus))
+        try:
+            yield
+        finally:
+            _call("cuMemFree_v2", address)
+
+
 def can_access_peer(ordinal: int, other: int) -> bool:
     answer = ctypes.c_int()
     _call("cuDeviceCanAccessPeer", ctypes.byref(answer), _handle(ordinal), _handle(other))

@@ -58,6 +58,12 @@ class Plan:
     expert_policy: Policy | None = None  # of the expert caches, if there are any
     embedding_on_host: bool = False
     reuse_memory: int = 0
+    invariant: bool = False
+
+    @property
+    def prompts_in_windows(self) -> bool:
+        """Without kernels, that is the only way to give a prompt the bits of decoding."""
+        return self.invariant and self.arithmetic.implementation == "reference"
 
     @property
     def locations(self) -> list[Location]:

@@ -123,6 +123,8 @@ def _leanest_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequenc
     on_kernels = arithmetic.implementation != "reference"
     context = options.max_context or min(_DEFAULT_CONTEXT, config.context_length)
     chunk = options.prefill if isinstance(options.prefill, int) else 4096 if on_kernels else 512
+    if options.invariant and not on_kernels:
+        chunk = TILE
     # XLA's own products are only known to round alike at one shape, so without kernels slots take turns in one tile.
     rows = options.batch * max(1, options.spec) if options.batch_mtp and on_kernels else TILE
     in_worker = functools.partial(needs_worker, devices=devices, choice=options.device_processes)
@@ -138,6 +140,7 @@ def _leanest_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequenc
         chunk=math.ceil(chunk / TILE) * TILE,
         window_rows=math.ceil(rows / TILE) * TILE,
         ngram_table=None if not config.ngram else "disk" if options.ngram_table == "auto" else options.ngram_table,
+        invariant=options.invariant,
         reuse=options.reuse,
         reuse_memory=options.reuse_memory if options.reuse else 0,
         budgets=tuple(_budgets(options, roles, devices).items()),

@@ -14,6 +14,7 @@ _FLOAT = 4
 _FRAGMENTATION = 1.2  # as a chunk's arrays come and go
 _SAMPLING_COPIES = 8  # of the logits: penalties, filters and noise
 _SCORING_COPIES = 4
+_PICKS_FOR_ALL = 32  # of the average expert
 
 
 def _mixer_floats(config: ModelConfig) -> int:
@@ -30,18 +31,23 @@ def for_drafter(config: ModelConfig, chunk: int, window_rows: int) -> int:
     return _FLOAT * chunk * per_row + for_decoding(config, window_rows)
 
 
-def for_chunk(config: ModelConfig, chunk: int, capacity: int, staged: int) -> int:
-    """`staged` is the bytes of a layer's experts, if they come from host RAM."""
+def copies_experts_ahead(config: ModelConfig, rows: int) -> bool:
+    """With an expert cache on kernels: whether a chunk is so large that it wants nearly all experts, whatever it says."""
+    return config.moe is not None and rows * config.moe.used >= _PICKS_FOR_ALL * config.moe.experts
+
+
+def for_chunk(config: ModelConfig, chunk: int, capacity: int, staged: int, *, ahead: bool = False) -> int:
+    """`staged` is the bytes of a layer's experts, if they come from host RAM. With `ahead`, so do the next layer's."""
     residual, moe = config.streams * config.width, config.moe
     update = config.width * (1 + moe.used if moe else 1)  # which the next layer's first norm adds
-    between_layers = 3 * residual + 2 * update  # a layer's input and output, and the last chunk's result
+    between_layers = 3 * residual + (0 if ahead else 2 * update)  # a layer's input and output, and the last chunk's
 
     scores = min(SCORES_AT_ONCE, chunk * capacity // INDEX_BLOCK) if config.indexer else 0
     in_mixer = _FLOAT * (chunk * (residual + _mixer_floats(config)) + scores)
     hidden = moe.used * moe.width if moe else 3 * config.ffn_width
-    in_feed_forward = _FLOAT * chunk * (residual + hidden) + staged
+    in_feed_forward = _FLOAT * chunk * (residual + hidden) + (_FLOAT * chunk * update if ahead else staged)
     dequantised = config.width * max(_mixer_floats(config), 2 * config.ffn_width)  # bytes of the largest matrix
 
     layer = _FLOAT * chunk * between_layers + max(in_mixer, in_feed_forward) + dequantised
     scoring = _FLOAT * (chunk * residual + _SCORING_COPIES * MOST_WINDOW_ROWS * config.vocab)
-    return math.ceil(_FRAGMENTATION * max(layer, scoring))
+    return math.ceil(_FRAGMENTATION * max(layer, scoring)) + (2 * staged if ahead else 0)

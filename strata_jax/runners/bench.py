@@ -1,6 +1,6 @@
 """Wall time through the public API, on a full-size file with random weights or on any model.
 
-    strata-jax bench --model flash-next|35b|PATH [--cases step,round] [--load kv=int8] [--out bench.json]
+    strata-jax bench --model flash-next|iq3|35b|PATH [--cases step,round] [--load kv=int8] [--out bench.json]
 
 A step is one token of plain decoding. A round is verify, commit and three drafts. Each figure is a median with its
 least and greatest value, after one run that warms up. Only the first case of a process has a true start time and peak
@@ -36,6 +36,17 @@ type Figures = dict[str, Any]
 NEW_TOKENS = 256
 SHORT, LONG, LONGEST = 4096, 32768, 131072
 _ROOM = 1024  # for the replies
+_RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "count": {"type": "integer"},
+        "done": {"type": "boolean"},
+    },
+    "required": ["name", "count", "done"],
+    "additionalProperties": False,
+}
+_SCHEMA = {"type": "array", "items": _RECORD, "minItems": NEW_TOKENS}  # so that no reply ends early
 
 
 @dataclasses.dataclass
@@ -62,7 +73,11 @@ class Runner:
         result = self.generate(prompt.tolist(), 64, temperature=1)
         if len(set(result.tokens)) < 8:
             raise StrataError("the stream is nearly constant, so its hash would prove nothing")
-        return hashlib.sha256(repr((result.tokens, result.logprobs)).encode()).hexdigest()[:12]
+        return _hash(result.tokens, result.logprobs)
+
+
+def _hash(tokens: list[int], logprobs: list[float]) -> str:
+    return hashlib.sha256(repr((tokens, logprobs)).encode()).hexdigest()[:12]
 
 
 def _round_ms(result: Result) -> float:
@@ -75,10 +90,14 @@ def decoding(runner: Runner, length: int, **options: Any) -> Figures:
         figures = {"prompt_tok_s": length / result.prompt_seconds, "round_ms": _round_ms(result)}
         if "temperature" in options:  # only then are random weights' drafts accepted
             figures["tok_s"] = result.tokens_per_second
-        missed = {"missed_mb": result.expert_bytes_moved / result.rounds / 1e6} if result.expert_misses else {}
-        return figures | missed
+        if result.expert_misses:
+            figures["missed_mb"] = result.expert_bytes_moved / result.rounds / 1e6
+            figures["rows"] = 1 + result.drafts_offered / result.rounds
+        return figures
 
-    label = f"{length}, temperature {options['temperature']}" if "temperature" in options else length
+    label = ", ".join(
+        [str(length), *(f"{name} {options[name]}" for name in ("temperature", "top_p") if name in options)]
+    )
     return {f"{name} at {label}": value for name, value in runner.medians(run).items()}
 
 
@@ -88,6 +107,38 @@ def short_only(runner: Runner) -> Figures:
 
 def rounds(runner: Runner) -> Figures:
     return decoding(runner, SHORT) | decoding(runner, SHORT, temperature=1)
+
+
+def top_p(runner: Runner) -> Figures:
+    return decoding(runner, SHORT, temperature=1) | decoding(runner, SHORT, temperature=1, top_p=0.95)
+
+
+def under_schema(runner: Runner) -> Figures:
+    """The same prompts and seeds, with and without a grammar."""
+
+    def run() -> dict[str, float]:
+        prompt, options = runner.prompt(SHORT), {"max_new_tokens": NEW_TOKENS, "temperature": 1}
+        free = runner.generate(prompt, temperature=1)
+        bound = runner.engine.generate(prompt, json_schema=_SCHEMA, **options)
+        figures = {"free round_ms": _round_ms(free), "schema round_ms": _round_ms(bound)}
+        return figures | {"schema rounds": bound.rounds, "schema rows": 1 + bound.drafts_offered / bound.rounds}
+
+    return runner.medians(run)
+
+
+def one_arithmetic(runner: Runner) -> Figures:
+    """A reply's log-probabilities as it is generated, scored and continued. With --invariant the hashes are equal."""
+    prompt = np.random.default_rng(1).integers(runner.engine.config.vocab, size=SHORT).tolist()
+    whole = runner.generate(prompt, 64, temperature=1)
+    text = [*prompt, *whole.tokens]
+    continued = runner.generate(text[:-32], 32, temperature=1)
+    scored = runner.engine.score(text).logprobs[-64:].tolist()
+    return {
+        "generated": _hash(whole.tokens, whole.logprobs),
+        "scored": _hash(whole.tokens, scored),
+        "continued": _hash(whole.tokens[:32] + continued.tokens, whole.logprobs[:32] + continued.logprobs),
+        "reused tokens": continued.reused_tokens,
+    }
 
 
 def staged(runner: Runner) -> Figures:
@@ -123,20 +174,20 @@ def traced(runner: Runner) -> Figures:
     return {"launches": len(seen[0]), "device busy_ms": busy / 1e3}
 
 
-def _host_to_device_bytes_per_second() -> float:
-    on_device = jax.sharding.make_single_device_sharding(jax.devices()[0])
-    pinned = jax.device_put(np.ones(1 << 28, np.uint8), on_device.with_memory_kind("pinned_host"))
-    seconds = []
-    for _ in range(5):
-        began = time.perf_counter()
-        jax.device_put(pinned, on_device.with_memory_kind("device")).block_until_ready()
-        seconds.append(time.perf_counter() - began)
-    return pinned.nbytes / min(seconds)
+def link(runner: Runner) -> Figures:
+    """How fast a kernel that does nothing else reads the experts in host RAM."""
+    decoder = runner.engine._loop.scheduler.runner.deployment.stages[0].target.weights  # noqa: SLF001
+    arrays = [layer.ffn.experts.data for layer in decoder.layers]
+    read = jax.jit(lambda array: array.max())
+    read(arrays[0]).block_until_ready()
+    began = time.perf_counter()
+    jax.block_until_ready(list(map(read, arrays)))
+    return {"pcie_gb_s": sum(array.nbytes for array in arrays) / (time.perf_counter() - began) / 1e9}
 
 
 def cached(runner: Runner) -> Figures:
     """Sampled, since greedy decoding of random weights soon loops and stops missing."""
-    return decoding(runner, SHORT, temperature=1) | {"pcie_gb_s": _host_to_device_bytes_per_second() / 1e9}
+    return decoding(runner, SHORT, temperature=1) | link(runner)
 
 
 def slots(runner: Runner) -> Figures:
@@ -190,6 +241,9 @@ _SMALL = {"vram_limit": "12GiB", "ngram_table": "disk"}
 CASES = {
     "step": Case(_PLAIN, steps),
     "round": Case({}, rounds),
+    "top-p": Case({}, top_p),
+    "schema": Case({}, under_schema),
+    "invariant": Case({"invariant": True}, lambda runner: one_arithmetic(runner) | short_only(runner)),
     "split": Case(_SPLIT, short_only),
     "split-staged": Case(_SPLIT, staged),
     "disk-round": Case({"ngram_table": "disk"}, short_only),
@@ -202,7 +256,7 @@ CASES = {
     "disk": Case(_PLAIN | {"ngram_table": "disk"}, short_only),
     "cache": Case(_PLAIN | {"expert_cache": 4096}, cached),
     "small-card": Case(_SMALL, _reading(LONG, LONG), timed=False),
-    "small-card-speed": Case(_SMALL, lambda runner: sampled(runner) | short_turns(runner)),
+    "small-card-speed": Case(_SMALL, lambda runner: sampled(runner) | short_turns(runner) | link(runner)),
     "small-card-fixed-width": Case(_SMALL | {"spec_adapt": False}, sampled),
     "small-ram": Case(_SMALL | {"vram_limit": "23GiB", "ram_limit": "28GiB"}, _reading(LONG), timed=False),
     "longest": Case({"max_context": LONGEST + _ROOM}, _reading(LONGEST), timed=False),

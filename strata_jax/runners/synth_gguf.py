@@ -92,9 +92,11 @@ _QWEN3: dict[str, Any] = {"vocab": 151936, "rope": 128}
 _NEXT: dict[str, Any] = _FULL | {"vocab": 151936}
 _QWEN4: dict[str, Any] = _FULL | {"width": 2048, "layers": 40, "heads": 16, "v_heads": 32, "index_head": 256,
                                   "ple_size": 0}
+_FLASH_NEXT = Preset("qwen4exp", width=2560, layers=48, heads=24, v_heads=48, experts=512, used=10, ffn=640,
+                     **_FULL, **_Q2_PACK)
 PRESETS = {
-    "flash-next": Preset("qwen4exp", width=2560, layers=48, heads=24, v_heads=48, experts=512, used=10, ffn=640,
-                         **_FULL, **_Q2_PACK),
+    "flash-next": _FLASH_NEXT,
+    "iq3": dataclasses.replace(_FLASH_NEXT, up="IQ3_S", down="IQ4_NL"),  # like the packs that people use most
     "35b": Preset("qwen35moe", width=2048, layers=40, heads=16, v_heads=32, experts=256, used=8, ffn=512, **_FULL),
     "8b": Preset("qwen3", width=4096, layers=36, heads=32, kv_heads=8, experts=0, ffn=12288, **_QWEN3),
     "30b": Preset("qwen3moe", width=2048, layers=48, heads=32, kv_heads=4, experts=128, used=8, ffn=768, **_QWEN3),

@@ -11,7 +11,7 @@ from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import ModelConfig
 from strata_jax.decoding.masks import MaskFormat, SlotMasks
 from strata_jax.decoding.sampling import MOST_ALTERNATIVES, TopLogprobs
-from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, Routing, StepInputs, StepOutput, VerifyResult
+from strata_jax.decoding.state import DraftTokens, Routing, StepInputs, StepOutput, VerifyResult
 from strata_jax.decoding.step import StepConfig
 from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.executors import StepFormat
@@ -44,13 +44,14 @@ class SlotResult(NamedTuple):
     captured: dict[str, np.ndarray]  # float32[num_rows, ...] by point
     drafts: list[int]  # for the next step
     draft_probabilities: list[float]
+    draft_confidences: list[float]
 
 
 def step_format(config: StepConfig, model: ModelConfig, slots: int, table: NgramReader) -> StepFormat:
     def array(*shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype)
 
-    drafts = DraftTokens(array(slots, MOST_DRAFTS), array(slots, MOST_DRAFTS, dtype=np.float32), array(slots))
+    drafts = jax.eval_shape(lambda: DraftTokens.none(slots))
     inputs = StepInputs(
         number=array(),
         first_row=array(slots),
@@ -117,4 +118,5 @@ def read_slot(output: StepOutput, captured: Mapping[str, np.ndarray], slot: int,
         captured={name: rows[first_row:][:num_rows] for name, rows in captured.items()},
         drafts=drafts.tokens[slot, :proposed].tolist(),
         draft_probabilities=drafts.probabilities[slot, :proposed].tolist(),
+        draft_confidences=drafts.confidences[slot, :proposed].tolist(),
     )

@@ -210,13 +210,14 @@ class ModelRunner:
         """Hand a slot over to the steps. The first reads the rest of `tokens`, which must fit one window."""
         self.pause()
         integer: Any = np.int32
+        no_drafts: Any = np.zeros(MOST_DRAFTS, np.float32)
         values = SequenceState(
             tokens=self._padded(tokens),
             length=integer(len(tokens)),
             num_computed=integer(num_computed),
             state_position=integer(state_position),
             max_length=integer(max_length),
-            drafts=DraftTokens(*(np.zeros(MOST_DRAFTS, each) for each in (np.int32, np.float32)), integer(0)),  # type: ignore[arg-type,call-arg]
+            drafts=DraftTokens(integer(no_drafts), no_drafts, integer(0), no_drafts),
             sampling=sampling,
         )
         sequences = self.deployment.sampler.call(Sampler.write_slot, self.state.sequences, integer(slot), values)
@@ -346,7 +347,7 @@ class ModelRunner:
         if len(self._chunks_in_flight) == len(self.plan.stages):
             self.wait(self._chunks_in_flight.popleft())
         with TraceAnnotation("read_prompt"):
-            x: Any = self._load_batch(span, rows, chunk=True)
+            x: Any = self._load_batch(span, rows, chunk=not self.plan.prompts_in_windows)
             captured: dict[str, Any] = {}
             for number, owner in enumerate(self.deployment.stages):
                 x, state = self._transfers.move(x, owner.place, in_step=False), self.state.stages[number]

@@ -23,12 +23,16 @@ ONE_GRAPH = {
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # a step's small bookkeeping kernels then overlap
 }
+_OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}  # a call to CUB would cut the graph in two
 _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants
 
 
 @functools.cache
-def program(function: Callable[..., Any], *, donate: tuple[int, ...] = (), static: tuple[str, ...] = ()) -> Any:
-    return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=COMPILER_OPTIONS)
+def program(
+    function: Callable[..., Any], *, donate: tuple[int, ...] = (), static: tuple[str, ...] = (), one_graph: bool = False
+) -> Any:
+    options = COMPILER_OPTIONS | ONE_GRAPH | _OWN_SORT if one_graph else COMPILER_OPTIONS
+    return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=options)
 
 
 @functools.cache

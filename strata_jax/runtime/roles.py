@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from pallas_kernels import expert_cache
 from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.invariance import invariant
 from pallas_kernels.rows import TILE, Rows
 from pallas_kernels.simt import Implementation, Stacked
 from strata_jax.decoding import stage
@@ -22,7 +23,9 @@ from strata_jax.decoding.state import DraftTokens, SequenceState, StageState
 from strata_jax.decoding.taps import StageTaps
 from strata_jax.model import Decoder, Residual, StateShape
 from strata_jax.model.transfer import send, zeros_on
+from strata_jax.placement.workspace import copies_experts_ahead
 from strata_jax.runtime.programs import Programs, bind, program
+from strata_jax.runtime.staging import ExpertsAhead
 
 logger = logging.getLogger(__name__)
 
@@ -84,13 +87,21 @@ class Stage(Programs):
     shape then share a program, whatever the split, and XLA cannot fuse across their edges."""
 
     def __init__(
-        self, device: Any, decoder: Decoder, shape: StateShape, new_cache: Callable[[], ExpertCache] | None
+        self,
+        device: Any,
+        decoder: Decoder,
+        shape: StateShape,
+        new_cache: Callable[[], ExpertCache] | None,
+        *,
+        invariant: bool = False,
     ) -> None:
         super().__init__(device, decoder)
         self._shape, self._new_cache = shape, new_cache
         self._on_kernels = decoder.layers[0].implementation != "reference"
         self._pieces = Pieces.of(decoder, _as_program)
         self._can_take_back = True
+        self._invariant = invariant
+        self._experts_ahead = ExpertsAhead(decoder, device) if new_cache and self._on_kernels else None
 
     def empty_state(self) -> StageState:
         self.forget_outputs()
@@ -143,13 +154,19 @@ class Stage(Programs):
         return Batch(jax.device_put(recent, self.device), rows, send(ngram_rows, self.device))
 
     def prefill(self, state: StageState, x: Batch | Activations) -> tuple[Activations, StageState]:
-        return stage.forward(self._pieces, state, x)  # type: ignore[return-value]
+        return self.prefill_observed(state, x, None, record=False)
 
     def prefill_observed(
         self, state: StageState, x: Batch | Activations, taps: StageTaps | None, *, record: bool
     ) -> tuple[Activations, StageState]:
         """With hooks, captures or the routing."""
-        return stage.forward(self._pieces, state, x, taps, record=record)  # type: ignore[return-value]
+        pieces = self._pieces._replace(compute_logits=None)  # not even if the chunk is laid out as a window
+        rows = x.rows if isinstance(x, Batch) else x.context.rows
+        ahead = not taps and copies_experts_ahead(self.weights.layers[0].config, len(rows.slot))
+        with invariant(self._invariant and self._on_kernels):
+            if ahead and self._experts_ahead and state.expert_cache:
+                pieces = pieces._replace(layers=self._experts_ahead.layers(state.expert_cache))
+            return stage.forward(pieces, state, x, taps, record=record)  # type: ignore[return-value]
 
     def hidden(self, residual: Residual) -> Array:
         assert self._pieces.compute_logits is not None
@@ -194,14 +211,16 @@ class Drafter(Programs):
         """The baseline: the host waits for each draft, and stops once no slot is sure."""
         shape = self.weights.steps, self._shape.slots
         tokens, probabilities = np.zeros(shape, np.int32), np.full(shape, -1, np.float32)
+        confidences = np.zeros(shape, np.float32)
         for step in range(self.weights.steps):
             (draft, rows), state = self._once(state, seen)
             seen = seen._replace(accepted=rows)
-            (tokens[step], probabilities[step]), count = jax.device_get((draft, rows.num_rows))
+            (tokens[step], probabilities[step], confidences[step]), count = jax.device_get((draft, rows.num_rows))
             self._waits += 1
             if not (probabilities[: step + 1, count > 0] >= self.weights.min_p).all(0).any():
                 break
-        drafts, _ = super().run(MtpProposer.cut, None, Draft(*jax.device_put((tokens, probabilities), self.device)))
+        chain = Draft(*jax.device_put((tokens, probabilities, confidences), self.device))
+        drafts, _ = super().run(MtpProposer.cut, None, chain)
         return drafts, state
 
     def take_waits(self) -> int:

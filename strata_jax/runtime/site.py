@@ -57,7 +57,8 @@ class Site:
         planned = self._plan.stages[number]
         decoder = stage_module(self._checkpoint, self._plan, planned)
         if planned.cache is None:
-            return Stage(self.device, self._load(decoder, "loading"), self._plan.shape, None)
+            decoder = self._load(decoder, "loading")
+            return Stage(self.device, decoder, self._plan.shape, None, invariant=self._plan.invariant)
         assert self._checkpoint.config.moe is not None and self._plan.expert_policy is not None
         order = [(layer - planned.layers.start, expert) for layer, expert in order if layer in planned.layers]
         fixed = fixed_experts(order, len(planned.layers), self._checkpoint.config.moe.experts, planned.fixed_experts)
@@ -74,7 +75,7 @@ class Site:
         cache = functools.partial(
             new_cache, decoder, planned.cache, self._plan.expert_policy, order, fixed, read_fixed, self.device
         )
-        return Stage(self.device, decoder, self._plan.shape, cache)
+        return Stage(self.device, decoder, self._plan.shape, cache, invariant=self._plan.invariant)
 
     def load_drafter(self, options: LoadOptions) -> Drafter:
         head = self._load(draft_module(self._checkpoint, self._plan), "loading the draft head")

@@ -57,7 +57,9 @@ def test_dense_products(types):
 def test_routing_and_experts(types):
     rng, count, used, width, inner = np.random.default_rng(1), 3, 2, 512, 384
     shapes = [(inner, width), (inner, width), (width, inner)]
-    made = [[random_matrix(rng, kind, *shape)[0] for kind, shape in zip(types, shapes, strict=True)] for _ in range(count)]
+    made = [
+        [random_matrix(rng, kind, *shape)[0] for kind, shape in zip(types, shapes, strict=True)] for _ in range(count)
+    ]
     data = np.stack([np.concatenate([np.ravel(matrix.data) for matrix in expert]) for expert in made])
     experts = Experts(data, tuple(matrix.layout for matrix in made[0]))
 
@@ -71,7 +73,9 @@ def test_routing_and_experts(types):
 def test_the_norm_the_mixer_and_the_ngram_gate():
     rng, streams, width = np.random.default_rng(2), 4, 320
     shapes = (128, streams * width), (streams * width, 128), (streams, streams * width)
-    down, up, inject = (random_matrix(rng, kind, *shape)[0] for kind, shape in zip(["BF16", "F32", "BF16"], shapes, strict=True))
+    down, up, inject = (
+        random_matrix(rng, kind, *shape)[0] for kind, shape in zip(["BF16", "F32", "BF16"], shapes, strict=True)
+    )
     gain, *norms = normal(rng, 4, streams * width)
 
     def operation(_, state, residual, dense):
@@ -115,7 +119,9 @@ def test_attention_and_its_indexer(sparse, kv, start):
         return attend(queries, cache, rows, 0.5, blocks, projected, implementation=KERNEL), (cache, index)
 
     earlier = rows_of(start, (0, start, 0, 0), chunk=True)
-    cache = KeyValues(*(side.write(normal(rng, start, 1, dim), earlier) for side in KeyValues.empty(1, 1, capacity, dim, kv)))
+    cache = KeyValues(
+        *(side.write(normal(rng, start, 1, dim), earlier) for side in KeyValues.empty(1, 1, capacity, dim, kv))
+    )
     index = IndexCache.empty(1, capacity, dim, kv)._replace(pooled=np.float16(normal(rng, 1, capacity // 4, dim)))
     inputs = [normal(rng, TOKENS, heads, 2 * dim), normal(rng, TOKENS, 1, dim), normal(rng, TOKENS, 1, dim)]
     assert_invariant(operation, inputs, (cache, index), start)

@@ -78,7 +78,7 @@ def fit(
 ) -> Tensors:
     rng = np.random.default_rng(recipe.seed)
     head, names = load_draft_head(checkpoint, initial_tensors(checkpoint, recipe.ffn_width, recipe.seed), vocabulary)
-    graph, trained, frozen = nnx.split(head, TRAINED, ...)
+    graph, trained, frozen = nnx.split(head, TRAINED, ...)  # type: ignore[misc]
     model_head = load_model_head(checkpoint, vocabulary)
     spread = draw_sequence(conversations, 4096, rng).hidden.astype(np.float32).std(0)
     optimizer = _optimizer(recipe)

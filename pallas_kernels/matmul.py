@@ -121,6 +121,7 @@ def reference_product(x: Array, data: Array, layout: Layout) -> Array:
 
 
 def check_operands(x: Array, layout: Layout, implementation: Implementation) -> None:
+    simt.launching.check_implementation(implementation)
     if x.ndim != 2 or x.shape[1] != layout.columns:
         raise ValueError(f"activations {x.shape} do not fit a matrix with {layout.columns} columns")
     if implementation != "reference" and (layout.type == PLAIN or layout.columns % 64 or len(x) % TILE):

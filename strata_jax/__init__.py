@@ -8,11 +8,12 @@ from strata_jax.errors import StrataError
 if TYPE_CHECKING:
     from strata_jax.engine.engine import Engine
     from strata_jax.engine.handles import Handle, Stream
+    from strata_jax.engine.load_model import load_model
     from strata_jax.engine.results import Finished, Result, Score, Token
 
-__all__ = ["Engine", "Finished", "Handle", "Result", "Score", "StrataError", "Stream", "Token"]
+__all__ = ["Engine", "Finished", "Handle", "Result", "Score", "StrataError", "Stream", "Token", "load_model"]
 
-_MODULES = {"Engine": "engine", "Handle": "handles", "Stream": "handles"}  # the others are in results
+_MODULES = {"Engine": "engine", "Handle": "handles", "Stream": "handles", "load_model": "load_model"}  # else results
 
 
 def __getattr__(name: str) -> Any:

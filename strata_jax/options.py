@@ -150,6 +150,7 @@ class LoadOptions(_Checked):
     quantize: str = _option(
         "none", _one_of("none", "q8_0", "q4_0"), "Quantise a Hugging Face model at load: q8_0, q4_0 or none."
     )
+    lora: Any = _option(None, _path, "A LoRA adapter: a folder in PEFT's layout.")
     max_context: int | None = _option(
         None, _whole(2), "Tokens that a sequence can hold. Default: 4096, or the model's limit if lower."
     )

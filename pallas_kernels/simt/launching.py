@@ -4,7 +4,7 @@ import contextvars
 import dataclasses
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,11 @@ Implementation = Literal["reference", "cuda", "interpret"]
 interpreting = contextvars.ContextVar("interpreting", default=False)
 _WARPGROUP = 128
 _THREADS_AT_ONCE = 1 << 16
+
+
+def check_implementation(name: str) -> None:
+    if name not in get_args(Implementation):
+        raise ValueError(f"the implementation must be one of {', '.join(get_args(Implementation))}, not {name!r}")
 
 
 def _map_stacked(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -53,6 +58,7 @@ def launch(
     `inputs` and `state` are pytrees of arrays; `outputs` and `shared` of `jax.ShapeDtypeStruct`. The body receives them
     by name as `Buffer`s. Returns the outputs and the state, which is updated in place, by name.
     """
+    check_implementation(implementation)
     if threads % _WARPGROUP:
         raise ValueError(f"{name}: {threads} threads are not whole warpgroups")
     given_state = dict(state or {})

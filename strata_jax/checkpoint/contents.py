@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,14 @@ class DraftCheckpoint:
     source: str
 
 
+class LowRank(NamedTuple):
+    """A LoRA adapter of one matrix, which adds `scale * x @ a @ b` to its product."""
+
+    a: Any  # float32[in, rank]
+    b: Any  # float32[rank, out]
+    scale: float
+
+
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str
@@ -34,6 +43,7 @@ class Checkpoint:
     vocabulary: Vocabulary
     draft: DraftCheckpoint | None = None
     sampling: dict[str, float] = field(default_factory=dict)  # the publisher's, as options of `Engine.generate`
+    adapter: Mapping[str, LowRank] = field(default_factory=dict, repr=False)  # by the names in `tensors`
 
     @property
     def call_format(self) -> str | None:

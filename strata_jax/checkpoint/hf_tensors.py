@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,12 @@ _UNUSED = re.compile(r"visual\.|inv_freq$|ple_embedding\.(layer_multipliers|ngra
 _NUMBERED = re.compile(r"(.*experts)\.(\d{1,9})(\..*)|(.*ngram_embedding)\.shard_(\d{1,9})()")
 # Small matrices whose rounding would flip discrete choices or build up in a recurrent state.
 _KEPT_FLOAT = re.compile(r"ffn_gate_inp|conv1d|ssm_alpha|ssm_beta|_inject|indexer\.")
+# Dense matrices that transformers holds as one, and `unfused` cuts up.
+_FUSED = {
+    "ssm_in": ("attn_qkv", "attn_gate"),
+    "ssm_ba": ("ssm_beta", "ssm_alpha"),
+    "indexer.qk_proj": ("indexer.q_proj", "indexer.k_proj"),
+}
 
 
 def trunk_from_hf(stored: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
@@ -70,6 +77,45 @@ def quantized(tensors: Mapping[str, Tensor], type: str | None) -> dict[str, Tens
         return tensor
 
     return {name: stored(name, tensor) for name, tensor in tensors.items()}
+
+
+class Part(NamedTuple):
+    """Our matrix `name` is `theirs[rows][:, columns]`."""
+
+    name: str
+    rows: np.ndarray
+    columns: np.ndarray
+
+
+def matrix_parts(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[str, list[Part]]:
+    """By transformers' name of each dense matrix, those of our `tensors` that it becomes."""
+    known = ARCHITECTURES[config.architecture].transformers.block_names
+    places = [("" if ours == "output" else "model.", "", theirs, ours) for theirs, ours in _TRUNK_NAMES.items()]
+    places += [(f"model.layers.{i}.", f"blk.{i}.", *pair) for i in range(config.layers) for pair in known.items()]
+    fused_away = {part for ours in known.values() for part in _FUSED.get(ours, ())}
+    out = {}
+    for their_prefix, prefix, theirs, ours in places:
+        found = [tensors.get(prefix + name) for name in _FUSED.get(ours, (ours,))]
+        shapes = [each.shape for each in found if each is not None]
+        if not shapes or len(shapes[0]) != 2 or ours in fused_away or ours == "token_embd" or "conv1d" in ours:
+            continue
+        out[their_prefix + theirs] = _parts(prefix, ours, sum(shape[0] for shape in shapes), shapes[0][1], config)
+    return out
+
+
+def _parts(prefix: str, name: str, rows: int, columns: int, config: ModelConfig) -> list[Part]:
+    """Found by sending the numbers of the rows and columns the way that the weights go."""
+
+    def numbers(*shape: int) -> Tensor:
+        return Tensor.from_raw(np.arange(max(shape), dtype=np.float32), shape, "F32")
+
+    def moved(name: str, tensor: Tensor) -> np.ndarray:
+        return _transformed(name, tensor, config).values().ravel().astype(int)
+
+    if name == "ssm_out":  # the only one whose columns move
+        return [Part(prefix + name, np.arange(rows), moved(name, numbers(1, columns)))]
+    pieces = unfused(name, numbers(rows, 1), config, recurrent=True)
+    return [Part(prefix + own, moved(own, piece), np.arange(columns)) for own, piece in pieces.items()]
 
 
 def _joined(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from strata_jax.checkpoint import quants
+from strata_jax.checkpoint.adapter import read_adapter
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
 from strata_jax.checkpoint.draft import attach_draft, checked_token_ids, read_token_ids
 from strata_jax.checkpoint.gguf_model import open_gguf
@@ -35,6 +36,7 @@ def open_checkpoint(
     draft_vocab: PathLike | None = None,
     draft_head_type: str | None = None,
     download: bool = True,
+    lora: PathLike | None = None,
 ) -> Checkpoint:
     """Open a GGUF (any shard), a Hugging Face folder, or owner/repo, owner/repo:TAG or owner/repo/FILE.gguf on the hub.
 
@@ -44,12 +46,15 @@ def open_checkpoint(
         draft_vocab: a file of the token ids that the head may draft.
         draft_head_type: the type that the draft head's output rows are requantised to.
         download: without it, weights stay on the hub, which is enough to describe a model and to plan its memory.
+        lora: the folder of an adapter in PEFT's layout.
     """
     if quantize.lower() not in _QUANTIZE:
         raise StrataError(f"--quantize is {quantize!r}; the choices are {', '.join(_QUANTIZE)}")
     head_type = quants.writable_type(draft_head_type) if draft_head_type else None
     opener = _Opener(model, _QUANTIZE[quantize.lower()], mtp, draft_vocab, head_type)
     checkpoint = opener.open()  # whatever the headers can refuse is refused before the download
+    if lora is not None:
+        checkpoint = dataclasses.replace(checkpoint, adapter=read_adapter(lora, checkpoint))
     if download and opener.uses_hub:
         with _blaming(model):
             opener.hub.download()

@@ -10,7 +10,7 @@ from strata_jax.options import InspectOptions, LoadOptions
 if TYPE_CHECKING:
     from strata_jax.placement.plan import Plan
 
-_OF_THE_FILES = ("quantize", "mtp", "draft_vocab", "draft_head_type")  # every other load flag asks for a plan
+_OF_THE_FILES = ("quantize", "mtp", "draft_vocab", "draft_head_type", "lora")  # other load flags ask for a plan
 
 
 def _plan_as_json(plan: "Plan") -> dict[str, Any]:

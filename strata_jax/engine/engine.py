@@ -21,6 +21,7 @@ from strata_jax.engine.results import Event, Result, Score, Stats
 from strata_jax.engine.scheduler import out_of_memory
 from strata_jax.engine.warm_up import warm_up
 from strata_jax.errors import StrataError
+from strata_jax.model import Model
 from strata_jax.model.points import Hook, Points
 from strata_jax.options import LoadOptions, RequestOptions, is_proposer
 from strata_jax.placement.expert_profile import write_profile
@@ -85,7 +86,7 @@ class Engine:
     A prompt is raw text, a list of token ids, or a list of chat messages. docs/flags.md lists the keywords.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
         self._options = LoadOptions.of(**options)
         checkpoint = loading.open_model(model, self._options)
         self.name, self.config = checkpoint.name, checkpoint.config
@@ -111,6 +112,13 @@ class Engine:
     @classmethod
     def load(cls, model: str | os.PathLike[str], **options: Any) -> Self:
         """Load a GGUF (any shard), a Hugging Face folder or a hub id. Every load flag is a keyword."""
+        return cls(model, **options)
+
+    @classmethod
+    def from_model(cls, model: Model, **options: Any) -> Self:
+        """Serve a model from `load_model` as it is now, with its edits and adapters. Later edits do not reach it."""
+        if not isinstance(model, Model):
+            raise StrataError(f"from_model takes what load_model returns, not a {type(model).__name__}")
         return cls(model, **options)
 
     @property

@@ -1,5 +1,6 @@
 """From a model's name and the options to a plan, and from a plan to a model runner."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -14,6 +15,9 @@ from jax.experimental.compilation_cache import compilation_cache
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.errors import StrataError
+from strata_jax.model import Model
+from strata_jax.model.patches import forget_traces_if_patched
+from strata_jax.model.serving import EditedCheckpoint
 from strata_jax.options import LoadOptions
 from strata_jax.placement.allocator import warn_of_another_cap
 from strata_jax.placement.devices import dispatch_in_threads, start_runtime, survey
@@ -31,11 +35,19 @@ def debugging_mtp() -> bool:
     return os.environ.get("STRATA_DEBUG_MTP", "0") not in ("", "0")
 
 
-def open_model(model: str | os.PathLike[str], options: LoadOptions) -> Checkpoint:
+def _as_loaded(model: Model, options: LoadOptions) -> LoadOptions:
+    return dataclasses.replace(options, quantize=model.origin.quantize)
+
+
+def open_model(model: str | os.PathLike[str] | Model, options: LoadOptions) -> Checkpoint:
+    if isinstance(model, Model):
+        if options.lora is not None or options.quantize not in ("none", model.origin.quantize):
+            raise StrataError("from_model serves the model's weights as they are; give lora and quantize to load_model")
+        return EditedCheckpoint.of(open_model(model.origin.name, _as_loaded(model, options)), model)
     if not isinstance(model, str | os.PathLike):
         raise StrataError(f"the model must be a path or a hub id, not {model!r}")
     heads = {"mtp": options.mtp, "draft_vocab": options.draft_vocab, "draft_head_type": options.draft_head_type}
-    return open_checkpoint(model, quantize=options.quantize, **heads)
+    return open_checkpoint(model, quantize=options.quantize, lora=options.lora, **heads)
 
 
 def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
@@ -128,13 +140,22 @@ def _adapts_width(options: LoadOptions, plan: Plan) -> bool:
 
 
 def build_runner(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Model,
     checkpoint: Checkpoint,
     options: LoadOptions,
     plan: Plan,
     order: Order,
     end_tokens: tuple[int, ...],
 ) -> ModelRunner:
+    if isinstance(model, Model):
+        if any(stage.in_worker for stage in plan.stages):
+            raise StrataError(
+                "from_model cannot give layers to a worker process, which reads the file and would miss the edits. "
+                "Keep them in this process, or save the adapters and use Engine.load(..., lora=)"
+            )
+        options = _as_loaded(model, options)
+        model = model.origin.name  # a drafter's worker needs only the file
+    forget_traces_if_patched()
     fill_batched, why = choose_draft_fill(
         len(plan.stages) > 1, plan.draft_device is not None, os.environ.get("STRATA_SPLIT_MTP_BATCH")
     )

@@ -2,19 +2,24 @@
 
 from strata_jax.model.decoder import Decoder, Embedding, Head, Layer, LayerState
 from strata_jax.model.draft_head import DraftHead
+from strata_jax.model.linear import Linear
 from strata_jax.model.mixers import StateShape
+from strata_jax.model.model import FLOAT_PARAMS, Model
 from strata_jax.model.residual import Residual
 from strata_jax.model.step import Step
 from strata_jax.model.weights import Loader, Source
 
 __all__ = [
+    "FLOAT_PARAMS",
     "Decoder",
     "DraftHead",
     "Embedding",
     "Head",
     "Layer",
     "LayerState",
+    "Linear",
     "Loader",
+    "Model",
     "Residual",
     "Source",
     "StateShape",

@@ -94,6 +94,15 @@ class LayerOutput(NamedTuple):
     captured: dict[str, Array]  # by the names within the layer, such as "router"
 
 
+def at_residual(layer: Layer, residual: Residual, step: Step) -> Residual:
+    """Pass what a layer has returned through its last point."""
+    if not step.wants("residual"):
+        return residual
+    streams = layer.ffn_entry.settle(residual).streams
+    seen = step.at("residual", streams if layer.config.hyper else streams[:, 0])
+    return lax.optimization_barrier(Residual(seen.reshape(streams.shape))) if step.changes("residual") else residual
+
+
 def run_layer(
     layer: Layer,
     residual: Residual,
@@ -111,11 +120,7 @@ def run_layer(
     tap = Tap(points)
     step = step._replace(tap=tap)
     residual, state, cache, experts = layer(residual, state, cache, step)
-    if step.wants("residual"):
-        streams = layer.ffn_entry.settle(residual).streams
-        seen = step.at("residual", streams if layer.config.hyper else streams[:, 0])
-        if step.changes("residual"):
-            residual = lax.optimization_barrier(Residual(seen.reshape(streams.shape)))
+    residual = at_residual(layer, residual, step)
     if missed := sorted(tap.wanted - tap.visited):
         raise StrataError(f"{type(layer).__name__} never passes the point {missed[0]}; call step.at there")
     return LayerOutput(residual, state, cache, experts, tap.captured)

@@ -14,7 +14,7 @@ from pallas_kernels.rows import MOST_WINDOW_ROWS, by_tile
 from pallas_kernels.weights import Experts, Matrix
 from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.model.shapes import checks_shapes
-from strata_jax.model.weights import Source
+from strata_jax.model.weights import Pending, Source
 
 type Projection = Any  # a Linear, or whatever module took its place: float32[rows, in] to float32[rows, out]
 
@@ -26,6 +26,8 @@ class Linear(nnx.Module):
         matrix = source.matrix(name)
         self.weight = nnx.Param(matrix.data)
         self.layout = matrix.layout
+        self.name = name if isinstance(name, str) else "output"  # in the file, within its layer
+        self.file_type = matrix.data.tensors[0].type if isinstance(matrix.data, Pending) else "F32"
         self.implementation = source.implementation
         self.differentiable = source.differentiable
 
@@ -71,6 +73,7 @@ class RoutedExperts(nnx.Module):
         experts = source.experts(on_host)
         self.weight = nnx.Param(experts.data)
         self.layouts = experts.layouts
+        self.file_types = tuple(tensor.type for tensor in experts.data.tensors)
 
     @property
     def data(self) -> Any:
@@ -89,9 +92,13 @@ class Block(nnx.Module):
     """A part of the decoder. It knows the model's sizes, and how its arithmetic is done."""
 
     def __init__(self, config: ModelConfig, source: Source) -> None:
-        self.config = config
+        self._config = config  # private, or a display would repeat it in every module
         self.implementation = source.implementation
         self.differentiable = source.differentiable
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._config
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -87,6 +87,12 @@ class Points:
             tuple(name.removeprefix(prefix) for name in self.capture if name.startswith(prefix)),
         )
 
+    def apart_from(self, point: str) -> tuple["Points", "Points"]:
+        """All but one point, and that one."""
+        hooks = dict(self.hooks)
+        own = Points(((point, hooks.pop(point)),) if point in hooks else (), (point,) if point in self.capture else ())
+        return Points(tuple(hooks.items()), tuple(name for name in self.capture if name != point)), own
+
 
 NO_POINTS = Points()
 

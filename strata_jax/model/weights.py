@@ -19,8 +19,10 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.simt import Implementation
+from pallas_kernels.simt.launching import check_implementation
 from pallas_kernels.weights import PLAIN, TILE_ROWS, Experts, Layout, Matrix, dequantize_blocks, pack
 from strata_jax.checkpoint import Tensor
+from strata_jax.errors import StrataError
 from strata_jax.model.transfer import send, zeros_on
 
 _PIECE_WEIGHTS = 1 << 26  # converted at a time, which bounds what loading needs beyond the weights themselves
@@ -52,6 +54,34 @@ class Pending:
         return dataclasses.replace(self, shape=(len(picked), *self.shape[1:]), on_host=on_host, picked=picked)
 
 
+@dataclass(frozen=True, kw_only=True)
+class InMemory(Pending):
+    """An array that exists already, in a model that the engine is to serve or in an adapter."""
+
+    array: Any = dataclasses.field(compare=False, repr=False)
+    convert: Callable[[Array], Array] | None = None  # into `layouts`
+    shared: bool = False  # used where it is; otherwise it is copied
+
+    @classmethod
+    def of(cls, array: Any) -> "InMemory":
+        return cls(array.shape, array.dtype, (), array=array)
+
+    @property
+    def nbytes(self) -> int:
+        """That loading it takes."""
+        return 0 if self.shared else super().nbytes
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return (id(self.array), *super().key)
+
+    def values(self) -> Any:
+        rows = self.array if self.picked is None else self.array[np.array(self.picked, np.int32)]
+        if self.convert:
+            return self.convert(rows)
+        return rows if self.shared else rows.copy()
+
+
 @dataclass(frozen=True)
 class Source:
     """Named tensors, and the form in which modules receive them."""
@@ -62,6 +92,13 @@ class Source:
     prefix: str = ""
     host_matrix: Tensor | None = None  # one that stays in host RAM
     differentiable: bool = False  # products keep float32 activations and have gradients; the engine's do not
+    plain: tuple[str, ...] = ()  # types that become plain float32 even without `widen`
+
+    def __post_init__(self) -> None:
+        try:
+            check_implementation(self.implementation)
+        except ValueError as error:
+            raise StrataError(str(error)) from None
 
     def at(self, prefix: str) -> "Source":
         return dataclasses.replace(self, prefix=self.prefix + prefix)
@@ -69,8 +106,14 @@ class Source:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors
 
-    def _layout(self, tensor: Tensor) -> Layout:
-        return Layout(PLAIN if self.widen else tensor.type, *tensor.shape[-2:])
+    def tensor(self, name: str | Tensor) -> Tensor:
+        return self.tensors[self.prefix + name] if isinstance(name, str) else name
+
+    def _layouts(self, *tensors: Tensor) -> tuple[Any, Any]:
+        """Of matrices that share an array, and that array's type."""
+        plain = self.widen or all(each.type in self.plain for each in tensors)
+        layouts = tuple(Layout(PLAIN if plain else each.type, *each.shape[-2:]) for each in tensors)
+        return layouts, jnp.float32 if plain else jnp.uint32
 
     @property
     def word_type(self) -> Any:
@@ -82,16 +125,16 @@ class Source:
         return Pending(tensor.shape, jnp.float32, (tensor,))
 
     def matrix(self, name: str | Tensor) -> Matrix:
-        tensor = self.tensors[self.prefix + name] if isinstance(name, str) else name
-        layout = self._layout(tensor)
-        data: Any = Pending(layout.shape, self.word_type, (tensor,), (layout,), on_host=tensor is self.host_matrix)
+        tensor = self.tensor(name)
+        (layout,), dtype = self._layouts(tensor)
+        data: Any = Pending(layout.shape, dtype, (tensor,), (layout,), on_host=tensor is self.host_matrix)
         return Matrix(data, layout)
 
     def experts(self, on_host: bool) -> Experts:
         tensors = tuple(self.tensors[f"{self.prefix}ffn_{part}_exps"] for part in ("gate", "up", "down"))
-        layouts: Any = tuple(map(self._layout, tensors))
+        layouts, dtype = self._layouts(*tensors)
         shape = (tensors[0].shape[0], sum(layout.words for layout in layouts))
-        data: Any = Pending(shape, self.word_type, tensors, layouts, on_host)
+        data: Any = Pending(shape, dtype, tensors, layouts, on_host)
         return Experts(data, layouts)
 
 
@@ -124,6 +167,10 @@ def _is_vector(pending: Pending) -> bool:
     return pending.layouts is None and pending.dtype == jnp.float32
 
 
+def _is_read_whole(pending: Pending) -> bool:
+    return isinstance(pending, InMemory) or _is_vector(pending)
+
+
 def _read_slices(pending: Pending, start: int, stop: int) -> list[np.ndarray]:
     """The file's bytes, for each of its tensors."""
     if pending.picked is None:
@@ -147,12 +194,17 @@ class Loader:
         """
         self._progress, self._host_array, self._compact = progress, host_array, compact
         self._loaded: dict[tuple[Any, ...], Array] = {}
+        self._shared: set[int] = set()
+
+    def owns(self, array: Array) -> bool:
+        """False for one that belongs to a served model, and must outlive the engine."""
+        return id(array) not in self._shared
 
     def load[T](self, tree: T, device: Any) -> T:
         missing = [each for each in distinct(tree) if (each.key, device) not in self._loaded]
-        for each in filter(_is_vector, missing):
+        for each in filter(_is_read_whole, missing):
             self._loaded[each.key, device] = self.read(each, device)
-        missing = [each for each in missing if not _is_vector(each)]
+        missing = [each for each in missing if not _is_read_whole(each)]
         targets = zeros_on(device, [each if self._compact and not each.on_host else None for each in missing])
         pool = ThreadPoolExecutor(_READERS)
         try:
@@ -168,6 +220,13 @@ class Loader:
 
     def read(self, pending: Pending, device: Any, whole: Array | None = None) -> Array:
         """One array, which the loader does not keep. It is written over `whole`, if that is given."""
+        if isinstance(pending, InMemory):
+            if pending.shared:
+                self._shared.add(id(pending.array))
+                return pending.array
+            if pending.on_host and self._host_array:
+                return self._host_array(pending, [(0, pending.values())], device)
+            return send(pending.values(), device)
         if _is_vector(pending):
             self._progress(pending.tensors[0].nbytes)
             return send(pending.tensors[0].values(), device)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pallas_kernels.expert_cache import Policy, PoolLayout
 from strata_jax.checkpoint import Checkpoint
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
+from strata_jax.model.serving import engine_decoder
 from strata_jax.model.weights import raw_rows
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.report import Use, html_table, text_table
@@ -90,7 +91,9 @@ def stage_module(checkpoint: Checkpoint, plan: Plan, stage: StagePlan) -> Decode
     source = Source(checkpoint.tensors, plan.arithmetic.implementation, plan.arithmetic.widen, host_matrix=on_host)
     held = plan.ngram_table in ("device", "host")
     table = raw_rows(checkpoint.tensors["per_layer_token_embd"], plan.ngram_table == "host") if held else None
-    return Decoder(checkpoint.config, source, stage.layers, cached=stage.cache is not None, table=table)
+    return engine_decoder(
+        checkpoint, source, stage.layers, lambda: stage.device.device, cached=stage.cache is not None, table=table
+    )
 
 
 def draft_module(checkpoint: Checkpoint, plan: Plan) -> DraftHead:

@@ -109,6 +109,6 @@ class Site:
     def close(self, state: Any) -> None:
         """The arrays are deleted outright, since a traceback that a notebook keeps may still refer to them."""
         for leaf in jax.tree.leaves((self._weights, state)):
-            if isinstance(leaf, jax.Array) and not leaf.is_deleted():
+            if isinstance(leaf, jax.Array) and not leaf.is_deleted() and self._loader.owns(leaf):
                 leaf.delete()
         self._host.close()

@@ -115,6 +115,7 @@ def test_only_an_architectures_own_file_spells_its_name():
         path.relative_to(package).parent.as_posix()
         for path in package.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
-        if isinstance(node, ast.Constant) and node.value in names and path.name != "formats.py"  # names split rules
+        if isinstance(node, ast.Constant) and node.value in names
+        if path.name not in ("formats.py", "synth_gguf.py")  # they name split rules, and presets
     }
     assert spelled == {"checkpoint/architectures"}

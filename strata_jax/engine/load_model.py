@@ -1,0 +1,76 @@
+"""Loads a model as a Flax module, for research."""
+
+import functools
+import math
+import os
+from typing import Any
+
+from strata_jax.checkpoint import Checkpoint, open_checkpoint
+from strata_jax.checkpoint.layout import TABLE
+from strata_jax.engine.loading import use_compilation_cache
+from strata_jax.errors import StrataError
+from strata_jax.files import user_path
+from strata_jax.model import Loader, Model, Source
+from strata_jax.model.model import Origin
+from strata_jax.model.patches import forget_traces_if_patched
+from strata_jax.model.serving import attach_pending
+from strata_jax.model.weights import distinct
+from strata_jax.options import LoadOptions
+from strata_jax.placement.devices import find, start_runtime, survey
+from strata_jax.placement.report import format_size
+from strata_jax.placement.roles import choose_arithmetic
+from strata_jax.text import Tokenizer
+
+_HALVES = ("F16", "BF16")
+_WIDEN_UP_TO = 6 << 30  # bytes as float32
+
+
+def pending_model(name: str, checkpoint: Checkpoint, *, quantize: str = "none", widen: bool = False) -> Model:
+    """A model whose leaves know only their shapes, which is enough to lower a program."""
+    halves = (each for key, each in checkpoint.tensors.items() if each.type in _HALVES and key != TABLE)
+    small = 4 * sum(math.prod(each.shape) for each in halves) <= _WIDEN_UP_TO
+    source = Source(checkpoint.tensors, widen=widen, differentiable=True, plain=("F32", *(_HALVES if small else ())))
+    tokenizer = functools.cache(functools.partial(Tokenizer, checkpoint.vocabulary))
+    model = Model(Origin(name, quantize, checkpoint.tensors.get(TABLE), checkpoint, tokenizer), source)
+    attach_pending(model, checkpoint)
+    return model
+
+
+def load_model(
+    model: str | os.PathLike[str],
+    *,
+    lora: str | os.PathLike[str] | None = None,
+    quantize: str = "none",
+    widen: bool = False,
+    device: int | str | None = None,
+    compilation_cache: Any = "auto",
+) -> Model:
+    """The module that maps token ids to logits, with all its weights on one device.
+
+    Args:
+        model: a GGUF (any shard), a Hugging Face folder or a hub id, as for `Engine.load`.
+        lora: the folder of an adapter in PEFT's layout.
+        quantize: q8_0, q4_0 or none; what safetensors matrices become as they are read.
+        widen: hold every matrix as float32, so that all have gradients. Otherwise quantised ones stay quantised.
+        device: such as 1, "gpu:1" or "cpu:0". Default: the first.
+        compilation_cache: as for `Engine.load`.
+    """
+    options = LoadOptions.of(lora=lora, quantize=quantize, main_device=device, compilation_cache=compilation_cache)
+    if not isinstance(model, str | os.PathLike):
+        raise StrataError(f"the model must be a path or a hub id, not {model!r}")
+    checkpoint = open_checkpoint(model, quantize=options.quantize, mtp="none", lora=options.lora)
+    name = os.path.abspath(user_path(model)) if user_path(model).exists() else os.fspath(model)
+    use_compilation_cache(options.compilation_cache)
+    forget_traces_if_patched()
+    start_runtime(cpu_devices=None)
+    devices = survey()
+    place = devices[0] if device is None else find(devices, device, "device")
+    choose_arithmetic(checkpoint.config, checkpoint.tensors, place, "reference")  # refuses what no arithmetic takes
+    pending = pending_model(name, checkpoint, quantize=options.quantize, widen=widen)
+    needed = sum(each.nbytes for each in distinct(pending))
+    if needed > place.free_bytes:
+        raise StrataError(
+            f"the weights take {format_size(needed)} and {place.name} has {format_size(place.free_bytes)} free. "
+            "load_model holds them all on one device; Engine.load can leave experts in RAM, and has hooks and capture"
+        )
+    return Loader().load(pending, place.device)

@@ -1,0 +1,166 @@
+"""The whole model as a function from token ids to logits."""
+
+import functools
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from pallas_kernels.rows import Rows
+from strata_jax.checkpoint import Checkpoint, NgramConfig, Tensor
+from strata_jax.checkpoint.adapter import write_adapter
+from strata_jax.errors import StrataError
+from strata_jax.model import lora
+from strata_jax.model.decoder import Decoder, Embedding, Head
+from strata_jax.model.ngram import table_rows_on_host
+from strata_jax.model.points import Hook, Points, checked_result
+from strata_jax.model.residual import Residual
+from strata_jax.model.step import Step
+from strata_jax.model.weights import Source
+from strata_jax.model.whole_sequences import run_layers
+
+FLOAT_PARAMS = nnx.All(nnx.Param, lambda _, param: jnp.issubdtype(param.dtype, jnp.floating))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The files that a model came from. It is static, and equal for two loads, which so share compiled programs."""
+
+    name: str
+    quantize: str
+    table: Tensor | None = field(repr=False)  # the n-gram table, which stays in its file
+    checkpoint: Checkpoint = field(compare=False, repr=False)
+    tokenizer: Any = field(compare=False, repr=False)
+
+
+class Model(Decoder):
+    """The engine's decoder over whole sequences, without caches. `strata_jax.load_model` makes one.
+
+    Where the file ties the output matrix to the embedding, `head.output` is None, so that the two train as one.
+    """
+
+    def __init__(self, origin: Origin, source: Source) -> None:
+        super().__init__(origin.checkpoint.config, source)
+        self.config = origin.checkpoint.config
+        self.origin = origin
+        if "output" not in source:
+            assert self.head is not None
+            self.head.output = None
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.origin.tokenizer()
+
+    def __call__(  # type: ignore[override]
+        self,
+        ids: Annotated[Array, "*batch length"],
+        *,
+        hooks: Mapping[str, Hook] | None = None,
+        capture: Iterable[str] | None = None,
+    ) -> Any:
+        """The logits float32[*batch, length, vocab]; with `capture`, those and the arrays at the named points.
+
+        A hook takes and returns such an array: float32[*batch, length, ..., width]. points.py lists the names.
+        """
+        ids = _checked_ids(ids, self.config.vocab)
+        points = Points.of(self.config, hooks, capture)
+
+        def by_position(rows: Array) -> Array:
+            return rows.reshape(*ids.shape, *rows.shape[1:])
+
+        def on_rows(name: str, hook: Hook) -> Hook:
+            return lambda rows: checked_result(name, hook(by_position(rows)), by_position(rows)).reshape(rows.shape)
+
+        points = Points(tuple((name, on_rows(name, hook)) for name, hook in points.hooks), points.capture)
+        residual, step = _embed(self.embedding, ids.reshape(-1, ids.shape[-1]), table=self.origin.table)
+        residual, captured = run_layers(self.layers, residual, step, points)
+        logits = by_position(_logits(self.tied_head(), residual))
+        return logits if capture is None else (logits, jax.tree.map(by_position, captured))
+
+    def tied_head(self) -> Head:
+        """The head, with the embedding as its output matrix if it has none of its own."""
+        assert self.head is not None and self.embedding is not None
+        if self.head.output is not None:
+            return self.head
+        head = nnx.clone(self.head)
+        head.output = self.embedding.tokens
+        return head
+
+    def unembed(self, residual: Array) -> Annotated[Array, "*batch vocab"]:
+        """The logits that the last norm and the output matrix make of any `layers.N.residual`: the logit lens."""
+        config = self.config
+        row = (config.streams, config.width) if config.hyper else (config.width,)
+        if residual.shape[-len(row) :] != row:
+            raise StrataError(f"a residual's shape ends in {list(row)}, and this one is {list(residual.shape)}")
+        streams = jnp.asarray(residual, jnp.float32).reshape(-1, config.streams, config.width)
+        return _logits(self.tied_head(), Residual(streams)).reshape(*residual.shape[: -len(row)], -1)
+
+    def add_lora(
+        self, targets: str | Iterable[str], *, rank: int = 8, alpha: float | None = None, seed: int = 0
+    ) -> list[str]:
+        """Wrap dense matrices in adapters, in place. Their factors are `nnx.LoRAParam`s.
+
+        Args:
+            targets: ends of paths, with shell wildcards: "q_proj", "ffn.*_proj" or "layers.3.mixer.o_proj".
+            rank: of each adapter.
+            alpha: an adapter's output is multiplied by `alpha / rank`. Default: the rank.
+            seed: of the first factors.
+
+        Returns:
+            The paths of the matrices.
+        """
+        return lora.add_adapters(self, targets, rank, rank if alpha is None else alpha, seed)
+
+    def save_lora(self, folder: str | os.PathLike[str]) -> None:
+        """Write the adapters as PEFT does, for `lora=`, `--lora` and PEFT itself. Other edits are not saved."""
+        adapter = lora.adapters_of(self)
+        if not adapter:
+            raise StrataError("this model has no adapters to save; add_lora makes some")
+        write_adapter(folder, self.origin.checkpoint, adapter, self.origin.name)
+
+
+def _checked_ids(ids: Any, vocab: int) -> Any:
+    try:
+        ids = ids if isinstance(ids, Array) else np.asarray(ids)
+    except ValueError as error:
+        raise StrataError("the sequences of ids differ in length; pad the shorter ones at their ends") from error
+    if not ids.ndim or not ids.size or not np.issubdtype(ids.dtype, np.integer):
+        raise StrataError(f"ids must be integers [batch, length], not {ids.dtype}{list(ids.shape)}")
+    if not isinstance(ids, jax.core.Tracer):
+        values = np.asarray(ids)
+        if (outside := values[(values < 0) | (values >= vocab)]).size:
+            raise StrataError(f"the id {outside[0]} is outside the vocabulary, 0 to {vocab - 1}")
+    return ids.astype(np.int32)
+
+
+def _read_table(table: Tensor, config: NgramConfig, recent: Array) -> Array:
+    def gather(recent: Array) -> np.ndarray:
+        return table.take(table_rows_on_host(np.asarray(recent), config))
+
+    result = jax.ShapeDtypeStruct((len(recent), len(config.head_sizes), table.row_bytes), jnp.uint8)
+    return jax.pure_callback(gather, result, recent, vmap_method="sequential")
+
+
+@functools.partial(jax.jit, static_argnames="table")
+def _embed(embedding: Embedding, ids: Array, table: Tensor | None) -> tuple[Residual, Step]:
+    """The sequences' rows lie one after another, with a slot for each sequence."""
+    (count, length), ngram = ids.shape, embedding.config.ngram
+    zeros = jnp.zeros(count, jnp.int32)
+    rows = Rows.of(math.prod(ids.shape), length * jnp.arange(count), zeros + length, zeros, zeros, chunk=True)
+    earlier = [jnp.pad(ids, ((0, 0), (back, 0)), constant_values=-1) for back in range(ngram.size if ngram else 1)]
+    recent = jnp.stack([each[:, :length].reshape(-1) for each in earlier], 1)
+    residual, step = embedding(recent, rows, _read_table(table, ngram, recent) if table and ngram else None)
+    known = ((ids >= 0) & (ids < embedding.config.vocab)).reshape(-1, 1, 1)  # traced ids cannot be refused
+    return Residual(jnp.where(known, residual.streams, jnp.nan)), step
+
+
+@jax.jit
+def _logits(head: Head, residual: Residual) -> Any:
+    return head(residual)[1]

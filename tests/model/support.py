@@ -1,0 +1,33 @@
+"""What the tests of the Flax model share."""
+
+import functools
+
+import chex
+import jax
+import numpy as np
+import optax
+
+from tests.checkpoint.files import GOLDEN
+
+FLOAT32 = {"kv": "f32", "kernels": "reference", "main_device": "cpu:0", "max_context": 96, "prefill": 48}
+FLOAT32 |= {"spec": 1, "suffix_draft": 0, "reuse": False}
+
+# These programs are tiny and run once, so their time is all the compiler's.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+@quick_jit
+def logits_of(model, ids):
+    return model(ids)
+
+
+def golden(name):
+    return np.load(GOLDEN / f"{name}.npz")
+
+
+def assert_close(logits, wanted):
+    chex.assert_trees_all_close(logits, wanted, atol=1e-4, rtol=0)
+
+
+def next_token_loss(logits, ids):
+    return optax.softmax_cross_entropy_with_integer_labels(logits[..., :-1, :], ids[..., 1:]).mean()

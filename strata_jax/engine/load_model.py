@@ -73,4 +73,5 @@ def load_model(
             f"the weights take {format_size(needed)} and {place.name} has {format_size(place.free_bytes)} free. "
             "load_model holds them all on one device; Engine.load can leave experts in RAM, and has hooks and capture"
         )
-    return Loader().load(pending, place.device)
+    # Weights committed to a device would make a training step compile twice, as a new optimiser's state is not.
+    return Loader().load(pending, None if device is None else place.device)

@@ -103,7 +103,7 @@ def add_adapters(decoder: Decoder, targets: str | Iterable[str], rank: int, alph
         linear = site.linear
         a = rng.uniform(-1, 1, (linear.in_features, rank)) * linear.in_features**-0.5
         factors = a.astype(np.float32), np.zeros((rank, linear.out_features), np.float32)
-        a, b = jax.device_put(factors, getattr(linear.data, "sharding", None))
+        a, b = jax.device_put(factors, linear.data.sharding if getattr(linear.data, "committed", False) else None)
         site.adapt(a, b, alpha / rank)
     return [site.path for site in chosen]
 

@@ -18,7 +18,7 @@ def send(arrays: Any, device: Any) -> Any:
 
 @functools.cache
 def _filler(shapes: tuple[jax.ShapeDtypeStruct, ...], device: Any) -> Any:
-    placed = jax.sharding.make_single_device_sharding(device)
+    placed = None if device is None else jax.sharding.make_single_device_sharding(device)
     return jax.jit(lambda: [jnp.zeros(each.shape, each.dtype) for each in shapes], out_shardings=placed)
 
 

@@ -17,7 +17,7 @@ from strata_jax.checkpoint import Checkpoint
 from strata_jax.decoding import stage
 from strata_jax.decoding.proposers import DrafterRows, MtpProposer
 from strata_jax.decoding.state import DecodeState, SequenceState, StageState
-from strata_jax.decoding.step import DRAFTER, SAMPLER, SEQUENCES, StepConfig, stage_role
+from strata_jax.decoding.step import DRAFTER, OWN_PROPOSER, SAMPLER, SEQUENCES, StepConfig, stage_role
 from strata_jax.model import Decoder
 from strata_jax.options import LoadOptions
 from strata_jax.placement.plan import Plan, draft_module, stage_module
@@ -91,6 +91,7 @@ def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: An
         stage_role(0): decoder,
         DRAFTER: proposer,
         SEQUENCES: None,
+        OWN_PROPOSER: None,
         SAMPLER: mask_port,
         HOST_LINK: (inbox, outbox),
     }

@@ -56,8 +56,8 @@ def test_importing_touches_no_device():
     script = """
 import sys
 import strata_jax
-assert "jax" not in sys.modules
-from strata_jax import Engine, Result, Score, Stream
+assert strata_jax.__version__[0].isdigit() and "jax" not in sys.modules
+from strata_jax import *
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized()
 """

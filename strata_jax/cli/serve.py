@@ -5,11 +5,13 @@ import logging
 import os
 from typing import Any
 
+from strata_jax.cli import session
 from strata_jax.cli.flags import Given, chosen
-from strata_jax.cli.signals import ending_well_on_signals
 from strata_jax.errors import StrataError
 from strata_jax.server import access
 from strata_jax.server.options import RESERVED_VARIABLES, ServerOptions
+from strata_jax.text import read_prompt_file
+from strata_jax.text.sandbox import Template
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +29,6 @@ def _template_variables(given: Given) -> dict[str, Any]:
 
 
 def _template_source(given: Given) -> str | None:
-    from strata_jax.text import read_prompt_file  # late, as in `run`
-    from strata_jax.text.sandbox import Template
-
     if "chat_template" not in given:
         return None
     try:
@@ -42,10 +41,14 @@ def _template_source(given: Given) -> str | None:
     return source
 
 
-@ending_well_on_signals()
 def run(given: Given) -> None:
-    from strata_jax.cli import session  # here, as importing JAX takes seconds in which a signal may come
+    try:
+        _serve(given)
+    except KeyboardInterrupt:  # or SIGTERM, which `main` turns into one
+        logger.info("stopped while loading")
 
+
+def _serve(given: Given) -> None:
     options = ServerOptions.of(**{"api_key": os.environ.get("STRATA_API_KEY") or None} | chosen(given, ServerOptions))
     sampling = session.reply_options(given)
     variables = _template_variables(given) | session.template_variables(given)

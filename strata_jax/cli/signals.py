@@ -1,15 +1,12 @@
 """SIGTERM and Ctrl-C in the time before a server runs; it then handles both itself."""
 
 import contextlib
-import logging
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from typing import NoReturn
-
-logger = logging.getLogger(__name__)
 
 _SECONDS_TO_LEAVE_CALLBACK = 0.05
 
@@ -40,7 +37,5 @@ def ending_well_on_signals() -> Iterator[None]:
         with contextlib.suppress(ValueError):  # only the main thread gets signals
             for each in (signal.SIGINT, signal.SIGTERM):
                 cleanup.callback(signal.signal, each, signal.signal(each, _stop))
-        try:
+        with contextlib.suppress(KeyboardInterrupt):
             yield
-        except KeyboardInterrupt:
-            logger.info("stopped while loading")

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -16,6 +18,19 @@ from tests.server.support import HELLO, eventually
 def test_a_signal_while_loading_ends_it_with_0(monkeypatch, sent):
     monkeypatch.setattr(Engine, "load", lambda *_, **__: os.kill(os.getpid(), sent))
     assert main(["serve", "--model=any", "--port=0"]) == 0
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("module", ["absl", "jax"])
+def test_so_does_one_during_the_first_imports(sent, module):
+    hook = (
+        f"lambda event, details: event == 'import' and details[0] == {module!r} and os.kill(os.getpid(), {int(sent)})"
+    )
+    start = f"import os, sys; sys.addaudithook({hook}); import strata_jax.__main__"
+    ended = subprocess.run(
+        [sys.executable, "-c", start, "serve", "--model=absent.gguf", "--port=0"], capture_output=True
+    )
+    assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_so_does_one_that_comes_where_python_drops_exceptions(monkeypatch):

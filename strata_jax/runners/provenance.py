@@ -27,8 +27,15 @@ def commit() -> str:
         return "unknown"
 
 
+def _version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:  # as when a checkout is run without being installed
+        return "(not installed)"
+
+
 def versions() -> dict[str, str]:
-    return {name: importlib.metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+    return {name: _version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
 
 
 def _without_folders(value: Any) -> Any:

@@ -10,8 +10,9 @@ import numpy as np
 import peft
 import torch
 import transformers
-from make_transformers_goldens import HERE, TINY, load
+from make_transformers_goldens import HERE, load
 
+GRADIENTS = ["llama", "qwen3moe", "qwen35", "qwen4moe"]  # between them, every kind of sublayer
 ADAPTERS = {
     "qwen35": {"use_rslora": True},
     "qwen3next": {"rank_pattern": {"in_proj_qkvz": 3}, "alpha_pattern": {"layers.1.self_attn.[qk]_proj": 1}},
@@ -59,7 +60,7 @@ def adapter_golden(key, settings):
 
 if __name__ == "__main__":
     print("transformers", transformers.__version__, "torch", torch.__version__, "peft", peft.__version__)
-    for key in TINY:
+    for key in GRADIENTS:
         gradient_golden(key)
     for key, settings in ADAPTERS.items():
         adapter_golden(key, settings)

@@ -56,9 +56,7 @@ def norms_and_projections(model, gradients, shapes):
     return np.sqrt(sums["squares"]), sums["projections"]
 
 
-@pytest.mark.parametrize(
-    "name", ["llama", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe", "qwen4", "qwen4moe", "qwen4exp"]
-)
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35", "qwen4moe"])
 def test_logits_and_gradients_equal_transformers(name):
     model, ids, wanted = load_model(GOLDEN / f"hf-{name}"), golden(f"hf-{name}")["ids"], golden(f"gradients-{name}")
 

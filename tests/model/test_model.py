@@ -33,6 +33,20 @@ def test_every_weight_is_a_param_of_about_its_size_in_the_file(hollow_model):
     assert in_file <= sum(each.nbytes for each in params) < 1.1 * in_file
 
 
+def test_the_manuals_example_runs_on_flash_next():
+    page = (GOLDEN.parents[1] / "docs" / "python.md").read_text("utf-8")
+    example = page.split("## The modules by themselves")[1].split("```")[1].removeprefix("python")
+    example = example.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', "path").replace("jnp.arange(100, 108)", "prompt")
+    names = {"path": GOLDEN / "hf-qwen4exp", "prompt": golden("hf-qwen4exp")["ids"]}
+    exec(example.replace("jax.jit", "quick_jit"), names | {"quick_jit": quick_jit}, names)
+    assert_close(names["logits"][0], golden("hf-qwen4exp")["logits"])
+
+
+def test_a_converted_file_gives_llama_cpps_logits():
+    wanted = golden("converted-qwen3")
+    assert_close(logits_of(load_model(GOLDEN / "converted-qwen3.gguf"), wanted["ids"]), wanted["logits"])
+
+
 def test_a_display_names_the_submodules(model):
     shown = treescope.render_to_text(model)
     assert [name for name in ("q_proj", "o_proj", "router", "experts", "Param") if name not in shown] == []

@@ -33,14 +33,19 @@ def rms(x: Array, eps: float) -> Array:
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
 
 
-def _updated(residual: Array, update: Update, scale: float) -> Array:
+def summed(update: Update) -> Array:
+    """The sublayer's output as one float32[rows, width], before it is scaled."""
     terms = []
     if update.routed is not None:
         weights = update.weights[..., None]
         terms += list(jnp.where(weights > 0, weights * update.routed, 0).swapaxes(0, 1))
     if update.dense is not None:
         terms.append(update.dense * (1 if update.dense_gate is None else jax.nn.sigmoid(update.dense_gate[:, :1])))
-    total, streams = sum(terms[1:], terms[0])[:, None] * scale, residual.shape[1]
+    return sum(terms[1:], terms[0])
+
+
+def _updated(residual: Array, update: Update, scale: float) -> Array:
+    total, streams = summed(update)[:, None] * scale, residual.shape[1]
     if update.inject is not None:
         total *= 2 * jax.nn.sigmoid(update.inject.sum(0)[:, :streams, None] / streams)
     return residual + total

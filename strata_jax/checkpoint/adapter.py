@@ -132,11 +132,14 @@ def write_adapter(
 ) -> None:
     import safetensors.numpy  # only writing needs it
 
-    modules = {
-        module: _joined(parts, adapter)
-        for module, parts in matrix_parts(checkpoint.config, checkpoint.tensors).items()
-        if any(part.name in adapter for part in parts)
-    }
+    modules: dict[str, LowRank] = {}
+    unwritten = set(adapter)  # a matrix may have had several names in transformers
+    for module, parts in matrix_parts(checkpoint.config, checkpoint.tensors).items():
+        if names := unwritten & {part.name for part in parts}:
+            modules[module] = _joined(parts, adapter)
+            unwritten -= names
+    if unwritten:
+        raise StrataError(f"cannot save the adapter of {min(unwritten)}, as transformers has no such matrix")
     tensors = {}
     for module, each in modules.items():
         tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(each.a.T)

@@ -8,11 +8,11 @@ from flax import nnx
 from jax import Array, lax
 
 from pallas_kernels.expert_cache import ExpertCache
-from pallas_kernels.residual import Update
+from pallas_kernels.residual import Update, summed
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.errors import StrataError
-from strata_jax.model.feed_forward import FeedForward, summed
+from strata_jax.model.feed_forward import FeedForward
 from strata_jax.model.linear import Block, Linear, Projection
 from strata_jax.model.mixers import Attention, DeltaNet, StateShape
 from strata_jax.model.ngram import NgramEmbedding, table_rows

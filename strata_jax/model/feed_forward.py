@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -87,14 +85,3 @@ class FeedForward(Block):
         else:
             routed, _ = apply_experts(x, experts, groups, used, implementation=how)
         return routed, None if shared_hidden is None else self.project(shared_hidden, self.down_proj)[0]
-
-
-def summed(update: Update) -> Array:
-    """The sublayer's output as one float32[rows, width]. Otherwise only the next norm's launch ever adds it up."""
-    terms = []
-    if update.routed is not None:
-        weights = update.weights[..., None]
-        terms += list(jnp.where(weights > 0, weights * update.routed, 0).swapaxes(0, 1))
-    if update.dense is not None:
-        terms.append(update.dense * (1 if update.dense_gate is None else jax.nn.sigmoid(update.dense_gate[:, :1])))
-    return sum(terms[1:], terms[0])

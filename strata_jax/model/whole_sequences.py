@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from strata_jax.errors import StrataError
 from strata_jax.model.decoder import Layer, LayerState, at_residual, run_layer
 from strata_jax.model.points import Points, Tap, in_layer
 from strata_jax.model.residual import Residual
@@ -25,7 +26,13 @@ _MOST_STACKED_BYTES = 2 << 30  # a loop needs a copy of the float weights; with 
 
 
 def _apply(layer: Layer, residual: Residual, step: Step, points: Points) -> tuple[Residual, Captured]:
+    before = jax.tree.leaves(layer)
     output = run_layer(layer, residual, LayerState(None, None), None, step, points)
+    if [*map(id, jax.tree.leaves(layer))] != [*map(id, before)]:
+        raise StrataError(
+            "a layer changed one of its variables during the call, as dropout and sow do, and the change would be "
+            "lost. Use a hook or a capture instead"
+        )
     return layer.ffn_entry.settle(output.residual), output.captured
 
 

@@ -106,6 +106,13 @@ def test_a_hook_sees_the_present_value_of_what_it_closes_over(model):
         assert_close(model(IDS, hooks=hooks), sign * LOGITS)
 
 
+def test_state_that_a_layer_would_lose_is_refused(model):
+    mixer = model.layers[0].mixer
+    mixer.o_proj = nnx.Sequential(mixer.o_proj, nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    with pytest.raises(StrataError, match="changed one of its variables"):
+        model(IDS)
+
+
 def test_a_traced_id_outside_the_vocabulary_gives_no_numbers(model):
     assert np.isnan(logits_of(model, np.append(IDS[:-1], 128))[-1]).all()
 

@@ -8,7 +8,14 @@ import nbformat
 import pytest
 
 DOCS = Path(__file__).parents[1] / "docs"
-NOTEBOOKS = ["placement.ipynb", "kernels-and-traces.ipynb", "first-generation.ipynb", "logit-lens.ipynb", "lora.ipynb"]
+NOTEBOOKS = [
+    "placement.ipynb",
+    "kernels-and-traces.ipynb",
+    "first-generation.ipynb",
+    "logit-lens.ipynb",
+    "lora.ipynb",
+    "policy-and-drafter.ipynb",
+]
 
 
 def pictures(notebook):

@@ -103,7 +103,7 @@ class Result:
             if isinstance(value, list | tuple):
                 return list(map(plain, value))
             if isinstance(value, np.ndarray):
-                return value.tolist()
+                return plain(value.tolist()) if value.dtype.kind == "f" else value.tolist()
             return None if isinstance(value, float) and not math.isfinite(value) else value
 
         return plain(dataclasses.asdict(self)) | {"tokens_per_second": self.tokens_per_second}

@@ -1,12 +1,15 @@
 """Hooks, captures and recorded routing in the engine, while it reads and while it decodes."""
 
+import json
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from strata_jax import StrataError
+from strata_jax import StrataError, load_model
+from strata_jax.model.points import LAYER_POINTS
 from tests.engine.support import (
     PLAIN,
     PROMPT,
@@ -58,6 +61,19 @@ def test_with_a_hook_tokens_are_the_same_with_drafts_on_and_off(flash, engine, s
     assert bits(drafted) == bits(steered) and drafted.acceptance == 1
     scored = engine.score(PROMPT + steered.tokens, hooks=steering(engine))
     chex.assert_trees_all_close(scored.logprobs[-20:], np.float32(steered.logprobs), atol=1e-3)
+
+
+def test_every_point_agrees_with_the_called_model(tiny_model):
+    path = tiny_model("tiny-qwen3moe", f32=True, layers=1)
+    names = [f"layers.0.{point}" for point in LAYER_POINTS]
+    hooks = dict.fromkeys(names, lambda x: x + jnp.sin(x))
+    hooks["layers.0.router"] = lambda logits: logits.at[..., :8].set(-jnp.inf)
+    with load(path, **PLAIN) as engine:
+        result = engine.generate(PROMPT[:20], hooks=hooks, capture=names, record=True, max_new_tokens=4)
+    logits, captured = load_model(path)(np.array(PROMPT[:20] + result.tokens[:-1]), hooks=hooks, capture=names)
+    chex.assert_trees_all_close(result.captured, captured, atol=1e-4)
+    assert result.tokens == logits[19:].argmax(-1).tolist() and result.prompt_experts.min() == 8
+    assert json.loads(json.dumps(result.as_json(), allow_nan=False))["captured"]["layers.0.router"][0][0] is None
 
 
 def test_another_vector_takes_effect_and_compiles_nothing(engine, steered):

@@ -150,7 +150,7 @@ def _choose_victims(memory: SimpleNamespace, candidates: slice, clock: Array, co
 
 
 def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> None:
-    """One block, with a thread for each expert and for each group. The link waits for it, so it loads all it can early."""
+    """One block, with a thread for each expert and for each group. The link waits for it, so it loads early."""
     directory, tables, thread = memory.directory, memory.tables, simt.thread_index()
     count, layer, clock = directory.slot_of.shape[1], simt.load_one(memory.layer), simt.load_one(directory.clock)
     listed, is_expert = thread < memory.experts.shape[0], thread < count

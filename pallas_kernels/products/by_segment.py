@@ -1,7 +1,7 @@
 """A product with few rows, where the time goes into waiting for memory.
 
-An item is one segment of one strip. A block deals its items to its warps, each of which issues all of an item's loads at
-once. The segments' sums meet in shared memory, and are added there in their order.
+An item is one segment of one strip. A block deals its items to its warps, each of which issues all of an item's loads
+at once. The segments' sums meet in shared memory, and are added there in their order.
 """
 
 import functools

@@ -15,6 +15,8 @@ from pallas_kernels.rows import TILE
 from pallas_kernels.weights import TILE_ROWS, Layout
 from pallas_kernels.weights.decoder import Strip
 
+_STATIC = {"static": True}
+
 
 class BySegment(NamedTuple):
     """For few rows: a block's warps share out the segments of its strips."""
@@ -36,10 +38,6 @@ class ByStrip(NamedTuple):
     staged: bool = True  # the activations come through shared memory
 
 
-def _static(**options: Any) -> Any:
-    return field(metadata={"static": True}, **options)
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Product:
@@ -51,14 +49,14 @@ class Product:
 
     x: Any  # float16[rows, columns]
     data: tuple[Any, ...]  # per layout; a grouped product has the one array of all experts
-    layouts: tuple[Layout, ...] = _static()
-    tiling: BySegment | ByStrip = _static()
-    starts: tuple[int, ...] = _static(default=(0, 0))
-    parts: int = _static(default=1)  # equal shares of the segments, summed apart; the caller adds their outputs
+    layouts: tuple[Layout, ...] = field(metadata=_STATIC)
+    tiling: BySegment | ByStrip = field(metadata=_STATIC)
+    starts: tuple[int, ...] = field(default=(0, 0), metadata=_STATIC)
+    parts: int = field(default=1, metadata=_STATIC)  # equal shares of the segments, which the caller adds
     expert: Any = None  # int32[lists, groups]
     pairs: Any = None  # int32[lists, groups, rows of a group]
-    fan_out: int = _static(default=1)
-    groups_at_once: int = _static(default=1)  # that have blocks; those loop over any more
+    fan_out: int = field(default=1, metadata=_STATIC)
+    groups_at_once: int = field(default=1, metadata=_STATIC)  # that have blocks; those loop over any more
     tables: tuple[Any, ...] = ()
 
     @property

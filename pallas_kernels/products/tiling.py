@@ -1,7 +1,7 @@
 """Chooses how products are spread over the card, by rules that were fitted to kernel traces on an H200.
 
-No choice here changes a bit of the results, but for `in_order`. Small blocks in great number fill a card most evenly, so
-a block is wide only where there are too few strips for that.
+No choice here changes a bit of the results, but for `in_order`. Small blocks in great number fill a card most evenly,
+so a block is wide only where there are too few strips for that.
 """
 
 import math

@@ -32,7 +32,7 @@ def for_drafter(config: ModelConfig, chunk: int, window_rows: int) -> int:
 
 
 def copies_experts_ahead(config: ModelConfig, rows: int) -> bool:
-    """With an expert cache on kernels: whether a chunk is so large that it wants nearly all experts, whatever it says."""
+    """With an expert cache on kernels: whether a chunk is so large that it wants nearly all experts."""
     return config.moe is not None and rows * config.moe.used >= _PICKS_FOR_ALL * config.moe.experts
 
 

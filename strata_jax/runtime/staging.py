@@ -1,7 +1,7 @@
 """Reads a large prompt chunk so that each layer's program also copies the next layer's experts from host RAM.
 
-The copy depends on nothing in the layer, and XLA runs the independent kernels of one CUDA graph side by side. Two arrays
-take turns: one is read while the other is filled.
+The copy depends on nothing in the layer, and XLA runs the independent kernels of one CUDA graph side by side. Two
+arrays take turns: one is read while the other is filled.
 """
 
 import dataclasses

@@ -47,5 +47,6 @@ def test_the_heads_drafts_end_before_the_first_unsure_one_and_yield_to_a_repeat_
         (repeating, [1, 2, 3], [0.1, 0.9, 0.9], [6, 7, 4, 5, 6, 7, 4]),
     ]
     texts, tokens, probabilities, wanted = zip(*cases, strict=True)
-    head, _ = MtpProposer(None, steps=3, min_p=0.5).cut(None, Draft(np.int32(tokens).T, np.float32(probabilities).T))
+    chain = Draft(np.int32(tokens).T, np.float32(probabilities).T, confidence=np.ones_like(probabilities).T)
+    head, _ = MtpProposer(None, steps=3, min_p=0.5).cut(None, chain)
     assert drafts(prefer_repeats(head, repeats_of(texts, 2))) == list(wanted)

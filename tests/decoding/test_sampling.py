@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from strata_jax.decoding.sampling import SamplingParams, apply_mask, penalise, sample, top_k
+from strata_jax.decoding.sampling import SamplingParams, apply_mask, penalise, sample, sampling_scores, top_k
 
 VOCAB, DRAWS = 100, 6000
 LOGITS = np.random.default_rng(0).normal(0, 0.7, VOCAB).astype(np.float32)
@@ -78,7 +78,7 @@ def test_a_pick_depends_on_both_halves_of_the_seed_and_on_the_position_but_not_t
 def test_a_subset_gets_the_noise_of_its_token_ids():
     ids, picks = np.arange(VOCAB, dtype=np.int32)[::-2], draw(temperature=1)[:200]
     logits, params = np.tile(LOGITS[ids], (200, 1)), params_for(200, temperature=1)
-    columns = jitted_sample(logits, np.arange(200, dtype=np.int32), params, filters=False, token_ids=ids)
+    columns = sampling_scores(logits, np.arange(200, dtype=np.int32), params, filters=False, token_ids=ids).argmax(1)
     among = np.isin(picks, ids)
     assert among.any()
     chex.assert_trees_all_equal(ids[np.asarray(columns)][among], picks[among])

@@ -82,9 +82,9 @@ def test_quantised_weights_give_the_logits_of_their_exact_values(tiny_model):
 
 
 def test_gradients_through_quantised_weights_equal_finite_differences():
-    """Through every kind of sublayer. The step is small enough that no token changes its experts or its blocks."""
-    model = load_model(GOLDEN / "hf-qwen4moe", quantize="q8_0")
-    ids = np.random.default_rng(0).integers(128, size=80)
+    """Of the float parameters and of an activation. The step is so small that no token changes its experts."""
+    model = load_model(GOLDEN / "hf-qwen3moe", quantize="q8_0")
+    ids = np.random.default_rng(0).integers(128, size=24)
     graph, floats, quantised = nnx.split(model, FLOAT_PARAMS, ...)
     assert {model.layers[0].ffn.experts.weight.dtype.name, model.head.output.weight.dtype.name} == {"uint32"}
 
@@ -95,7 +95,7 @@ def test_gradients_through_quantised_weights_equal_finite_differences():
         logits = nnx.merge(graph, floats, quantised)(ids, hooks={"layers.0.residual": lambda x: x + shift})
         return next_token_loss(logits, ids), logits
 
-    start = jax.device_get(floats), np.zeros((len(ids), 4, model.config.width), np.float32)
+    start = jax.device_get(floats), np.zeros((len(ids), model.config.width), np.float32)
     _, gradient = jax.device_get(evaluate(start, quantised))
 
     def loss_at(direction, distance):

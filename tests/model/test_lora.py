@@ -13,7 +13,7 @@ from strata_jax import Engine, StrataError, load_model
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.checkpoint.adapter import CONFIG, WEIGHTS
 from strata_jax.model.lora import adapters_of
-from tests.model.support import FLOAT32, GOLDEN, assert_close, golden, logits_of
+from tests.model.support import GOLDEN, assert_close, golden, logits_of
 
 FACTOR = "base_model.model.model.layers.1.self_attn.q_proj.lora_{}.weight"
 
@@ -36,12 +36,6 @@ def test_pefts_adapter_gives_pefts_logits_and_is_saved_as_it_came(name, file, tm
     chex.assert_trees_all_equal(ours, theirs)
     again = open_checkpoint(GOLDEN / file, lora=tmp_path).adapter
     chex.assert_trees_all_close(updates(again), updates(adapters_of(model)), rtol=1e-6)
-
-
-def test_the_engine_applies_an_adapter_on_every_stage():
-    placement = {"layer_split": 1, "split_device": "cpu:1", "expert_cache": 4}
-    with Engine.load(GOLDEN / "hf-qwen3next", lora=GOLDEN / "peft-qwen3next", **FLOAT32, **placement) as engine:
-        assert_close(engine.logits(golden("hf-qwen3next")["ids"]), golden("peft-qwen3next")["logits"])
 
 
 def test_parts_of_one_of_transformers_matrices_are_saved_as_one_adapter(tmp_path):

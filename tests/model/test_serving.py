@@ -13,11 +13,23 @@ from strata_jax.placement.plan import stage_module
 from tests.model.support import FLOAT32, GOLDEN, assert_close, golden, logits_of
 
 IDS, LOGITS = golden("hf-qwen3moe")["ids"], golden("hf-qwen3moe")["logits"]
+PLACEMENT = {"layer_split": 1, "split_device": "cpu:1", "expert_cache": 4}
 
 
 class Steered(Layer):
     def __call__(self, residual, state, cache, step):
         return super().__call__(residual._replace(streams=residual.streams + self.shift[...]), state, cache, step)
+
+
+def test_a_saved_adapter_reaches_a_later_stage(tmp_path):
+    model = load_model(GOLDEN / "hf-qwen3moe")
+    model.add_lora("layers.1.mixer.o_proj")
+    model.layers[1].mixer.o_proj.lora_b[...] += 0.2
+    model.save_lora(tmp_path)
+    wanted = logits_of(model, IDS)
+    assert np.abs(wanted - LOGITS).max() > 0.1
+    with Engine.load(GOLDEN / "hf-qwen3moe", lora=tmp_path, **FLOAT32, **PLACEMENT) as engine:
+        assert_close(engine.logits(IDS), wanted)
 
 
 def test_an_edited_model_is_served_split_and_with_an_expert_cache():
@@ -31,7 +43,7 @@ def test_an_edited_model_is_served_split_and_with_an_expert_cache():
     wanted = logits_of(model, IDS)
     assert np.abs(wanted - 0.5 * LOGITS).max() > 0.1
 
-    with Engine.from_model(model, **FLOAT32, layer_split=1, split_device="cpu:1", expert_cache=4) as engine:
+    with Engine.from_model(model, **FLOAT32, **PLACEMENT) as engine:
         model.head.entry.norm[...] *= 2
         assert_close(engine.logits(IDS), wanted)
     assert_close(logits_of(model, IDS), 2 * wanted)  # closing deleted nothing of the model's

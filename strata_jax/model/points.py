@@ -25,6 +25,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.invariance import invariant
 from pallas_kernels.rows import Rows, by_tile
 from strata_jax.checkpoint import ModelConfig
 from strata_jax.errors import StrataError
@@ -118,7 +119,7 @@ class Tap:
         if name in self.hooks:
             hook = _keeping_shape(name, self.hooks[name])
             wide = value.astype(jnp.float32)
-            value = hook(wide) if rows.chunk else by_tile(hook, wide)
+            value = hook(wide) if rows.chunk and not invariant.value else by_tile(hook, wide)
         if name in self._capture:
             self.captured[name] = value.astype(jnp.float32)
         return value

@@ -109,7 +109,7 @@ def _inputs(
 
 
 def propose_own(
-    states: Any, propose: Traced, rows: DrafterRows, tokens: Array, sampling: SamplingParams
+    states: Any, propose: Traced, rows: DrafterRows, tokens: Array, sampling: SamplingParams, empty: DraftTokens | None
 ) -> tuple[DraftTokens, Any]:
     """A part of the step. `states`, `tokens` and `sampling` have a leading axis of slots, as in `SequenceState`."""
 
@@ -120,7 +120,7 @@ def propose_own(
 
     with jax.named_scope("own_drafter"):
         ids, length, states = jax.vmap(one_slot)(jnp.arange(len(tokens)), states, tokens, sampling)
-        return DraftTokens.none(len(tokens))._replace(tokens=ids, length=length), states
+        return (empty or DraftTokens.none(len(tokens)))._replace(tokens=ids, length=length), states
 
 
 def read_chunk(

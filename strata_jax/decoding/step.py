@@ -144,7 +144,9 @@ def decode_step(
     elif drafter is not None:
         drafts, drafter = run(DRAFTER, MtpProposer.draft_fill, drafter, kept, chunk=False)
     if user.propose is not None:
-        drafts, own = run(OWN_PROPOSER, propose_own, own, user.propose, kept, sequences.tokens, sequences.sampling)
+        # It takes the head's empty drafts, so that the next step's hand-off to the head cannot overtake this one's.
+        seen_by_own = kept, sequences.tokens, sequences.sampling, drafts
+        drafts, own = run(OWN_PROPOSER, propose_own, own, user.propose, *seen_by_own)
         config = replace(config, suffix_match=0)
 
     _, sequences = run(SEQUENCES, conclude, sequences, verified.num_kept, drafts, config=config)

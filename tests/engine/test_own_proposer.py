@@ -93,16 +93,18 @@ def test_each_request_of_a_batch_has_its_own_state(engine, reply):
     assert [each.drafts_accepted for each in results] == [0, 29, 29]
 
 
-def test_in_the_fused_loop_it_runs_beside_a_hook_with_no_launch_for_each_step(flash, engine, reply):
-    hooked = REPLY | {"hooks": steering(engine)}
-    wanted = engine.generate(PROMPT, **hooked)
-    hooked["drafter"] = Recital(PROMPT + wanted.tokens)
-    with as_on_a_gpu(load(flash, **PLAIN, ngram_table="device"), fused=True) as fusing:
+def test_in_the_fused_loop_it_runs_beside_a_hook_with_no_launch_for_each_step(tiny_model):
+    with load(tiny_model("tiny-qwen3moe", f32=True, layers=2), **PLAIN) as fusing:
+        runner_of(fusing).fuses = False
+        hooked = REPLY | {"hooks": steering(fusing)}
+        plain, wanted = fusing.generate(PROMPT, **REPLY), fusing.generate(PROMPT, **hooked)
+        hooked["drafter"] = Recital(PROMPT + wanted.tokens)
+        as_on_a_gpu(fusing, fused=True)
         fusing.generate(PROMPT, **hooked | {"max_new_tokens": 2})  # compiles
         fused = runner_of(fusing)._fused
         with mock.patch.object(fused, "launch", wraps=fused.launch) as launch:
             result = fusing.generate(PROMPT, **hooked)
-    assert result.tokens == wanted.tokens != reply.tokens
+    assert result.tokens == wanted.tokens != plain.tokens
     chex.assert_trees_all_close(np.float32(result.logprobs), np.float32(wanted.logprobs), atol=1e-4, rtol=0)
     assert result.drafts_accepted == 29 and 1 <= launch.call_count <= 3 < result.rounds
 

@@ -4,7 +4,6 @@ With an expert cache, every row of a window misses experts of its own, and a rej
 is worth its row if its chance of being accepted passes the tokens that the row's time would give anyway.
 """
 
-import bisect
 import collections
 import math
 from collections.abc import Sequence
@@ -15,8 +14,8 @@ import numpy as np
 _ROUNDS_REMEMBERED = 128
 _ROUNDS_PER_FIT = 8
 _STALL = 4  # times the median: such a round has compiled, or waited for something else
-_CONFIDENCE_EDGES = (0.1, 0.3, 0.5, 0.7, 0.9)
-_MEMORY = 0.99  # of a count, at each later draft of its kind
+_SUREST = 0.999
+_DRIFT = 2e-3  # of the first doubt, which comes back with each draft, as the text moves on
 
 
 class Round(NamedTuple):
@@ -42,35 +41,59 @@ def _row_cost_in_tokens(rounds: Sequence[Round]) -> float:
     return float(slopes.sum() * tokens.sum() / seconds.sum())
 
 
+class _Calibration:
+    """A draft's chance from its confidence, which only a head that knows itself gives truly.
+
+    It is a logistic regression, updated by each draft as a Kalman filter is. With three weights, a few rounds teach it.
+    """
+
+    _DOUBT = np.diag([1.0, 0.25, 0.25])
+
+    def __init__(self) -> None:
+        self._weights, self._doubt = np.array([1.0, 1.0, 0.0]), self._DOUBT
+
+    @staticmethod
+    def _features(number: int, confidence: float) -> np.ndarray:
+        bounded = min(max(confidence, 1 - _SUREST), _SUREST)
+        return np.array([1.0, 0.0 if math.isnan(confidence) else math.log(bounded / (1 - bounded)), number > 0])
+
+    def chance(self, number: int, confidence: float) -> float:
+        """That a round's draft of that number is right, if those before it are."""
+        return 1 / (1 + math.exp(-self._weights @ self._features(number, confidence)))
+
+    def learn(self, number: int, confidence: float, *, right: bool) -> None:
+        features, chance = self._features(number, confidence), self.chance(number, confidence)
+        spread, variance = self._doubt @ features, chance * (1 - chance)
+        gain = spread / (1 + variance * features @ spread)
+        self._weights = self._weights + gain * (right - chance)
+        self._doubt = (1 - _DRIFT) * (self._doubt - variance * np.outer(gain, spread)) + _DRIFT * self._DOUBT
+
+
 class DraftWidth:
     def __init__(self) -> None:
         self._rounds: collections.deque[Round] = collections.deque(maxlen=_ROUNDS_REMEMBERED)
         self._unfitted = 0
         self._least_chance = 0.0
-        # A draft's confidence is not its chance: that depends on how well the head knows itself.
-        self._right: dict[tuple[float, bool, int], float] = collections.defaultdict(float)
-        self._judged: dict[tuple[float, bool, int], float] = collections.defaultdict(float)
+        self._calibrations: dict[tuple[float, bool], _Calibration] = collections.defaultdict(_Calibration)
 
-    @staticmethod
-    def _kinds(drafts: Drafts) -> list[tuple[float, bool, int]]:
-        bands = [-1 if math.isnan(each) else bisect.bisect(_CONFIDENCE_EDGES, each) for each in drafts.confidences]
-        return [(round(drafts.temperature, 1), number == 0, band) for number, band in enumerate(bands)]
+    def _calibration(self, drafts: Drafts) -> _Calibration:
+        """One for each temperature, and another for drafts that come without a confidence."""
+        return self._calibrations[round(drafts.temperature, 1), any(map(math.isnan, drafts.confidences))]
 
     def worth_verifying(self, drafts: Drafts) -> int:
         """How many, from the first."""
-        chance = 1.0
-        for number, (kind, confidence) in enumerate(zip(self._kinds(drafts), drafts.confidences, strict=True)):
-            prior = 0.5 if math.isnan(confidence) else confidence
-            chance *= (self._right[kind] + prior) / (self._judged[kind] + 1)
+        chance, calibration = 1.0, self._calibration(drafts)
+        for number, confidence in enumerate(drafts.confidences):
+            chance *= calibration.chance(number, confidence)
             if chance < self._least_chance:
                 return number
         return len(drafts.tokens)
 
     def judge(self, drafts: Drafts, tokens: Sequence[int]) -> None:
         """`tokens` are the round's. The last also judges a draft that had no row, so a narrow width can recover."""
-        for kind, draft, token in zip(self._kinds(drafts), drafts.tokens, tokens, strict=False):
-            self._right[kind] = _MEMORY * self._right[kind] + (draft == token)
-            self._judged[kind] = _MEMORY * self._judged[kind] + 1
+        calibration = self._calibration(drafts)
+        for number, (draft, token) in enumerate(zip(drafts.tokens, tokens, strict=False)):
+            calibration.learn(number, drafts.confidences[number], right=draft == token)
 
     def measure(self, done: Round) -> None:
         self._rounds.append(done)

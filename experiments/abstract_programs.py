@@ -58,7 +58,8 @@ def _cache(decoder: Decoder, plan: Plan) -> ExpertCache | None:
     ranking = jax.eval_shape(lambda it: rank(policy, policy.start(*shape), it.uses, it.owner), directory)
     kept, lent = (_array(rows, layout.row_words, dtype=np.uint32) for rows in (layout.kept_rows, layout.lent_rows))
     pool = Stacked(kept, lent) if layout.lent_rows else kept
-    return ExpertCache(pool, directory, layout, policy, ranking, _array(*shape) if planned.fixed_experts else None)
+    host_row = _array(*shape) if planned.fixed_experts else None
+    return ExpertCache(pool, directory, layout, policy, ranking, host_row, guesses=plan.expert_guesses)
 
 
 def _copying_ahead(

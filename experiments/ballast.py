@@ -35,7 +35,8 @@ if __name__ == "__main__":
     if len(sys.argv) < 3:
         sys.exit(__doc__)
     try:
-        (size,) = LoadOptions.of(vram_limit=sys.argv[1]).vram_limit or ()
-        sys.exit(run(size, sys.argv[2:]))
+        sizes = LoadOptions.of(vram_limit=sys.argv[1]).vram_limit
+        assert sizes is not None
+        sys.exit(run(sizes[0], sys.argv[2:]))
     except StrataError as error:
         sys.exit(f"error: {error}")

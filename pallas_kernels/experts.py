@@ -59,7 +59,7 @@ def grouped_product(x: Array, experts: Experts, matrices: tuple[int, ...], group
         expert=groups.expert,
         pairs=groups.pairs,
         fan_out=used if len(layouts) == 2 else 1,
-        groups_at_once=tiling.groups_at_once(used) if window else groups.expert.shape[1],
+        groups_at_once=tiling.groups_at_once(groups.expert.shape[1], used) if window else groups.expert.shape[1],
     )
 
 
@@ -114,7 +114,8 @@ def apply_cached_experts(
     if implementation == "reference":
         cache, rows = expert_cache.fetch(cache, host, layer, groups.expert, implementation=implementation)
         cached, groups = dataclasses.replace(experts, data=cache.pool), groups._replace(expert=rows)
-        return *apply_experts(x, cached, groups, used, beside, implementation=implementation), cache
+        routed, extra = apply_experts(x, cached, groups, used, beside, implementation=implementation)
+        return routed, extra, cache
 
     check_operands(x, experts.layouts[0], implementation)
     cache, assigned = expert_cache.look_up(cache, host.shape[1], layer, groups.expert, implementation=implementation)

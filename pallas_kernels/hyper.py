@@ -84,7 +84,7 @@ def _gate_and_mix(memory: SimpleNamespace, layout: Layout, members: int, strips:
     simt.barrier()
 
     @simt.when(finishes)
-    def _() -> None:
+    def _finish() -> None:
         def gates_of(stream: int) -> list[Array]:
             terms = [simt.load(memory.partial, strip, stream, segment, 2 * pair, words=2) for segment in segments]
             return [functools.reduce(jnp.add, each) for each in zip(*terms, strict=True)]

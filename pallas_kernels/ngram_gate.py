@@ -37,6 +37,13 @@ def _reference(streams: Array, key: Array, value: Array, norms: GateNorms, eps: 
     return gated, normed(gated, norms.conv).reshape(len(streams), -1)
 
 
+def _dot(first: list[Array], second: list[Array]) -> Array:
+    total: Any = 0.0
+    for x, y in zip(first, second, strict=True):
+        total = simt.fma(x, y, total)
+    return total
+
+
 def _gate(memory: SimpleNamespace, eps: float) -> None:
     """A block for each row and stream."""
     _, streams, width = memory.streams.shape
@@ -53,8 +60,9 @@ def _gate(memory: SimpleNamespace, eps: float) -> None:
     key = vector(memory.key, row, start=stream * width)
     gains = GateNorms(*(vector(each, start=stream * width) for each in memory.norms))
     pairs = [(key, key), (query, query), (value, value), (times(key, gains.key), times(query, gains.query))]
-    own = [functools.reduce(lambda total, xy: simt.fma(*xy, total), zip(*pair, strict=True), 0.0) for pair in pairs]
-    key_squares, query_squares, value_squares, dot = map(simt.block_sum, own, memory.scratch)
+    key_squares, query_squares, value_squares, dot = (
+        simt.block_sum(_dot(*pair), scratch) for pair, scratch in zip(pairs, memory.scratch, strict=True)
+    )
 
     def inverse_rms(squares: Array) -> Array:
         return lax.rsqrt(simt.fma(squares, 1 / width, eps))

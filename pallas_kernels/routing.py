@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -105,8 +106,6 @@ def _rank_candidates(memory: SimpleNamespace, own: _Thread, used: int) -> None:
         rank = simt.lane_reduce(rank, 4)
         mask = (cell < count) & (rank < used) & (quarter == 0)
         simt.store(memory.picks, own.offset, rank, values=[key, expert], mask=mask)
-        if memory.groups:
-            simt.store(memory.pair_of, expert, own.offset, values=[own.row * used + rank], mask=mask)
         return first + 8 * _WARPS_PER_ROW
 
     lax.while_loop(lambda first: first < count, place_eight, 8 * own.warp)
@@ -119,10 +118,9 @@ def _route_tile(memory: SimpleNamespace) -> None:
     offset, warp, lane = simt.divide(thread, _WARPS_PER_ROW, simt.WARP)
     row = tile * TILE + offset
     own = _Thread(row, offset, warp, lane, simt.load_one(memory.length, row) > 0)
-    simt.store(memory.counts, thread, values=[0], mask=thread <= TILE)
-    for first in range(0, memory.pair_of.shape[0], _THREADS) if memory.groups else ():
-        each = first + thread
-        simt.store(memory.pair_of, each, values=[jnp.int32(-1)] * TILE, mask=each < memory.pair_of.shape[0])
+    simt.store(memory.counts, thread, values=[0], mask=thread < TILE)
+    if memory.groups:
+        _clear_groups(memory)
     _list_candidates(memory, own, used)
     _rank_candidates(memory, own, used)
     picked = own.live & (lane < used)
@@ -137,29 +135,100 @@ def _route_tile(memory: SimpleNamespace) -> None:
         simt.store(memory.weights, row, lane, values=[weight], mask=lane < used)
 
     if memory.groups:
-        _list_groups(memory, own, expert, picked & (warp == 1))
+        _list_groups(memory, [_Pair(row * used + lane, jnp.where(picked & (warp == 1), expert, -1))])
 
 
-def _list_groups(memory: SimpleNamespace, own: _Thread, expert: Array, picked: Array) -> None:
-    """The first row that picked an expert writes its group. Their order is not fixed, and changes no result."""
-    tile, thread = simt.block_index(), simt.thread_index()
-    pairs = simt.load(memory.pair_of, expert, words=TILE, mask=picked)
-    leads = picked
-    for earlier, pair in enumerate(pairs):
-        leads &= (pair < 0) | (own.offset <= earlier)
-    group = simt.take_ticket(memory.counts, TILE, leads)
-    simt.store(memory.groups.expert, tile, group, values=[expert], mask=leads)
-    simt.store(memory.groups.pairs, tile, group, values=pairs, mask=leads)
+class _Pair(NamedTuple):
+    number: Array
+    expert: Array  # -1 for none
+
+
+def _clear_groups(memory: SimpleNamespace) -> None:
+    """A barrier must follow."""
+    for first in range(0, max(memory.tickets.shape[0], memory.groups.expert.shape[1]), _THREADS):
+        place, none = first + simt.thread_index(), jnp.int32(-1)
+        is_group = place < memory.groups.expert.shape[1]
+        simt.store(memory.tickets, place, values=[0], mask=place < memory.tickets.shape[0])
+        simt.store(memory.groups.expert, 0, place, values=[none], mask=is_group)
+        simt.store(memory.groups.pairs, 0, place, values=[none] * TILE, mask=is_group)
+
+
+def _list_groups(memory: SimpleNamespace, pairs: Sequence[_Pair]) -> None:
+    """Every eighth pair of an expert opens a group. Which pair goes where is not fixed, and changes no result."""
+    tickets = [simt.take_ticket(memory.tickets, pair.expert, pair.expert >= 0) for pair in pairs]
+    for pair, ticket in zip(pairs, tickets, strict=True):
+        opens = (pair.expert >= 0) & (ticket & TILE - 1 == 0)
+        group = simt.take_ticket(memory.tickets, memory.tickets.shape[0] - 1, opens)
+        simt.store(memory.group_of, pair.expert, ticket >> 3, values=[group], mask=opens)
+        simt.store(memory.groups.expert, 0, group, values=[pair.expert], mask=opens)
     simt.barrier()
-    unused = (thread >= simt.load_one(memory.counts, TILE)) & (thread < memory.groups.expert.shape[1])
-    simt.store(memory.groups.expert, tile, thread, values=[jnp.int32(-1)], mask=unused)
+    for pair, ticket in zip(pairs, tickets, strict=True):
+        group = simt.load_one(memory.group_of, pair.expert, ticket >> 3, mask=pair.expert >= 0)
+        simt.store(memory.groups.pairs, 0, group, ticket & TILE - 1, values=[pair.number], mask=pair.expert >= 0)
+
+
+def _group_picks(memory: SimpleNamespace) -> None:
+    """For a window of several tiles, so that its tiles share their reading of an expert."""
+    count = memory.picks.shape[0]
+    numbers = [first + simt.thread_index() for first in range(0, count, _THREADS)]
+    experts = [jnp.where(each < count, simt.load_one(memory.picks, each, mask=each < count), -1) for each in numbers]
+    _clear_groups(memory)
+    simt.barrier()
+    _list_groups(memory, list(map(_Pair, numbers, experts)))
+
+
+def _integers(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def _route_by_kernels(logits: Array, rows: Rows, used: int, implementation: Implementation) -> tuple[Array, Array, Any]:
+    """The picks, their weights and, for a window, its groups."""
+    size, experts = logits.shape
+    groups = Groups(_integers(1, size * used), _integers(1, size * used, TILE))
+    for_groups = {
+        "tickets": _integers(experts + 1),  # for each expert, and for the groups
+        "group_of": _integers(experts, size // TILE),
+    }
+    groups_itself = not rows.chunk and size == TILE
+    done = simt.launch(
+        _route_tile,
+        "route",
+        implementation,
+        blocks=size // TILE,
+        threads=_THREADS,
+        inputs={"logits": logits, "length": rows.length},
+        outputs={
+            "experts": _integers(size, used),
+            "weights": jax.ShapeDtypeStruct((size, used), jnp.float32),
+            "groups": groups if groups_itself else None,
+        },
+        shared={
+            "floors": _integers(TILE, _WARPS_PER_ROW),
+            "counts": _integers(TILE),
+            "candidates": _integers(TILE, experts, 2),
+            "picks": _integers(TILE, used, 2),
+            **(for_groups if groups_itself else {}),
+        },
+    )
+    if rows.chunk or groups_itself:
+        return done.experts, done.weights, done.groups
+    grouped = simt.launch(
+        _group_picks,
+        "route_groups",
+        implementation,
+        blocks=1,
+        threads=_THREADS,
+        inputs={"picks": done.experts.reshape(-1)},
+        outputs={"groups": groups},
+        shared=for_groups,
+    )
+    return done.experts, done.weights, grouped.groups
 
 
 @functools.partial(jax.jit, static_argnames=("used", "implementation"))
 def route(logits: Array, rows: Rows, used: int, *, implementation: Implementation) -> Routing:
     """The `used` best of float32[rows, experts], weighted by their softmax. Of equal logits the first wins."""
-    size, experts = logits.shape
-    groups = None
+    experts, groups = logits.shape[1], None
     if implementation == "reference":
         best, picks = lax.top_k(logits, used)
         picks, weights = (
@@ -167,29 +236,7 @@ def route(logits: Array, rows: Rows, used: int, *, implementation: Implementatio
             jnp.where(rows.live[:, None], jax.nn.softmax(best), 0),
         )
     else:
-        listed = (size // TILE, TILE * used)
-        integers = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
-        done = simt.launch(
-            _route_tile,
-            "route",
-            implementation,
-            blocks=size // TILE,
-            threads=_THREADS,
-            inputs={"logits": logits, "length": rows.length},
-            outputs={
-                "experts": integers((size, used)),
-                "weights": jax.ShapeDtypeStruct((size, used), jnp.float32),
-                "groups": None if rows.chunk else Groups(integers(listed), integers((*listed, TILE))),
-            },
-            shared={
-                "candidates": integers((TILE, experts, 2)),
-                "picks": integers((TILE, used, 2)),
-                "pair_of": integers((experts, TILE)),
-                "floors": integers((TILE, _WARPS_PER_ROW)),
-                "counts": integers((TILE + 1,)),  # of each row's candidates, and of the groups
-            },
-        )
-        picks, weights, groups = done.experts, done.weights, done.groups
+        picks, weights, groups = _route_by_kernels(logits, rows, used, implementation)
     return Routing(picks, weights, groups or group_by_sorting(picks, experts, CHUNK_GROUP_ROWS if rows.chunk else TILE))
 
 

@@ -93,9 +93,9 @@ def for_window_experts(shape: Shape, used: int) -> Tiling:
     return _fitted(shape, wish, _FEW_QUADS)
 
 
-def groups_at_once(used: int) -> int:
-    """In a window: the experts of four rows."""
-    return 4 * used
+def groups_at_once(groups: int, used: int) -> int:
+    """Of the most that a window can have. One tile seldom has more than four rows, and several share many experts."""
+    return 4 * used if groups == TILE * used else 3 * groups // 4
 
 
 def for_chunk_experts(shape: Shape, group_rows: int) -> Tiling:

@@ -72,6 +72,7 @@ class _Calibration:
 class DraftWidth:
     def __init__(self) -> None:
         self._rounds: collections.deque[Round] = collections.deque(maxlen=_ROUNDS_REMEMBERED)
+        self._judged: collections.deque[tuple[Drafts, Sequence[int]]] = collections.deque()
         self._unfitted = 0
         self._least_chance = 0.0
         self._calibrations: dict[tuple[float, bool], _Calibration] = collections.defaultdict(_Calibration)
@@ -91,12 +92,17 @@ class DraftWidth:
 
     def judge(self, drafts: Drafts, tokens: Sequence[int]) -> None:
         """`tokens` are the round's. The last also judges a draft that had no row, so a narrow width can recover."""
-        calibration = self._calibration(drafts)
-        for number, (draft, token) in enumerate(zip(drafts.tokens, tokens, strict=False)):
-            calibration.learn(number, drafts.confidences[number], right=draft == token)
+        self._judged.append((drafts, tokens))
 
     def measure(self, done: Round) -> None:
         self._rounds.append(done)
         self._unfitted += 1
-        if self._unfitted == _ROUNDS_PER_FIT:
+
+    def catch_up(self) -> None:
+        """Learn from what `judge` and `measure` have noted. They do no more, as the device waits for them."""
+        while self._judged:
+            drafts, tokens = self._judged.popleft()
+            for number, (draft, token) in enumerate(zip(drafts.tokens, tokens, strict=False)):
+                self._calibration(drafts).learn(number, drafts.confidences[number], right=draft == token)
+        if self._unfitted >= _ROUNDS_PER_FIT:
             self._unfitted, self._least_chance = 0, _row_cost_in_tokens(self._rounds)

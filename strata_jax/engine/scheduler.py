@@ -79,6 +79,8 @@ class Scheduler:
             self._admit(min(self.waiting.copy(), key=self._urgency))
         self._prefill_one_chunk()
         self._queue_steps()
+        if self._width:
+            self._width.catch_up()  # now that the device has work again
         if self._in_flight:
             self._record(self._in_flight.popleft())
         else:

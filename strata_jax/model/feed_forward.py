@@ -58,11 +58,22 @@ class FeedForward(Block):
         routing = route(logits, step.rows, moe.used, implementation=self.implementation)
         weights = routing.weights if moe.renormalized else softmax_over_all(logits, routing, step.rows)
 
-        beside = (shared_hidden, self.down_proj.matrix) if self.down_proj and self.fuses(self.down_proj) else None
+        beside = None  # the shared expert's last product joins the routed experts' launch if it can
+        if shared_hidden is not None and self.fuses(self.down_proj):
+            beside = shared_hidden, self.down_proj.matrix
         routed, shared, cache = self._apply_experts(x, routing.groups, moe.used, beside, cache, step.rows.chunk)
         if shared_hidden is not None and beside is None:
             (shared,) = self.project(shared_hidden, self.down_proj)
         return Update(dense=shared, dense_gate=shared_gate, routed=routed, weights=weights), routing.experts, cache
+
+    def prefetch(self, guessed_input: Array, step: Step, cache: ExpertCache) -> ExpertCache:
+        """Bring in the experts that the router likes best for another input than it will get."""
+        assert self.cache_layer is not None
+        how, logits = self.implementation, self.project(guessed_input, self.router)[0]
+        experts = route(logits, step.rows, cache.guesses, implementation=how).groups.expert
+        return expert_cache.fetch(cache, self.experts.data, self.cache_layer, experts, guess=True, implementation=how)[
+            0
+        ]
 
     def _apply_experts(
         self, x: Array, groups: Groups, used: int, beside: Beside | None, cache: Any, chunk: bool

@@ -18,6 +18,8 @@ def speed(choose, *, acceptance, row_bytes, knows_itself, learner=None):
         right, misses = rng.random(3) < chances, rng.gamma(4, row_bytes / 4, 4)
         drafts = Drafts(np.where(right, 1, 0).tolist(), chances.tolist() if knows_itself else [1e-5] * 3, 1.0)
         width = choose(drafts)
+        if learner:
+            learner.catch_up()
         made, missed = 1 + int(np.cumprod(right[:width]).sum()), int(misses[: 1 + width].sum())
         took = 5e-3 + 1e-4 * width + missed / LINK
         if learner:

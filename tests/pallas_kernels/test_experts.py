@@ -8,7 +8,7 @@ from pallas_kernels.experts import apply_cached_experts, apply_experts
 from pallas_kernels.routing import route
 from pallas_kernels.simt import Stacked
 from pallas_kernels.weights import Experts
-from tests.pallas_kernels.support import BOTH, normal, random_matrix, relative_error, rows_of, silu
+from tests.pallas_kernels.support import BOTH, KERNEL, normal, random_matrix, relative_error, rows_of, silu
 
 WINDOW, CHUNK = (16, [(0, 3, 9, 9), (6, 8, 0, 0)], False), (72, [(0, 70, 0, 0)], True)
 
@@ -94,3 +94,14 @@ def test_experts_that_arrive_during_the_products_give_the_resident_bits(implemen
         chex.assert_trees_all_equal((routed[live], dense), (wanted[live], wanted_dense))
         traffic.append(np.array(cache.directory.traffic[0]))
     assert (np.diff(traffic, axis=0, prepend=0) > 0).tolist() == [[False, True], [True, True], [True, False]]
+
+
+def test_an_expert_that_many_rows_pick_gets_several_groups():
+    logits = np.tile(np.float32([0, 3, 1, 2]), (24, 1))
+    groups = jax.device_get(
+        route(logits, rows_of(24, (0, 8, 0, 0), (8, 8, 0, 0), (16, 3, 0, 0)), 2, implementation=KERNEL).groups
+    )
+    assert sorted(groups.expert[groups.expert >= 0]) == [1, 1, 1, 3, 3, 3]
+    for pick, expert in enumerate([1, 3]):
+        members = groups.pairs[groups.expert == expert]
+        assert sorted(members[members >= 0]) == list(range(pick, 2 * 19, 2))

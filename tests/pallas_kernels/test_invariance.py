@@ -17,9 +17,10 @@ from pallas_kernels.routing import route
 from pallas_kernels.weights import Experts
 from tests.pallas_kernels.support import KERNEL, normal, random_matrix, rows_of
 
-TOKENS, CHUNK_ROWS, WINDOW_ROWS, FIRST_ROW = 72, 72, 16, 5
-# Up to eight rows are a window, and more are a chunk. Every row is in a window in one of these.
-PARTITIONS = [[TOKENS], [8] * 9, [3, 8, 41, 1, 19]]
+TOKENS, CHUNK_ROWS = 72, 72
+WINDOW_ROWS, FIRST_ROW = (16, 5) if KERNEL == "cuda" else (8, 0)
+# Up to eight rows are a window, and more are a chunk. Interpreting a window is slow, so a GPU has more of them.
+PARTITIONS = [[TOKENS], [3, 8, 41, 1, 19], *([[8] * 9, [1] * TOKENS] if KERNEL == "cuda" else [])]
 
 
 def assert_invariant(operation, inputs, state=None, start=0):

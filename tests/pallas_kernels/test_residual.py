@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.hyper import mix_streams
+from pallas_kernels.ngram_gate import GateNorms, gate_ngram
 from pallas_kernels.residual import Update, add_norm
 from tests.pallas_kernels.support import BOTH, normal, random_matrix, relative_error, silu
 
@@ -39,3 +40,19 @@ def test_mix_streams(size, type_name, implementation):
     want = (sigmoid(silu(normed @ down.T / 4) @ up.T) * normed).reshape(size, 4, -1).mean(1)
     assert relative_error(mixed, want) < 1e-3
     assert relative_error(injected.sum(0)[:, :4], normed @ inject.T) < 1e-3
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_the_ngram_gate(implementation):
+    rng, streams, width = np.random.default_rng(2), 2, 1280
+    residual, key, value = normal(rng, 8, streams, width), normal(rng, 8, streams, width), normal(rng, 8, width)
+    key_gain, query_gain, conv_gain = gains = normal(rng, 3, streams, width)
+
+    def normed(x):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+
+    agreement = (normed(key) * key_gain * normed(residual) * query_gain).sum(-1, keepdims=True) / np.sqrt(width)
+    gated = sigmoid(np.sign(agreement) * np.sqrt(np.abs(agreement))) * value[:, None]
+    norms = GateNorms(*gains.reshape(3, -1))
+    got = gate_ngram(residual, key.reshape(8, -1), value, norms, 1e-6, implementation=implementation)
+    chex.assert_trees_all_close(got, (gated, (normed(gated) * conv_gain).reshape(8, -1)), atol=1e-4)

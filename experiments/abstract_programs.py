@@ -21,7 +21,7 @@ from strata_jax.decoding.state import DecodeState, SequenceState, StageState
 from strata_jax.decoding.step import DRAFTER, OWN_PROPOSER, SAMPLER, SEQUENCES, StepConfig, stage_role
 from strata_jax.model import Decoder, LayerState
 from strata_jax.options import LoadOptions
-from strata_jax.placement.plan import Plan, draft_module, stage_module
+from strata_jax.placement.plan import Plan, adapts_width, draft_module, stage_module
 from strata_jax.placement.workspace import copies_experts_ahead
 from strata_jax.runtime import messages, roles, staging
 from strata_jax.runtime.executors import HOST_LINK, Launched, decode_loop
@@ -97,7 +97,7 @@ def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: An
     proposer = drafter_state = None
     if plan.draft_device:
         head = draft_module(checkpoint, plan)
-        proposer = MtpProposer(head, options.spec - 1, options.spec_min_p)
+        proposer = MtpProposer(head, options.spec - 1, options.spec_min_p, adapts_width(options, plan))
         drafter_state = StageState([jax.eval_shape(lambda: head.layer.empty_state(plan.shape))], None)
     decoder, proposer = on_device((decoder, proposer))
 

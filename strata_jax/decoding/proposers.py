@@ -53,6 +53,7 @@ class MtpProposer:
     head: DraftHead
     steps: int = field(metadata={"static": True})
     min_p: float = field(metadata={"static": True})
+    with_confidences: bool = field(default=False, metadata={"static": True})  # which take another pass over the logits
 
     def logits(self, state: StageState, rows: DrafterRows, *, chunk: bool) -> tuple[Array, StageState]:
         _, logits, cache = self.head(rows.hidden, rows.tokens, state.layers[0], rows.layout(chunk))
@@ -71,8 +72,12 @@ class MtpProposer:
         end = rows.start + rows.num_rows
         logits = logits[last_row]
         scores = sampling_scores(logits, end + 1, seen.sampling, filters=False, token_ids=token_map)
-        column, confidence = jnp.argmax(scores, 1), 1 / jnp.exp(scores - scores.max(1, keepdims=True)).sum(1)
+        column = jnp.argmax(scores, 1)
         probability = jnp.exp(jnp.take_along_axis(logits, column[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1))
+        confidence = probability
+        if self.with_confidences:  # noise lifts no score far above 0, so their exponentials need no shift
+            lead = jnp.exp(jnp.take_along_axis(scores, column[:, None], 1)[:, 0]) / jnp.exp(scores).sum(1)
+            confidence = jnp.where(seen.sampling.temperature > 0, lead, probability)
         token = column if token_map is None else token_map[column]
         following = DrafterRows(
             hidden=hidden[last_row[layout.slot]],

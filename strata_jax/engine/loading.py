@@ -22,7 +22,7 @@ from strata_jax.options import LoadOptions
 from strata_jax.placement.allocator import warn_of_another_cap
 from strata_jax.placement.devices import dispatch_in_threads, start_runtime, survey
 from strata_jax.placement.expert_profile import Order, read_profile
-from strata_jax.placement.plan import Location, Plan
+from strata_jax.placement.plan import Location, Plan, adapts_width
 from strata_jax.placement.planner import make_plan
 from strata_jax.placement.roles import choose_draft_fill
 from strata_jax.runtime.deployment import Deployment
@@ -135,12 +135,6 @@ def _open_in_worker(
     return open_model(model, options)
 
 
-def _adapts_width(options: LoadOptions, plan: Plan) -> bool:
-    has_drafts = options.spec > 1 or options.suffix_draft > 0
-    misses_are_dear = any(stage.cache and stage.device.platform == "gpu" for stage in plan.stages)
-    return has_drafts and (misses_are_dear if options.spec_adapt is None else options.spec_adapt)
-
-
 def build_runner(
     model: str | os.PathLike[str] | Model,
     checkpoint: Checkpoint,
@@ -174,7 +168,7 @@ def build_runner(
         fill_batched=fill_batched,
         fill_overlaps=options.draft_prefill_parallel,
         disk_table=checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None,
-        adapts_width=_adapts_width(options, plan),
+        adapts_width=adapts_width(options, plan),
     )
     try:
         runner = ModelRunner(checkpoint.config, plan, deployment, chosen)

@@ -8,6 +8,7 @@ from strata_jax.checkpoint import Checkpoint
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.serving import engine_decoder
 from strata_jax.model.weights import raw_rows
+from strata_jax.options import LoadOptions
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.report import Use, html_table, text_table
 from strata_jax.placement.roles import Arithmetic
@@ -91,6 +92,12 @@ class Plan:
 
     def _repr_html_(self) -> str:
         return html_table(self.uses, dict(self.budgets))
+
+
+def adapts_width(options: LoadOptions, plan: Plan) -> bool:
+    has_drafts = options.spec > 1 or options.suffix_draft > 0
+    misses_are_dear = any(stage.cache and stage.device.platform == "gpu" for stage in plan.stages)
+    return has_drafts and (misses_are_dear if options.spec_adapt is None else options.spec_adapt)
 
 
 def stage_module(checkpoint: Checkpoint, plan: Plan, stage: StagePlan) -> Decoder:

@@ -20,7 +20,7 @@ from strata_jax.placement.cache_filling import fixed_experts, new_cache
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.expert_profile import Order
 from strata_jax.placement.host_memory import HostMemory
-from strata_jax.placement.plan import Location, Plan, draft_module, stage_module
+from strata_jax.placement.plan import Location, Plan, adapts_width, draft_module, stage_module
 from strata_jax.placement.workspace import GPU_RUNTIME
 from strata_jax.runtime.programs import Programs
 from strata_jax.runtime.roles import Drafter, Sampler, Stage
@@ -87,7 +87,7 @@ class Site:
 
     def load_drafter(self, options: LoadOptions) -> Drafter:
         head = self._load(draft_module(self._checkpoint, self._plan), "loading the draft head")
-        proposer = MtpProposer(head, steps=options.spec - 1, min_p=options.spec_min_p)
+        proposer = MtpProposer(head, options.spec - 1, options.spec_min_p, adapts_width(options, self._plan))
         return Drafter(self.device, proposer, self._plan.shape, one_scan=options.draft_chain_batch)
 
     def make_sampler(self) -> Sampler:

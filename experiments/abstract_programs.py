@@ -59,7 +59,7 @@ def _cache(decoder: Decoder, plan: Plan) -> ExpertCache | None:
     kept, lent = (_array(rows, layout.row_words, dtype=np.uint32) for rows in (layout.kept_rows, layout.lent_rows))
     pool = Stacked(kept, lent) if layout.lent_rows else kept
     host_row = _array(*shape) if planned.fixed_experts else None
-    return ExpertCache(pool, directory, layout, policy, ranking, host_row, guesses=plan.expert_guesses)
+    return ExpertCache(pool, directory, layout, policy, ranking, host_row)
 
 
 def _copying_ahead(

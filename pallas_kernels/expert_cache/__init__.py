@@ -31,7 +31,6 @@ class ExpertCache:
     ranking: Ranking | None = None
     host_row: Array | None = None  # int32[layers, experts], if host RAM holds only some; -1 for the others
     staged: Array | None = None  # the experts of the layer that a prompt chunk is in, if they were copied ahead
-    guesses: int = field(default=0, metadata={"static": True})  # experts of each row that a layer fetches on entry
 
 
 def _layout(cache: ExpertCache) -> PoolLayout:
@@ -40,7 +39,7 @@ def _layout(cache: ExpertCache) -> PoolLayout:
 
 
 def look_up(
-    cache: ExpertCache, words: int, layer: Array, experts: Array, *, guess: bool = False, implementation: Implementation
+    cache: ExpertCache, words: int, layer: Array, experts: Array, *, implementation: Implementation
 ) -> tuple[ExpertCache, Assignment]:
     """All of `fetch` but its copies, for experts of so many words. An offline replay needs no more."""
     directory, ranking, slots = cache.directory, cache.ranking, _layout(cache).slots_for(words)
@@ -48,7 +47,7 @@ def look_up(
     urgency = ranking.urgency if ranking else (directory.clock - directory.stamp) & MOST_URGENT
     tables = Tables(ranking.later if ranking else None, cache.host_row)
     assigned = assign_slots(
-        directory, urgency, tables, layer, experts, slots, candidates, guess=guess, implementation=implementation
+        directory, urgency, tables, layer, experts, slots, candidates, implementation=implementation
     )
     ranking = ranking and ranking._replace(urgency=assigned.urgency)
     return dataclasses.replace(cache, directory=assigned.directory, ranking=ranking), assigned
@@ -62,22 +61,15 @@ def end_window(cache: ExpertCache) -> ExpertCache:
     return dataclasses.replace(cache, ranking=ranking)
 
 
-@functools.partial(jax.jit, static_argnames=("guess", "implementation"))
+@functools.partial(jax.jit, static_argnames="implementation")
 def fetch(
-    cache: ExpertCache,
-    host: Array,
-    layer: Array,
-    experts: Array,
-    *,
-    guess: bool = False,
-    implementation: Implementation,
+    cache: ExpertCache, host: Array, layer: Array, experts: Array, *, implementation: Implementation
 ) -> tuple[ExpertCache, Array]:
     """Bring a window's experts (int32 of any shape, -1 for none) in from `host` [experts, words].
 
     Returns their first rows in the pool. It must have room for all of them at once: none of them is then a victim.
-    The policy does not learn from a `guess`.
     """
-    cache, assigned = look_up(cache, host.shape[1], layer, experts, guess=guess, implementation=implementation)
+    cache, assigned = look_up(cache, host.shape[1], layer, experts, implementation=implementation)
     pool = copy_experts(host, cache.pool, assigned.moves, host.shape[1], implementation=implementation)
     return dataclasses.replace(cache, pool=pool), assigned.rows
 

@@ -67,14 +67,7 @@ def wanted_mask(experts: Array, count: int) -> Array:
 
 
 def _reference(
-    old: Directory,
-    urgency: Array,
-    tables: Tables,
-    layer: Array,
-    experts: Array,
-    slots: Slots,
-    candidates: slice,
-    guess: bool,
+    old: Directory, urgency: Array, tables: Tables, layer: Array, experts: Array, slots: Slots, candidates: slice
 ) -> Assignment:
     count, nowhere = old.slot_of.shape[1], old.slot_of.size + len(old.owner)
     wanted, present = wanted_mask(experts, count), old.slot_of[layer] >= 0
@@ -100,9 +93,9 @@ def _reference(
         slot_of=slot_of,
         owner=put(old.owner, victim, key),
         stamp=put(stamp, victim, old.clock[0]),
-        uses=old.uses if guess else old.uses.at[layer].add(wanted),
+        uses=old.uses.at[layer].add(wanted),
         clock=old.clock + 1,
-        traffic=old.traffic.at[layer].add(jnp.stack([0 if guess else hit.sum(), missed.sum()])),
+        traffic=old.traffic.at[layer].add(jnp.stack([hit.sum(), missed.sum()])),
     )
     if tables.later:
         urgency = with_urgency(urgency, jnp.where(wanted, slot_of[layer], -1), tables.later.if_used[layer])
@@ -156,7 +149,7 @@ def _choose_victims(memory: SimpleNamespace, candidates: slice, clock: Array, co
     lax.fori_loop(0, count, take, (urgencies, in_warp(*own_best(urgencies))))
 
 
-def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice, guess: bool) -> None:
+def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> None:
     """One block, with a thread for each expert and for each group. The link waits for it, so it loads early."""
     directory, tables, thread = memory.directory, memory.tables, simt.thread_index()
     count, layer, clock = directory.slot_of.shape[1], simt.load_one(memory.layer), simt.load_one(directory.clock)
@@ -178,8 +171,7 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice, gues
     hit, missed = wanted & (slot >= 0), wanted & (slot < 0)
     if later:
         simt.store(memory.urgency, slot, values=[jnp.where(hit, later.if_used, later.if_unused)], mask=slot >= 0)
-    if not guess:
-        simt.store(directory.uses, layer, thread, values=[uses + 1], mask=wanted)
+    simt.store(directory.uses, layer, thread, values=[uses + 1], mask=wanted)
     simt.store(directory.stamp, slot, values=[clock], mask=hit)
     before, total = simt.block_scan(jnp.where(missed, 1, 0) + jnp.where(hit, 1 << 16, 0), memory.scratch)
     turn, misses = before & 0xFFFF, total & 0xFFFF
@@ -204,9 +196,7 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice, gues
 
     @simt.when(thread == 0)
     def _() -> None:
-        simt.store(
-            directory.traffic, layer, values=[hits_so_far + (0 if guess else total >> 16), misses_so_far + misses]
-        )
+        simt.store(directory.traffic, layer, values=[hits_so_far + (total >> 16), misses_so_far + misses])
         simt.store(directory.clock, values=[clock + 1])
         simt.store(memory.moves, values=[jnp.int32(-1)] * 2, mask=misses == 0)
 
@@ -220,20 +210,16 @@ def assign_slots(
     slots: Slots,
     candidates: slice,
     *,
-    guess: bool = False,
     implementation: Implementation,
 ) -> Assignment:
-    """Give each missed expert the most urgent of the `candidates` that this layer does not need now.
-
-    Of a `guess` only the misses are counted: it is neither a use nor a hit.
-    """
+    """Give each missed expert the most urgent of the `candidates` that this layer does not need now."""
     if implementation == "reference":
-        return _reference(directory, urgency, tables, layer, experts, slots, candidates, guess)
+        return _reference(directory, urgency, tables, layer, experts, slots, candidates)
     if max(count := directory.slot_of.shape[1], experts.size) > _THREADS:
         raise ValueError(f"the kernel takes at most {_THREADS} experts and groups, not {count} and {experts.size}")
     integers: Any = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
     done = simt.launch(
-        functools.partial(_assign_slots, slots=slots, candidates=candidates, guess=guess),
+        functools.partial(_assign_slots, slots=slots, candidates=candidates),
         "assign_slots",
         implementation,
         blocks=1,

@@ -68,10 +68,6 @@ class Layer(Block):
                 streams, ring = self.ngram(self.mixer_entry.settle(residual).streams, ring, step)
                 residual = Residual(streams)
 
-        if cache is not None and cache.guesses and not step.rows.chunk:
-            with jax.named_scope("prefetch"):  # the mixer needs none of this, so the two run side by side
-                cache = self.ffn.prefetch(self.ffn_entry(residual)[1], step, cache)
-
         with jax.named_scope("mixer"):
             streams, x, inject = self.mixer_entry(residual)
             mixed, mixer_state = self.mixer(step.at("mixer.input", x), state.mixer, step)

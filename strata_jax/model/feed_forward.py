@@ -66,15 +66,6 @@ class FeedForward(Block):
             (shared,) = self.project(shared_hidden, self.down_proj)
         return Update(dense=shared, dense_gate=shared_gate, routed=routed, weights=weights), routing.experts, cache
 
-    def prefetch(self, guessed_input: Array, step: Step, cache: ExpertCache) -> ExpertCache:
-        """Bring in the experts that the router likes best for another input than it will get."""
-        assert self.cache_layer is not None
-        how, logits = self.implementation, self.project(guessed_input, self.router)[0]
-        experts = route(logits, step.rows, cache.guesses, implementation=how).groups.expert
-        return expert_cache.fetch(cache, self.experts.data, self.cache_layer, experts, guess=True, implementation=how)[
-            0
-        ]
-
     def _apply_experts(
         self, x: Array, groups: Groups, used: int, beside: Beside | None, cache: Any, chunk: bool
     ) -> tuple[Array, Array | None, Any]:

@@ -63,7 +63,6 @@ def new_cache(
     fixed: np.ndarray,
     read_fixed: Callable[[int], Array],
     device: Any,
-    guesses: int = 0,
 ) -> ExpertCache:
     """Without the slots that prompts borrow. Layers count from the stage's first, in `order` too.
 
@@ -96,5 +95,4 @@ def new_cache(
     place = np.ones((layers, experts), np.float32)
     place.flat[held] = np.arange(len(held)) / max(1, len(held))
     directory, ranking = _bookkeeping(*send((owner, slot_of, place), device), policy=policy)
-    in_ram = send(host_row, device) if fixed.any() else None
-    return ExpertCache(pool, directory, layout, policy, ranking, host_row=in_ram, guesses=guesses)
+    return ExpertCache(pool, directory, layout, policy, ranking, send(host_row, device) if fixed.any() else None)

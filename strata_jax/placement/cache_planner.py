@@ -85,13 +85,6 @@ def _policy(checkpoint: Checkpoint, plan: Plan, options: LoadOptions) -> Policy:
     return choice
 
 
-def _guesses(checkpoint: Checkpoint, plan: Plan, automatic: bool) -> int:
-    """Only where they are known to pay. A number of slots also promises hits that follow from the routing alone."""
-    config, on_kernels = checkpoint.config, plan.arithmetic.implementation != "reference"
-    assert config.moe is not None
-    return config.moe.used // 2 if automatic and on_kernels and not config.hyper else 0
-
-
 def _embedding_can_leave(checkpoint: Checkpoint) -> bool:
     """Not if it is also the output matrix, which every step reads whole."""
     embedding = checkpoint.tensors["token_embd"]
@@ -110,7 +103,7 @@ def plan_caches(checkpoint: Checkpoint, plan: Plan, options: LoadOptions, free_r
     wishes = _wishes(checkpoint, plan, options.expert_cache)
     if not wishes:
         return plan
-    plan = dataclasses.replace(plan, expert_policy=policy, expert_guesses=_guesses(checkpoint, plan, automatic))
+    plan = dataclasses.replace(plan, expert_policy=policy)
     if automatic and 0 in wishes and _embedding_can_leave(checkpoint):
         leaner = dataclasses.replace(plan, embedding_on_host=True)
         leaner = _with_caches(checkpoint, leaner, _grants(checkpoint, leaner, wishes, may_shrink=True))

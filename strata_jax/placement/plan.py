@@ -61,7 +61,6 @@ class Plan:
     embedding_on_host: bool = False
     reuse_memory: int = 0
     invariant: bool = False
-    expert_guesses: int = 0  # as in `ExpertCache`
 
     @property
     def prompts_in_windows(self) -> bool:

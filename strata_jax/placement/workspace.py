@@ -9,7 +9,7 @@ from strata_jax.checkpoint import ModelConfig
 
 GPU_RUNTIME = 768 << 20  # the CUDA context, loaded programs and cuBLAS
 GPU_GAPS = 96 << 20  # that the allocator leaves between weights and state
-HOST_RUNTIME = 3 << 30  # a full-size run's peak, less its experts
+HOST_RUNTIME = 4 << 30  # a full-size run's peak, less its experts, is 3.5 GiB
 _FLOAT = 4
 _FRAGMENTATION = 1.2  # as a chunk's arrays come and go
 _SAMPLING_COPIES = 8  # of the logits: penalties, filters and noise

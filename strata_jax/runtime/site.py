@@ -73,15 +73,7 @@ class Site:
             return Loader().read(whole[layer].pick(np.flatnonzero(fixed[layer]), on_host=False), self.device)
 
         cache = functools.partial(
-            new_cache,
-            decoder,
-            planned.cache,
-            self._plan.expert_policy,
-            order,
-            fixed,
-            read_fixed,
-            self.device,
-            self._plan.expert_guesses,
+            new_cache, decoder, planned.cache, self._plan.expert_policy, order, fixed, read_fixed, self.device
         )
         return Stage(self.device, decoder, self._plan.shape, cache, invariant=self._plan.invariant)
 

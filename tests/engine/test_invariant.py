@@ -7,7 +7,7 @@ import pytest
 
 from strata_jax import Engine
 from strata_jax.runtime import staging
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, assert_varied, bits, load, random_ids, runner_of
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, assert_varied, bits, load, random_ids
 from tests.pallas_kernels.support import KERNEL
 
 REPLY = SAMPLED | {"max_new_tokens": 20}
@@ -34,20 +34,17 @@ def test_chunks_windows_reuse_and_score_agree(tiny_model, preset):
     assert scored[len(history) - 1 :].tolist() == continued.logprobs
 
 
-def test_on_kernels_a_chunk_that_copies_ahead_and_windows_that_prefetch_agree(tiny_model):
+def test_on_kernels_a_chunk_that_copies_ahead_agrees_with_windows(tiny_model):
     sizes = {"layers": 2, "experts": 4, "used": 2, "vocab": 320, "width": 128, "ffn": 64, "k_heads": 1, "v_heads": 1}
     model = tiny_model("tiny-qwen35moe", mtp="none", **sizes, **dict.fromkeys(["up", "down", "out"], "Q8_0"))
     options = {"kernels": "auto" if KERNEL == "cuda" else KERNEL, "max_context": 80, "prefill": 72, "reuse": False}
     text = random_ids(16, vocab=300)
     with (
-        mock.patch("strata_jax.placement.cache_planner._guesses", return_value=1),
         mock.patch.object(
             staging.ExpertsAhead, "layers", autospec=True, side_effect=staging.ExpertsAhead.layers
         ) as ahead,
         Engine.load(model, invariant=True, expert_cache=5, **PLAIN | options) as engine,
     ):
         in_windows = engine.logits(text, window=8)
-        directory = runner_of(engine).state.stages[0].expert_cache.directory
-        assert directory.traffic.sum() > directory.uses.sum()  # some copies were guesses
         np.testing.assert_array_equal(engine.logits(text), in_windows)  # with some of each layer's experts cached
     assert ahead.call_count == 1 and np.isfinite(in_windows).all() and in_windows.std(0).all()

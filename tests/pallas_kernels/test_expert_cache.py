@@ -121,14 +121,3 @@ def test_slots_of_two_sizes_with_fixed_experts_and_loans(implementation, priorit
             for layer in range(3):
                 staged = stage(cache, hosts[layer], np.int32(layer), np.arange(EXPERTS), implementation=implementation)
                 np.testing.assert_array_equal(staged, weights[layer])
-
-
-@pytest.mark.parametrize("implementation", BOTH)
-def test_a_guess_brings_experts_in_and_counts_only_as_its_copies(implementation):
-    host, layer = np.arange(12 * 64, dtype=np.uint32).reshape(12, 64), np.int32(0)
-    cache, _ = fetch(empty_cache(6, 1, 12, 64), host, layer, np.int32([1, 2]), implementation=implementation)
-    cache, _ = fetch(cache, host, layer, np.int32([2, 7]), guess=True, implementation=implementation)
-    assert (np.flatnonzero(cache.directory.uses).tolist(), cache.directory.traffic.tolist()) == ([1, 2], [[0, 3]])
-    cache, rows = fetch(cache, host, layer, np.int32([7, 9]), implementation=implementation)
-    assert cache.directory.traffic.tolist() == [[1, 4]]
-    np.testing.assert_array_equal(cache.pool[rows], host[[7, 9]])

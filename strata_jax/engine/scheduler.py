@@ -45,6 +45,7 @@ class _Batch(NamedTuple):
     requests: dict[int, Generation]  # by slot
     steps: list[PendingStep]
     queued_at: float
+    masks_follow: bool  # its one request has a grammar, and had another step in flight
 
 
 class Scheduler:
@@ -83,6 +84,7 @@ class Scheduler:
             self._width.catch_up()  # now that the device has work again
         if self._in_flight:
             self._record(self._in_flight.popleft())
+            self._supply_masks()
         else:
             self._steps_before_chunk = 0
             self._await_host_work()
@@ -172,11 +174,21 @@ class Scheduler:
         """Whether its step can start before its host work has ended."""
         return request.constrained and self.runner.queues_ahead and not request.masks_were_late
 
-    def _is_ready(self, request: Generation) -> bool:
+    def _may_run_ahead_of_masks(self, request: Generation) -> bool:
+        """The drafts are on the device, so a step can begin before the host has read the last one.
+
+        But nothing may then wait for it until it has its masks, which only the fused loop's launch is sure not to do.
+        """
+        is_plain = request.attachment is None and not request.has_python_drafter
+        return request.started and is_plain and self.runner.in_one_loop and self._masks_may_follow(request)
+
+    def _is_ready(self, request: Generation, *, alone: bool) -> bool:
         if request.done or len(request.tokens) + request.steps_in_flight >= request.max_length:
             return False  # each step gives at least one token
+        if request.host_work is not None and request.steps_in_flight:
+            return alone and self._may_run_ahead_of_masks(request)
         if request.host_work is not None:
-            return not request.steps_in_flight and (request.host_work.done() or self._masks_may_follow(request))
+            return request.host_work.done() or self._masks_may_follow(request)
         return request.started or not request.steps_in_flight
 
     def _lookahead(self, decoding: Sequence[Generation]) -> int:
@@ -225,6 +237,7 @@ class Scheduler:
             own_drafts=request.has_python_drafter,
             masks=request.host_work if request.constrained else None,
             attachment=request.attachment,
+            masks_follow=request.constrained and request.steps_in_flight > 0,
         )
 
     def _queue_steps(self) -> None:
@@ -235,7 +248,7 @@ class Scheduler:
         lookahead, alone = self._lookahead(decoding), len(decoding) == 1
         while sum(len(batch.steps) for batch in self._in_flight) < lookahead:
             requests, work = {}, []
-            for request in filter(self._is_ready, decoding):
+            for request in (each for each in decoding if self._is_ready(each, alone=alone)):
                 with self._own_errors(request):
                     work.append(self._slot_work(request, alone=alone))
                     requests[request.slot] = request
@@ -245,9 +258,18 @@ class Scheduler:
                 timed = any(each.options.time_drafts for each in requests.values())
                 queued_at = time.perf_counter()
                 steps = self.runner.decode(work, head_drafts=alone or self._options.batch_mtp, timed=timed)
-                self._in_flight.append(_Batch(requests, steps, queued_at))
+                self._in_flight.append(_Batch(requests, steps, queued_at, work[0].masks_follow))
                 for request in requests.values():
                     request.steps_in_flight += 1
+
+    def _supply_masks(self) -> None:
+        """For the step that is now running, if it was queued before its drafts were known here."""
+        if not self._in_flight or not (batch := self._in_flight[0]).masks_follow:
+            return
+        ((request,), (step,)) = batch.requests.values(), batch.steps
+        if not request.done:
+            with self._own_errors(request):
+                self.runner.supply_masks(step, self._slot_work(request, alone=True))
 
     # Recording
 

@@ -31,6 +31,7 @@ class SlotWork(NamedTuple):
     own_drafts: bool = False  # whether `drafts` come from a Python drafter, and so are news to the device
     masks: Future[np.ndarray] | None = None  # a grammar's allowed tokens, as bits, for the rows that sample
     attachment: Attachment | None = None
+    masks_follow: bool = False  # `masks` are still the last step's; `ModelRunner.supply_masks` will bring these
 
 
 class SlotResult(NamedTuple):

@@ -224,11 +224,15 @@ class ModelRunner:
         self.state = self.state._replace(sequences=sequences)
 
     @property
+    def in_one_loop(self) -> bool:
+        return self.fuses and not self.profiling
+
+    @property
     def lookahead(self) -> int:
         """How many steps are worth queueing before the first one's output is read."""
         if not self.queues_ahead or self._inputs_follow_outputs:
             return 1
-        return _FUSED_LOOKAHEAD if self.fuses and not self.profiling else 2
+        return _FUSED_LOOKAHEAD if self.in_one_loop else 2
 
     def _step_format(self, rows: int, head_drafts: bool) -> StepFormat:
         config = StepConfig(
@@ -266,7 +270,7 @@ class ModelRunner:
         captures = attachment is not None and bool(attachment.points.capture)  # the host then fetches after each step
         format = self._format(rows, head_drafts or drafter is None or own_proposer)
         timed = timed and (drafter is not None or own_proposer)
-        fused = self._fused if self.fuses and not self.profiling and not captures else None
+        fused = self._fused if self.in_one_loop and not captures else None
         staged = self._timed if timed else self._staged
         executor = fused if fused and not timed else staged
         masks = [work.masks for work, _ in window if work.masks]
@@ -274,17 +278,24 @@ class ModelRunner:
         needs_host = self._inputs_follow_outputs or bool(masks) or any(work.own_drafts for work, _ in window)
         ahead = self.queues_ahead and not timed and not captures and (executor is fused or needs_host)
         inputs = messages.write_inputs(format, window, self.table)
-        number = self._queue.put(StepProgram(executor, format, attachment), inputs)
-        if masks:
+        number = self._queue.put(StepProgram(executor, format, attachment), inputs, needs_masks=bool(masks))
+        if masks and not any(work.masks_follow for work, _ in window):
             if ahead and not all(each.done() for each in masks):
                 self._queue.launch(ahead=True)  # the layers run while the grammars work
-            futures.wait(masks, _MASK_PATIENCE_SECONDS)
-            self._queue.masks.post(messages.write_masks(format, window, number))
+            self._post_masks(number, format, window)
         self._queue.launch(ahead=ahead)
         captured = jax.tree.map(np.array, self.fetch(staged.captured)) if captures else {}
         waits = 1 + 2 * timed + (drafter.ask(Drafter.take_waits) if drafter and not self._options.one_scan else 0)
         first_rows = {work.slot: first_row for work, first_row in window}
         return PendingStep(number, format, first_rows, captured, waits, self._timed.draft_seconds if timed else 0.0)
+
+    def _post_masks(self, number: int, format: StepFormat, window: Sequence[tuple[SlotWork, int]]) -> None:
+        futures.wait([work.masks for work, _ in window if work.masks], _MASK_PATIENCE_SECONDS)
+        self._queue.post_masks(number, messages.write_masks(format, window, number))
+
+    def supply_masks(self, step: PendingStep, work: SlotWork) -> None:
+        """For a step that was queued with `masks_follow`, once the step before it is recorded."""
+        self._post_masks(step.number, step.format, [(work, step.first_rows[work.slot])])
 
     def decode(self, batch: Sequence[SlotWork], *, head_drafts: bool, timed: bool) -> list[PendingStep]:
         """Queue a step for each request, in as few windows as hold them."""

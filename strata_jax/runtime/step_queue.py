@@ -42,9 +42,10 @@ class StepQueue:
         self._spare = 0  # steps that those can take beyond the ones already written
         self._written = self._resolved = 0  # the last step, and the last that has run or been dropped
         self._outputs: dict[int, np.ndarray] = {}
+        self._without_masks: set[int] = set()  # steps that will wait for some
 
-    def put(self, program: StepProgram, words: np.ndarray) -> int:
-        """Write a step's inputs, and return its number. `launch` must follow."""
+    def put(self, program: StepProgram, words: np.ndarray, *, needs_masks: bool = False) -> int:
+        """Write a step's inputs, and return its number. `launch` must follow, and if it `needs_masks`, `post_masks`."""
         if program != self._program or self.inbox.expired or self.masks.expired:
             self._wait_for(self._written)
             self.pause()
@@ -53,7 +54,15 @@ class StepQueue:
         words[0] = self._written
         self.inbox.post(words)
         self._spare -= 1
+        if needs_masks:
+            self._without_masks.add(self._written)
         return self._written
+
+    def post_masks(self, number: int, words: np.ndarray) -> None:
+        """Unless the step has been dropped meanwhile."""
+        if number in self._without_masks:
+            self._without_masks.remove(number)
+            self.masks.post(words)
 
     def launch(self, *, ahead: bool) -> None:
         """Send the last step's program if none is waiting for it; and `ahead`, that of the step after it too."""
@@ -97,11 +106,14 @@ class StepQueue:
         """Drop all steps whose output has not been read. No launch may be running."""
         self.inbox.clear()
         self.masks.clear()
+        self._without_masks.clear()
         self.outbox.clear()
         self._program, self._spare, self._resolved = None, 0, self._written
 
     def pause(self) -> None:
         """Free the device for other work, within a step or two."""
+        if self._without_masks:
+            self.masks.close()  # that step then gives no token
         if self._program is not None and self._program.executor.steps_per_launch == 1:
             self._wait_for(self._written)  # their programs would run even without inputs
         if self._program is not None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import chex
 import jax
@@ -149,3 +150,18 @@ def test_a_worker_captures_but_takes_no_function(engines):
         engine.submit(PROMPT, hooks={"layers.2.router": abs})
     with pytest.raises(StrataError, match=r"a drafter with start and propose.* would run in the worker process"):
         engine.submit(PROMPT, drafter=SimpleNamespace(start=tuple, propose=None))
+
+
+def test_a_lone_request_with_a_grammar_has_its_steps_queued_before_their_masks(engines, fresh):
+    engine, plain = engines
+    prompt, runner = fresh(12), runner_of(engine)
+    options = REPLY | {"max_new_tokens": 12, "ignore_eos": False, "json_schema": {"type": "array", "minItems": 12}}
+    with mock.patch.object(runner, "supply_masks", wraps=runner.supply_masks) as supplied:
+        result = engine.generate(prompt, **options)
+    assert bits(result) == bits(plain.generate(prompt, **options))
+    assert bool(supplied.call_count) == (runner.lookahead > 2)
+
+    engine._loop.scheduler.prefix_cache.clear()
+    stopped = engine.generate(prompt, stop=stop_at(result, 6), **options)  # while a step waits for its masks
+    assert stopped.tokens == result.tokens[:7]
+    assert not runner._queue.masks.expired

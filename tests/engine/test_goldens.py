@@ -61,10 +61,11 @@ def chain_logits(engine, ids, window, fed):
             last_rows.append(np.array(output.hidden)[span.length - 1])
 
         list(prefill.read_all(runner, request, window, fill))
+        place = runner.deployment.drafter.place
         hidden, state = last_rows[-1], runner.state.drafter.layers[0]
         for step in range(len(fed)):
             tile = jax.device_put(np.stack([hidden] * TILE), drafter.device)
-            rows = runner._drafter_rows(Span(request.slot, ids + fed, last + step, 1, 0), tile)
+            rows = runner._drafter_rows(Span(request.slot, ids + fed, last + step, 1, 0), tile, place)
             hidden, logits, state = _draft(drafter.weights.head, state, rows)
             hidden = np.asarray(hidden)[0]
             found.append(np.asarray(logits)[0])

@@ -62,7 +62,7 @@ def test_a_steps_only_wait_is_for_its_output_in_the_mailbox(flash, options, each
     assert result.host_waits == (1 + each_round) * result.rounds
     assert result.rounds > short.rounds
     more_drafts = each_round * (result.rounds - short.rounds)
-    assert len(reads) - len(short_reads) == 3 * more_drafts  # a draft's token, its probability and its slots
+    assert len(reads) - len(short_reads) == 4 * more_drafts  # a draft's token, probability, confidence and slots
     assert result.drafts_offered
 
 

@@ -35,6 +35,7 @@ class Program(NamedTuple):
     lower: Callable[[], jax.stages.Lowered]
     in_prompt: bool
     held_bytes: int = 0  # of the activations that are on the device while it runs
+    one_graph: bool = False  # whether it must be. The host cannot feed a loop that it has to run itself.
 
 
 def _array(*shape: int, dtype: Any = np.int32) -> Any:
@@ -75,7 +76,7 @@ def _copying_ahead(
             seen.add(kind)
             lower = lowering(compiled, (layer, layer.ffn.experts.data), state, staged, given)
             held = _bytes((residual, residual, context, staged, staged))
-            yield Program(f"layer {number}, copying ahead", lower, in_prompt=True, held_bytes=held)
+            yield Program(f"layer {number}, copying ahead", lower, in_prompt=True, held_bytes=held, one_graph=True)
 
 
 def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: Any) -> Iterator[Program]:
@@ -123,7 +124,7 @@ def of_plan(checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: An
     loop = jax.jit(
         decode_loop, static_argnames="format", donate_argnums=1, compiler_options=COMPILER_OPTIONS | ONE_GRAPH
     )
-    yield Program("decode loop", lowering(loop, weights, launched, format=format), in_prompt=False)
+    yield Program("decode loop", lowering(loop, weights, launched, format=format), in_prompt=False, one_graph=True)
 
     if cache and isinstance(cache.pool, Stacked):
         lent_part, cache = cache.pool.second, dataclasses.replace(cache, pool=cache.pool.first)

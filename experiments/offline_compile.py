@@ -127,6 +127,14 @@ def count_launches(hlo: str) -> int:
     return within("ENTRY")
 
 
+def compile_with_graphs(lowered: jax.stages.Lowered) -> tuple[Any, bool]:
+    """Also whether the program is one CUDA graph. XLA lists what the host has to send without indentation."""
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = lowered.compile(compiler_options={"xla_dump_to": folder, "xla_dump_hlo_as_text": True})
+        (listing,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+        return compiled, re.findall(r"^\d+: (\w+)", listing.read_text(), re.MULTILINE) == ["kCommandBuffer"]
+
+
 class Compiled(NamedTuple):
     name: str
     launches: int
@@ -144,7 +152,7 @@ def check(
     prompts_only: bool,
 ) -> list[str]:
     """Prints a report, and returns the faults."""
-    done = []
+    done, faults = [], []
     with tempfile.TemporaryDirectory() as folder, watching_kernels(Path(folder, "mosaic.log")) as kernels:
         checkpoint = open_checkpoint(synth_gguf.generate(preset, Path(folder, "m.gguf"), overrides=sizes, hollow=True))
         options, device = LoadOptions.of(**load), absent_device(card)
@@ -154,7 +162,9 @@ def check(
         for program in abstract_programs.of_plan(checkpoint, options, plan, device):
             if prompts_only and not program.in_prompt:
                 continue
-            compiled: Any = program.lower().compile()
+            compiled, is_one_graph = compile_with_graphs(program.lower())
+            if program.one_graph and not is_one_graph:
+                faults.append(f"{program.name} is not one CUDA graph")
             memory = compiled.memory_analysis()
             needed = program.held_bytes + memory.temp_size_in_bytes
             needed += memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -165,7 +175,7 @@ def check(
     print(runner.markdown_table(["program", "launches", "workspace, MiB", "planned, MiB"], rows), end="\n\n")
     rows = ([name, *dataclasses.astuple(kernel)] for name, kernel in sorted(kernels.items()))
     print(runner.markdown_table(["kernel", "variants", "registers a block", "shared bytes", "spilled bytes"], rows))
-    faults = [f"{each.name} needs more workspace than is planned" for each in done if each.workspace > each.allowed]
+    faults += [f"{each.name} needs more workspace than is planned" for each in done if each.workspace > each.allowed]
     if most_launches is not None and not prompts_only and done[0].launches > most_launches:
         faults.append(f"a step has {done[0].launches} launches, which is more than {most_launches}")
     if not any(kernel.variants for kernel in kernels.values()):

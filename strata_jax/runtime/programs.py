@@ -22,6 +22,8 @@ ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # a step's small bookkeeping kernels then overlap
+    # It turns a scan's slices into copies whose offsets the host works out, which takes the loop out of the graph.
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
 }
 _OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}  # a call to CUB would cut the graph in two
 _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants

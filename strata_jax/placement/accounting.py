@@ -12,7 +12,7 @@ from strata_jax.model import Layer, StateShape
 from strata_jax.model.weights import Pending, distinct
 from strata_jax.options import MOST_BIASES
 from strata_jax.placement import workspace
-from strata_jax.placement.plan import Location, Plan, StagePlan, draft_module, stage_module
+from strata_jax.placement.plan import Location, Plan, StagePlan, draft_module, stage_sketch
 from strata_jax.placement.report import Use
 
 
@@ -37,7 +37,7 @@ def _weights_and_state(checkpoint: Checkpoint, plan: Plan) -> Iterator[Use]:
                 yield Use("host" if each.on_host else location.device.name, role, what, each.nbytes)
 
     for stage, location in zip(plan.stages, plan.locations, strict=False):
-        role, decoder = _role(plan, stage), stage_module(checkpoint, plan, stage)
+        role, decoder = _role(plan, stage), stage_sketch(checkpoint, plan, stage)
         if decoder.embedding:
             yield from weights(location, role, "n-gram table", decoder.embedding.table)
             yield from weights(location, role, "embedding", decoder.embedding if plan.embedding_on_host else None)

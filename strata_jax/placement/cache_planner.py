@@ -11,7 +11,7 @@ from strata_jax.placement.accounting import account, chunk_workspace
 from strata_jax.placement.cache_sizing import CacheSizing
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.expert_policies import DEFAULT, POLICIES, check_policy
-from strata_jax.placement.plan import Location, Plan, stage_module
+from strata_jax.placement.plan import Location, Plan, stage_sketch
 
 type Sizings = dict[int, CacheSizing]  # by stage, for those that have a cache
 
@@ -33,7 +33,7 @@ def _wishes(checkpoint: Checkpoint, plan: Plan, wanted: int | str) -> Sizings:
     for number, stage in enumerate(plan.stages):
         if wanted == "auto" and not _is_crowded(plan, stage.device):
             continue
-        words = tuple(layer.ffn.experts.data.shape[1] for layer in stage_module(checkpoint, plan, stage).layers)
+        words = tuple(layer.ffn.experts.data.shape[1] for layer in stage_sketch(checkpoint, plan, stage).layers)
         sizing = CacheSizing(words if wanted == "auto" else (max(words),) * len(words), moe.experts, least)
         room = min(sizing.all_bytes, 4 * wanted * max(words)) if isinstance(wanted, int) else sizing.all_bytes
         wishes[number] = dataclasses.replace(sizing, room=room)

@@ -1,7 +1,8 @@
 """A plan says where everything goes, and so which modules each role loads."""
 
+import weakref
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pallas_kernels.expert_cache import Policy, PoolLayout
 from strata_jax.checkpoint import Checkpoint
@@ -107,6 +108,25 @@ def stage_module(checkpoint: Checkpoint, plan: Plan, stage: StagePlan) -> Decode
     return engine_decoder(
         checkpoint, source, stage.layers, lambda: stage.device.device, cached=stage.cache is not None, table=table
     )
+
+
+_SKETCHES: weakref.WeakKeyDictionary[Checkpoint, dict[Any, Decoder]] = weakref.WeakKeyDictionary()
+
+
+def stage_sketch(checkpoint: Checkpoint, plan: Plan, stage: StagePlan) -> Decoder:
+    """`stage_module`, only to be looked at. Building one is slow, and many plans that are tried share it."""
+    key = (
+        plan.arithmetic,
+        plan.embedding_on_host,
+        plan.ngram_table,
+        stage.device.name,
+        stage.layers,
+        stage.cache is None,
+    )
+    known = _SKETCHES.setdefault(checkpoint, {})
+    if key not in known:
+        known[key] = stage_module(checkpoint, plan, stage)
+    return known[key]
 
 
 def draft_module(checkpoint: Checkpoint, plan: Plan) -> DraftHead:

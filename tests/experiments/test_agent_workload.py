@@ -31,7 +31,7 @@ class EngineWithoutAModel:
             return BYTES_PER_TOKEN << (tokens - 1).bit_length()
 
         self.runner = mock.Mock(
-            plan=SimpleNamespace(shape=SimpleNamespace(slots=slots), chunk=4096, stages=[0]),
+            plan=SimpleNamespace(shape=SimpleNamespace(slots=slots), chunk=4096, stages=[0], prompts_in_windows=False),
             positional_bytes=positional_bytes,
             snapshot_positional=lambda _, tokens: [SimpleNamespace(nbytes=positional_bytes(tokens))],
             snapshot_recurrent=lambda _: [SimpleNamespace(nbytes=CHECKPOINT_BYTES)],

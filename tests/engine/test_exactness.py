@@ -83,6 +83,7 @@ def test_filters_penalties_and_alternatives_are_those_without_drafts(engines, pl
 
 
 @pytest.mark.parametrize("kv", ["bf16", "int8"])
+@pytest.mark.slow
 def test_every_pattern_with_a_narrow_cache(engines, plain, kv):
     wanted = plain(FLASH, "sampled", kv=kv)
     assert wanted.logprobs != plain(FLASH, "sampled").logprobs

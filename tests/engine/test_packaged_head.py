@@ -1,3 +1,5 @@
+import pytest
+
 from strata_jax import Engine
 from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
 from strata_jax.runners import texts
@@ -5,6 +7,7 @@ from strata_jax.runners.acceptance import Acceptance
 from strata_jax.runners.draft_training.prompts import HELD_OUT
 
 
+@pytest.mark.slow
 def test_smollm2_drafts_with_the_packaged_head_by_default():
     """The head is also a file of format version 1, which every later release must read."""
     assert sum(path.stat().st_size for path in PACKAGED_HEADS.iterdir()) <= 8e6

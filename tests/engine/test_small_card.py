@@ -107,6 +107,7 @@ def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wa
     assert len(strays) > 3 and not any(strays)
 
 
+@pytest.mark.slow
 def test_a_stage_in_a_worker_lends_its_slots_too(model, wanted):
     second = "cpu:1" if jax.default_backend() == "cpu" else "gpu:0"
     split = {"layer_split": 2, "split_device": second, "device_processes": "always", "expert_cache": 48}
@@ -117,6 +118,7 @@ def test_a_stage_in_a_worker_lends_its_slots_too(model, wanted):
         assert converse(engine) == wanted
 
 
+@pytest.mark.slow
 def test_without_room_to_take_them_back_decoding_goes_on_and_says_so(model, limit, wanted, caplog):
     with load(model, **COMMON, vram_limit=limit) as engine:
         lent = engine.plan.stages[0].cache.lent_rows, engine.plan.stages[0].cache.row_words

@@ -76,6 +76,7 @@ def test_the_engine_goes_on_after_work_fails_in_a_worker_and_a_dropped_engine_en
     eventually(lambda: gc.collect() >= 0 and has_ended(process))
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_killed_parent(model):
     with subprocess.Popen([sys.executable, "-c", SCRIPT, model], stdout=subprocess.PIPE, text=True) as parent:
         try:

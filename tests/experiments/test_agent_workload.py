@@ -17,6 +17,7 @@ from tests.text.vocabularies import tokenizer, vocabulary
 CHECKPOINT_BYTES, BYTES_PER_TOKEN = 120 << 20, 28 << 10  # of the order of a full-size model's
 
 
+@pytest.mark.slow
 def test_a_short_session_on_an_engine(tiny_model, tmp_path):
     path = tiny_model("tiny-qwen35moe", f32=True, mtp="none", **SMALL | {"vocab": 1024})
     assert work(path, {"max_context": 2048, "prefill": 96, "spec": 1}, tmp_path, turns=10, scale=0.02)

@@ -87,6 +87,7 @@ def test_lfru_keeps_a_frequent_expert_that_lru_drops():
     assert (replay(POLICIES["lfru"], requests, 2, 3)[-1], least_recently_used(requests, 2)[-1]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_the_curve_rises_to_all_hits_under_the_optimum(moe, shape, tmp_path, questions):
     own = f"{__name__}:LowestNumbersStay"
     measure_curve(moe, shape, tmp_path, questions=questions, max_new=12, points=3, policy=[own])

@@ -104,6 +104,7 @@ def test_a_meaningless_stream_fails_even_against_itself(stream, cause):
     assert cause in verdict(runs_of(stream), runs_of(stream))
 
 
+@pytest.mark.slow
 def test_a_planted_difference_and_a_crash_fail_while_the_rest_pass(
     moe, tiny_model, shape, tmp_path, report, one_process, monkeypatch
 ):

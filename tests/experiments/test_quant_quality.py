@@ -16,6 +16,7 @@ def test_divergence_of_distributions_small_enough_to_follow():
     chex.assert_trees_all_close(Divergence.of(judged, reference, [0, 1]), Divergence(first / 2, first, 0.5, 1 / 0.8))
 
 
+@pytest.mark.slow
 def test_a_rounded_cache_is_near_and_other_weights_are_far(moe, tiny_model, shape, tmp_path, text):
     other = str(tiny_model("tiny-qwen35moe", seed=1))
     measure_quality(moe, shape, tmp_path, weights=[other], kv_types=["bf16"], text=text)

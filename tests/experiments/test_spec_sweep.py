@@ -15,6 +15,7 @@ def test_totals_over_replies_of_unequal_windows():
     assert Acceptance.of([Result([0], rounds=1)]).cells() == ["-", "0.00", "0.0"]
 
 
+@pytest.mark.slow
 def test_each_setting_reaches_the_engine(moe, shape, tmp_path, questions):
     sweep(moe, shape, tmp_path, specs=["4"], min_ps=["0", "1"], temperatures=["1"], questions=questions, max_new=16)
     plain, drafting, cut = json.loads((tmp_path / "spec_sweep.json").read_text())["points"]

@@ -82,6 +82,7 @@ def test_training_forward_pass_equals_the_written_head(model, preset, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["tiny-qwen3", "tiny-qwen4exp"])
+@pytest.mark.slow
 def test_replies_equal_reading_them_as_a_prompt(model, preset, tmp_path):
     """The last conversations reuse slots."""
     checkpoint = open_checkpoint(model(preset))

@@ -43,7 +43,7 @@ def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
-@pytest.mark.parametrize("name", ["smollm2", "granite"])
+@pytest.mark.parametrize("name", ["smollm2", pytest.param("granite", marks=pytest.mark.slow)])
 def test_a_real_model_and_its_q8_0(name):
     """One test, since a load takes long and Granite takes 5 GB."""
     golden, prose = np.load(GOLDEN / f"{name}.npz"), Path(__file__).with_name("prose.txt").read_text("utf-8")

@@ -53,6 +53,7 @@ def held_bytes():
     ],
     ids=["roles", "roles-reversed", "two-stages", "three-stages"],
 )
+@pytest.mark.slow
 def test_each_device_holds_what_the_plan_says_and_the_tokens_stay(model, wanted, options, stages, drafter):
     before = held_bytes()
     with load(model, **ON_CPU | options) as engine:
@@ -118,6 +119,7 @@ def test_the_watch_sees_zeros_that_are_built_on_device_0():
     assert 0 in touched
 
 
+@pytest.mark.slow
 def test_roles_on_other_devices_allocate_nothing_on_device_0(model, monkeypatch):
     monkeypatch.setattr(weights, "_PIECE_WEIGHTS", 1 << 20)  # large tensors are put together on the device
     options = {"main_device": "cpu:1", "layer_split": 2, "split_device": "cpu:2", "expert_cache": 16, "reuse": True}

@@ -49,6 +49,7 @@ def test_reported_misses_equal_a_replay_and_a_prompt_does_not_flush_the_cache(mo
     assert results[0].expert_misses == replay(SLOTS, results[0])[1].total()
 
 
+@pytest.mark.slow
 def test_quantised_experts_of_different_sizes_share_a_cache(tmp_path, monkeypatch):
     def block(preset, layer, attends, plain=synth_gguf._block):
         for name, shape, kind in plain(preset, layer, attends):

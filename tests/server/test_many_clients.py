@@ -144,6 +144,7 @@ def test_shutdown_lets_a_running_request_finish(scripted_engine):
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream).startswith(CONTENT)
 
 
+@pytest.mark.slow
 def test_the_command_under_a_short_soak_and_then_sigterm(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(soak, "_DISTINCT_REQUESTS", 4)
     profile = tmp_path / "experts.json"

@@ -16,13 +16,14 @@ NOTEBOOKS = [
     "lora.ipynb",
     "policy-and-drafter.ipynb",
 ]
+SLOW = {"kernels-and-traces.ipynb", "first-generation.ipynb", "lora.ipynb"}
 
 
 def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in NOTEBOOKS])
 def test_a_notebook_runs_and_draws_its_plots(name):
     notebook = nbformat.read(DOCS / name, as_version=4)
     stored = pictures(notebook)

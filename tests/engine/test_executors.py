@@ -52,7 +52,10 @@ def baselines(flash):
     return lambda fused: baseline(fused and ON_CPU)
 
 
-@pytest.fixture(scope="module", params=PLACEMENTS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(each, marks=[pytest.mark.slow] * (each == "drafter in a worker")) for each in PLACEMENTS],
+)
 def engines(request, flash, baselines):
     fused = request.param.startswith("fused")
     with load(flash, **EVERYTHING | PLACEMENTS[request.param]) as engine:

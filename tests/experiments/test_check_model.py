@@ -32,6 +32,7 @@ def check(moe, tiny_model, shape, tmp_path, text, questions, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_agreement_passes_and_the_report_names_no_folder(check, tmp_path):
     assert check()
     written = (tmp_path / "report.md").read_text()

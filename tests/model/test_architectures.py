@@ -45,6 +45,7 @@ def test_logits_equal_transformers(loaded):
     assert_close(engine.logits(golden["ids"]), golden["logits"])
 
 
+@pytest.mark.slow
 def test_drafts_and_neighbours_change_no_bit(loaded):
     engine, golden = loaded
     prompt = golden["ids"][:30].tolist()

@@ -31,6 +31,7 @@ def rows_of(size, spans):
 
 
 @pytest.mark.parametrize(("preset", "size", "cached"), [("flash-next", 8, True), ("35b", 4096, False)])
+@pytest.mark.slow
 def test_the_decoder(hollow_model, preset, size, cached):
     model = hollow_model(preset, layers=4)
     config, experts = model.config, model.config.moe.experts

@@ -362,10 +362,7 @@ class ModelRunner:
             captured: dict[str, Any] = {}
             for number, owner in enumerate(self.deployment.stages):
                 x, state = self._transfers.move(x, owner.place, in_step=False), self.state.stages[number]
-                if span.taps(number) or span.record:
-                    x, state = owner.call(Stage.prefill_observed, state, x, span.taps(number), record=span.record)
-                else:
-                    x, state = owner.call(Stage.prefill, state, x)
+                x, state = owner.call(Stage.prefill, state, x, span.taps(number), record=span.record)
                 self._set_stage(number, state)
                 captured |= x.captured or {}
                 x = x._replace(captured=None)

@@ -153,13 +153,10 @@ class Stage(Programs):
         rows = lay_out(len(recent), *jax.device_put(list(spans), self.device), chunk=chunk)
         return Batch(jax.device_put(recent, self.device), rows, send(ngram_rows, self.device))
 
-    def prefill(self, state: StageState, x: Batch | Activations) -> tuple[Activations, StageState]:
-        return self.prefill_observed(state, x, None, record=False)
-
-    def prefill_observed(
+    def prefill(
         self, state: StageState, x: Batch | Activations, taps: StageTaps | None, *, record: bool
     ) -> tuple[Activations, StageState]:
-        """With hooks, captures or the routing."""
+        """`taps` are a request's hooks and captures, and `record` keeps the routing."""
         pieces = self._pieces._replace(compute_logits=None)  # not even if the chunk is laid out as a window
         rows = x.rows if isinstance(x, Batch) else x.context.rows
         ahead = not taps and copies_experts_ahead(self.weights.layers[0].config, len(rows.slot))

@@ -77,9 +77,9 @@ def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wa
     def addresses():
         return {each.unsafe_buffer_pointer(): each.nbytes for each in jax.live_arrays()}
 
-    def prefill(stage, state, x, real=roles.Stage.prefill):
+    def prefill(stage, state, x, taps, *, record, real=roles.Stage.prefill):
         pools["prompt"].add(sum(part.nbytes for part in jax.tree.leaves(state.expert_cache.pool)))
-        return real(stage, state, x)
+        return real(stage, state, x, taps, record=record)
 
     def lend_slots(stage, state, real=roles.Stage.lend_slots):
         lent_part = state.expert_cache.pool.second

@@ -308,7 +308,7 @@ class Engine:
 
         Timing the drafts takes a fused step apart, into programs that are wasted if no request will ask for that.
         """
-        self._run([self._prefill_only([], warm_up, self._options, time_drafts)])
+        self._run([self._prefill_only([0], warm_up, self._options, time_drafts)])
 
     def stats(self) -> Stats:
         scheduler = self._loop.scheduler

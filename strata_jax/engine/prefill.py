@@ -82,6 +82,16 @@ def _branch_positions(branch_points: list[int], start: int, end: int, chunk: int
     return positions
 
 
+def take_slot(runner: ModelRunner, cache: PrefixCache, request: Request) -> Iterator[bool]:
+    """Save the K/V that the request's tokens will overwrite, and load what they reuse, a chunk's worth at a time."""
+    length = runner.plan.shape.capacity if request.hooked else len(request.tokens)  # the slot is wiped after a hook
+    for end in range(runner.plan.chunk, length, runner.plan.chunk):
+        if cache.prepare(request.slot, end):
+            yield True
+    cache.prepare(request.slot, length)
+    runner.attach(request.slot, request.attachment)
+
+
 def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iterator[bool]:
     """All but the last 8 tokens, which the first decode step reads.
 
@@ -91,9 +101,12 @@ def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iter
     chunk, end = runner.plan.chunk, len(request.tokens) - TILE
     saves = cache.memory > 0 and not request.hooked  # a hooked request's state is of no use to any other
     branch_points = [*request.branch_points, cache.parting(request.prompt)] if saves else []
-    if snapshot := cache.resume(request.slot, request.prompt if saves else NO_PROMPT, cold=not request.may_resume):
+    snapshot = cache.resume(request.slot, request.prompt if saves else NO_PROMPT, cold=not request.may_resume)
+    if snapshot:
         request.num_computed, request.state_position = snapshot.num_computed, snapshot.state_position
-    runner.attach(request.slot, request.attachment)
+    yield from take_slot(runner, cache, request)
+    if snapshot:
+        runner.restore_recurrent(request.slot, snapshot.recurrent)
     request.result.reused_tokens = request.num_computed
     branches = _branch_positions(branch_points, request.num_computed, end, chunk)
     if request.num_computed in branches:

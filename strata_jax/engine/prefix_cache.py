@@ -1,9 +1,10 @@
 """Snapshots of past requests, so that a later one prefills only what is new.
 
 They form a tree of prefixes, which is kept as its paths from the root. Paths share the snapshots before the point where
-they part, and each has one copy of the K/V that all of its snapshots need.
+they part, and the blocks of K/V before it too.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from strata_jax.engine.kv_blocks import Block, BlockTable
+from strata_jax.placement.workspace import KV_BLOCK
 from strata_jax.runtime.model_runner import ModelRunner, RoleArrays
 from strata_jax.text.branch_points import shared_length
 
@@ -21,6 +24,10 @@ NO_PROMPT = np.zeros(0, np.int32)  # for a request that is to match no other
 
 def _bytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def _blocks_for(tokens: int) -> int:
+    return math.ceil(tokens / KV_BLOCK)
 
 
 @dataclass(eq=False)
@@ -41,12 +48,13 @@ class Snapshot:
 
 @dataclass(eq=False)
 class Path:
-    """Snapshots along one text, the shortest first. Its K/V is in a slot, or saved on the host."""
+    """Snapshots along one text, the shortest first, and the K/V that they need."""
 
     snapshots: list[Snapshot] = field(default_factory=list)
     prompt: np.ndarray = field(default_factory=lambda: NO_PROMPT)  # of its last request
-    positional: RoleArrays | None = None
-    positional_bytes: int = 0
+    blocks: list[Block] = field(default_factory=list)
+    start: int = 0  # the first position that its request writes
+    prepared: int = 0  # how many of its blocks its request has been given in its slot
 
     @property
     def length(self) -> int:
@@ -67,6 +75,19 @@ class _Match(NamedTuple):
     path: Path
     snapshots: list[Snapshot]  # up to the last that begins the prompt
 
+    @property
+    def length(self) -> int:
+        return self.snapshots[-1].num_computed
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.path.blocks[: _blocks_for(self.length)]
+
+    @property
+    def continued(self) -> Path | None:
+        """A path that goes on from its prompt's end loses only a reply. One that is left earlier may yet return."""
+        return self.path if self.snapshots[-1] in self.path.ends else None
+
 
 class PrefixCache:
     """Evicts first the snapshots that a path has merely passed through, and then by GreedyDual.
@@ -77,15 +98,19 @@ class PrefixCache:
 
     def __init__(self, runner: ModelRunner, memory: int) -> None:
         self._runner, self.memory = runner, memory
-        self._in_slot = [Path() for _ in range(runner.plan.shape.slots)]
-        self._saved: list[Path] = []
+        self._current = [Path() for _ in range(runner.plan.shape.slots)]  # of each slot's latest request
+        self._earlier: list[Path] = []
+        self._table = BlockTable(runner)
         self._floor = 0
         self._on_device: Snapshot | None = None
         self.held_bytes = 0
 
     @property
     def _paths(self) -> list[Path]:
-        return [*self._in_slot, *self._saved]
+        return [*self._current, *self._earlier]
+
+    def _blocks(self, *, without: Path | None = None) -> set[Block]:
+        return {block for path in self._paths if path is not without for block in path.blocks}
 
     # Finding
 
@@ -96,53 +121,68 @@ class PrefixCache:
                 yield _Match(path, snapshots)
 
     def _best(self, prompt: np.ndarray) -> _Match | None:
-        return max(self._matches(prompt), key=lambda match: match.snapshots[-1].num_computed, default=None)
+        return max(self._matches(prompt), key=lambda match: match.length, default=None)
 
     def cached_tokens(self, prompt: np.ndarray) -> int:
         best = self._best(prompt)
-        return best.snapshots[-1].num_computed if best else 0
+        return best.length if best else 0
 
     def parting(self, prompt: np.ndarray) -> int:
         """The most tokens that `prompt` shares with an earlier prompt that it does not continue."""
         shared = ((shared_length(path.prompt, prompt), len(path.prompt)) for path in self._paths)
         return max((length for length, whole in shared if length <= whole - SHORTEST), default=0)
 
-    def choose_slot(self, prompt: np.ndarray, free: Collection[int]) -> int:
-        """The slot that still holds this conversation, else the one whose loss matters least."""
+    def choose_slot(self, prompt: np.ndarray, length: int, free: Collection[int]) -> int:
+        """For a request of `length` tokens: the slot with the fewest blocks to save, and then to load."""
         best = self._best(prompt)
-        wanted = best and best.path
-        return min(free, key=lambda slot: (self._in_slot[slot] is not wanted, self._in_slot[slot].priority))
+        reused = best.blocks if best else []
+        needed = self._blocks(without=best.continued if best else None)
+
+        def cost(slot: int) -> tuple[int, int, int]:
+            in_place = {block.index for block in reused if self._table.is_in(slot, block)}
+            overwritten = set(range(_blocks_for(length))) - in_place
+            saves = sum(self._table.must_save(slot, index, needed) for index in overwritten)
+            return saves, len(overwritten), self._current[slot].priority
+
+        return min(free, key=cost)
 
     # Restoring and saving
 
-    def _positional(self, path: Path, tokens: int) -> RoleArrays:
-        """Every stream waits for a copy out of a slot, so it takes no more than the `tokens` that are needed."""
-        return path.positional or self._runner.snapshot_positional(self._in_slot.index(path), tokens)
-
     def resume(self, slot: int, prompt: np.ndarray, *, cold: bool = False) -> Snapshot | None:
-        """Put the best snapshot for `prompt` into the slot, or with `cold` none, and save the path that was there."""
-        old = self._in_slot[slot]
+        """Begin the slot's next path at the best snapshot for `prompt`, or with `cold` at none. Nothing is copied."""
         best = None if cold else self._best(prompt)
-        source, kept = best or (None, [])
-        positional = self._positional(source, kept[-1].num_computed) if source and source is not old else None
-        # A path that goes on from its prompt's end loses only a reply. One that is left earlier may yet return.
-        continued = source if source and kept[-1] in source.ends else None
-        if source and not continued:
-            kept[-1].branch_point = True
-        if continued in self._saved:
-            self._saved.remove(continued)
-        if old.snapshots and old is not continued and self._runner.positional_bytes(old.length) <= self.memory:
-            saved = self._positional(old, old.length)
-            self._saved.append(Path(old.snapshots, old.prompt, saved, _bytes(saved)))
-        self._in_slot[slot] = Path(kept, prompt)
-        self._renew(self._in_slot[slot])
-        if kept:
-            self._runner.restore(slot, kept[-1].recurrent, positional)
+        self._earlier.append(self._current[slot])
+        self._current[slot] = Path(best.snapshots, prompt, best.blocks, best.length) if best else Path(prompt=prompt)
+        if best and not best.continued:
+            best.snapshots[-1].branch_point = True
+        if best and best.continued in self._earlier:
+            self._earlier.remove(best.path)
+        self._renew(self._current[slot])
         self._trim()
-        return kept[-1] if kept else None
+        return best.snapshots[-1] if best else None
+
+    def prepare(self, slot: int, length: int) -> bool:
+        """Before the slot's request uses its first `length` positions: save what is there, and load what it reuses.
+
+        Returns whether anything was copied, for which all requests have waited.
+        """
+        path, copies = self._current[slot], self._table.copies
+        wanted = _blocks_for(min(length, self._runner.plan.shape.capacity))
+        if path.prepared >= wanted:
+            return False
+        needed = self._blocks(without=path)
+        for index in range(path.prepared, wanted):
+            reused = path.blocks[index] if index < len(path.blocks) else None
+            is_written = (index + 1) * KV_BLOCK > path.start
+            block = Block(index) if is_written else path.blocks[index]
+            self._table.put(slot, block, reused, needed)
+            path.blocks[index : index + 1] = [block]
+        path.prepared = wanted
+        self._trim()
+        return self._table.copies > copies
 
     def save(self, slot: int, tokens: Sequence[int], num_computed: int, state_position: int) -> None:
-        path = self._in_slot[slot]
+        path = self._current[slot]
         if num_computed < SHORTEST or num_computed <= path.length or not self.memory:
             return
         earlier, self._on_device = self._on_device, None
@@ -157,17 +197,17 @@ class PrefixCache:
 
     def expect_branch(self, slot: int) -> None:
         """Later requests are likely to part at or soon after the slot's last snapshot."""
-        for snapshot in self._in_slot[slot].snapshots[-1:]:
+        for snapshot in self._current[slot].snapshots[-1:]:
             snapshot.branch_point = True
-        self._renew(self._in_slot[slot])
+        self._renew(self._current[slot])
 
     def forget(self, slot: int) -> None:
-        self._in_slot[slot] = Path()
+        self._current[slot] = Path()
         self._trim()
 
     def clear(self) -> None:
-        self._in_slot = [Path() for _ in self._in_slot]
-        self._saved, self._on_device, self.held_bytes = [], None, 0
+        self._current = [Path() for _ in self._current]
+        self._earlier, self._on_device, self.held_bytes = [], None, 0
 
     # Evicting
 
@@ -181,7 +221,7 @@ class PrefixCache:
         return list(dict.fromkeys(each for path in self._paths for each in path.snapshots))
 
     def _count_bytes(self) -> int:
-        return sum(each.nbytes for each in self._snapshots()) + sum(path.positional_bytes for path in self._saved)
+        return sum(each.nbytes for each in self._snapshots()) + sum(each.host_bytes for each in self._blocks())
 
     def _evict_one(self) -> None:
         ends = {each for path in self._paths for each in path.ends}
@@ -194,17 +234,18 @@ class PrefixCache:
         if victim is self._on_device:
             self._on_device = None
 
-    def _drop_covered_paths(self) -> None:
-        """A saved path needs no K/V of its own once another has all its snapshots."""
+    def _prune(self) -> None:
+        """An earlier path keeps only the blocks of its snapshots, and nothing once another path has all of those."""
         holders = Counter(each for path in self._paths for each in path.snapshots)
-        for path in self._saved.copy():
+        for path in self._earlier.copy():
+            del path.blocks[_blocks_for(path.length) :]
             if not path.snapshots or holders[path.snapshots[-1]] > 1:
-                self._saved.remove(path)
+                self._earlier.remove(path)
                 holders.subtract(path.snapshots)
 
     def _trim(self) -> None:
-        self._drop_covered_paths()
-        while (held := self._count_bytes()) > self.memory:
+        self._prune()
+        while (held := self._count_bytes()) > self.memory and self._snapshots():
             self._evict_one()
-            self._drop_covered_paths()
+            self._prune()
         self.held_bytes = held

@@ -18,7 +18,7 @@ from strata_jax.engine.results import EndReason
 from strata_jax.errors import StrataError
 from strata_jax.options import LoadOptions
 from strata_jax.runtime.messages import SlotWork
-from strata_jax.runtime.model_runner import CacheTraffic, ModelRunner, PendingStep, StepResult
+from strata_jax.runtime.model_runner import DECODE_REACH, CacheTraffic, ModelRunner, PendingStep, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +79,7 @@ class Scheduler:
         while self.waiting and len(self.active) < self.runner.plan.shape.slots:
             self._admit(min(self.waiting.copy(), key=self._urgency))
         self._prefill_one_chunk()
+        self._prepare_next_positions()
         self._queue_steps()
         if self._width:
             self._width.catch_up()  # now that the device has work again
@@ -123,7 +124,7 @@ class Scheduler:
     def _admit(self, request: Request) -> None:
         free = sorted(set(range(self.runner.plan.shape.slots)) - {each.slot for each in self.active})
         prompt = request.prompt if isinstance(request, Generation) and request.may_resume else NO_PROMPT
-        request.slot = self.prefix_cache.choose_slot(prompt, free)
+        request.slot = self.prefix_cache.choose_slot(prompt, len(request.tokens), free)
         self.active.append(request)
         self.waiting.remove(request)
         if isinstance(request, Generation) and request.end_reason:
@@ -136,7 +137,8 @@ class Scheduler:
                 request.prefill = prefill.prompt(self.runner, self.prefix_cache, request)
             else:
                 self.prefix_cache.resume(request.slot, NO_PROMPT)
-                self.runner.attach(request.slot, request.attachment)
+                slot_taken = prefill.take_slot(self.runner, self.prefix_cache, request)
+                request.prefill = itertools.chain(slot_taken, request.prefill or ())
 
     def _prefill_one_chunk(self) -> None:
         candidates = self._prefilling()
@@ -204,6 +206,11 @@ class Scheduler:
         return min(limits)
 
     # Running
+
+    def _prepare_next_positions(self) -> None:
+        for request in self._decoding():
+            with self._device_errors([request]):
+                self.prefix_cache.prepare(request.slot, len(request.tokens) + DECODE_REACH)
 
     def _start_host_work(self, request: Generation) -> None:
         if request.needs_host:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from pallas_kernels.attention import CAPACITY_STEP
 from pallas_kernels.rows import TILE
 from strata_jax.decoding.sampling import SamplingParams
 from strata_jax.engine import prefill
@@ -37,19 +36,14 @@ def _chunks(runner: ModelRunner, slot: int) -> Iterator[bool]:
         yield True
 
 
-def _snapshots(runner: ModelRunner, slot: int, memory: int) -> Iterator[bool]:
-    recurrent = runner.fetch(runner.snapshot_recurrent(slot))
-    runner.restore(slot, recurrent, None)
-    tokens = CAPACITY_STEP
-    while tokens < 2 * runner.plan.shape.capacity and runner.positional_bytes(tokens) <= memory:
-        runner.restore(slot, recurrent, runner.snapshot_positional(slot, tokens))
-        tokens *= 2
-        yield True
+def _snapshots(runner: ModelRunner, slot: int) -> None:
+    runner.restore_recurrent(slot, runner.fetch(runner.snapshot_recurrent(slot)))
+    runner.write_block(slot, 0, runner.fetch(runner.read_block(slot, 0)))
 
 
 def warm_up(runner: ModelRunner, request: Request, options: LoadOptions, timing: bool) -> Iterator[bool]:
     yield from _steps(runner, options, request.slot, timing)
     yield from _chunks(runner, request.slot)
     if options.reuse:
-        yield from _snapshots(runner, request.slot, options.reuse_memory)
+        _snapshots(runner, request.slot)
     request.result = True

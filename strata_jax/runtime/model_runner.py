@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 from jax.profiler import TraceAnnotation
 
-from pallas_kernels.attention import CAPACITY_STEP
 from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.decoding import stage
@@ -26,6 +25,7 @@ from strata_jax.decoding.taps import StageTaps
 from strata_jax.errors import StrataError
 from strata_jax.model import Residual
 from strata_jax.placement.plan import Plan
+from strata_jax.placement.workspace import KV_BLOCK
 from strata_jax.runtime import messages, snapshots
 from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.deployment import Deployment
@@ -39,6 +39,7 @@ from strata_jax.runtime.site import Site
 from strata_jax.runtime.step_queue import Device, StepProgram, StepQueue
 
 _FUSED_LOOKAHEAD = 16  # steps: enough to outlast the sending of the next launch, on the fastest card
+DECODE_REACH = (_FUSED_LOOKAHEAD + 1) * TILE  # past the known tokens: what queued steps and their drafts can write
 _MASK_PATIENCE_SECONDS = 4e-3  # about one step, which is all that a slow grammar may cost the others
 
 type RoleArrays = list[Any]  # for each stage, and then for the drafter
@@ -435,30 +436,25 @@ class ModelRunner:
     def snapshot_recurrent(self, slot: int) -> RoleArrays:
         """Still on the devices, until `fetch`; unless it would lie in memory that the expert cache takes back."""
         self.pause()
-        taken = [owner.place.call(snapshots.take_recurrent, state, np.int32(slot)) for owner, state in self._caches()]
+        taken = [owner.place.call(snapshots.read_recurrent, state, np.int32(slot)) for owner, state in self._caches()]
         return self.fetch(taken) if self._slots_are_lent else taken
 
-    def _saved_positions(self, tokens: int) -> int:
-        """A power of two, as each size is a program."""
-        return min(self.plan.shape.capacity, max(CAPACITY_STEP, 1 << (tokens - 1).bit_length()))
-
-    def positional_bytes(self, tokens: int) -> int:
-        whole = sum(owner.place.ask(snapshots.positional_bytes, state) for owner, state in self._caches())
-        return whole * self._saved_positions(tokens) // (self.plan.shape.capacity * self.plan.shape.slots)
-
-    def snapshot_positional(self, slot: int, tokens: int) -> RoleArrays:
-        """At least the first `tokens` positions, on the host."""
+    def restore_recurrent(self, slot: int, recurrent: RoleArrays) -> None:
         self._open_workspace()
-        sizes = {"tokens": self._saved_positions(tokens), "capacity": self.plan.shape.capacity}
-        return [
-            owner.place.ask(snapshots.take_positional, state, np.int32(slot), **sizes)
-            for owner, state in self._caches()
-        ]
+        for (owner, state), saved in zip(self._caches(), recurrent, strict=True):
+            owner.place.ask(snapshots.write_recurrent, state, np.int32(slot), saved)
 
-    def restore(self, slot: int, recurrent: RoleArrays, positional: RoleArrays | None) -> None:
-        self._open_workspace()
-        for i, (owner, state) in enumerate(self._caches()):
-            owner.place.ask(snapshots.restore, state, np.int32(slot), recurrent[i], positional and positional[i])
+    def read_block(self, slot: int, index: int) -> RoleArrays:
+        """Of K/V, on the devices. The plan has room for it only if it is fetched or written at once."""
+        self.pause()
+        where, blocks = (np.int32(slot), np.int32(index)), self.plan.shape.capacity // KV_BLOCK
+        return [owner.place.call(snapshots.read_block, state, *where, blocks=blocks) for owner, state in self._caches()]
+
+    def write_block(self, slot: int, index: int, block: RoleArrays) -> None:
+        self.pause()
+        where, blocks = (np.int32(slot), np.int32(index)), self.plan.shape.capacity // KV_BLOCK
+        for (owner, state), words in zip(self._caches(), block, strict=True):
+            owner.place.ask(snapshots.write_block, state, *where, words, blocks=blocks)
 
     def expert_uses(self) -> list[np.ndarray | None]:
         """For each stage with a cache, int32[layers, experts]: the windows that wanted each expert."""

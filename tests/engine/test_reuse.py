@@ -3,6 +3,7 @@
 from unittest import mock
 
 import chex
+import jax
 import numpy as np
 import pytest
 
@@ -150,14 +151,14 @@ def test_only_with_reuse_do_the_cuts_between_chunks_depend_on_earlier_prompts(re
     assert starts_of_chunks(reusing) == [0, CHUNK, 49, 2 * CHUNK, 3 * CHUNK]
 
 
-def test_a_branch_from_a_busy_slot_copies_only_what_it_shares(reusing, engine):
-    """The other streams wait for that copy."""
+def test_a_branch_from_a_busy_slot_is_copied_within_the_device(reusing, engine):
     shared = random_ids(50, seed=20)
     first, second, third = (shared + random_ids(70, seed) for seed in (21, 22, 23))
     reusing.generate_batch([first, second], **TURN)
     runner = runner_of(reusing)
-    with mock.patch.object(runner, "snapshot_positional", wraps=runner.snapshot_positional) as copy:
+    with mock.patch.object(runner, "write_block", wraps=runner.write_block) as copy:
         _, _, branch = reusing.generate_batch([first, second, third], **TURN)
-    assert [call.args[1] for call in copy.call_args_list] == [branch.reused_tokens] == [len(shared) - 1]
+    assert branch.reused_tokens == len(shared) - 1
+    assert {isinstance(each, jax.Array) for call in copy.call_args_list for each in call.args[2]} == {True}
     cold = engine.generate(third, **TURN)
     chex.assert_trees_all_close(np.array(branch.logprobs), np.array(cold.logprobs), atol=1e-4, rtol=0)

@@ -9,6 +9,7 @@ from strata_jax.engine import prefill
 from strata_jax.engine.prefix_cache import PrefixCache
 from strata_jax.engine.request import Generation
 from strata_jax.options import GenerateOptions, LoadOptions
+from strata_jax.placement.workspace import KV_BLOCK
 from strata_jax.text import ChatTemplate
 from strata_jax.text.branch_points import branch_points
 from tests.checkpoint.files import SMALL
@@ -28,14 +29,12 @@ class EngineWithoutAModel:
     """The real prefill and cache, over a runner that computes nothing and whose snapshots are of full size."""
 
     def __init__(self, slots):
-        def positional_bytes(tokens):
-            return BYTES_PER_TOKEN << (tokens - 1).bit_length()
-
+        shape = SimpleNamespace(slots=slots, capacity=131072)
         self.runner = mock.Mock(
-            plan=SimpleNamespace(shape=SimpleNamespace(slots=slots), chunk=4096, stages=[0], prompts_in_windows=False),
-            positional_bytes=positional_bytes,
-            snapshot_positional=lambda _, tokens: [SimpleNamespace(nbytes=positional_bytes(tokens))],
+            plan=SimpleNamespace(shape=shape, chunk=4096, stages=[0], prompts_in_windows=False),
+            read_block=lambda *_: [SimpleNamespace(nbytes=KV_BLOCK * BYTES_PER_TOKEN)],
             snapshot_recurrent=lambda _: [SimpleNamespace(nbytes=CHECKPOINT_BYTES)],
+            fetch=lambda arrays: arrays,
         )
         self.cache = PrefixCache(self.runner, LoadOptions().reuse_memory)
         self.template = ChatTemplate(vocabulary("tagged"), tokenizer("tagged"))
@@ -46,8 +45,9 @@ class EngineWithoutAModel:
     def generate(self, ids, **_):
         request = Generation(ids.tolist(), GenerateOptions(), len(ids) + 50, tokenizer("tagged"), None)
         request.branch_points = branch_points(request.prompt, self.template, tokenizer("tagged"))
-        request.slot = self.cache.choose_slot(request.prompt, range(self.runner.plan.shape.slots))
+        request.slot = self.cache.choose_slot(request.prompt, len(ids), range(self.runner.plan.shape.slots))
         list(prefill.prompt(self.runner, self.cache, request))
+        self.cache.prepare(request.slot, len(ids) + 50)
         self.cache.save(request.slot, np.pad(ids, (0, 50)), len(ids) + 49, 0)
         assert self.cache.held_bytes <= self.cache.memory
         return request.result

@@ -35,7 +35,7 @@ from strata_jax.placement.accounting import chunk_workspace
 from strata_jax.placement.devices import assumed
 from strata_jax.placement.planner import make_plan
 from strata_jax.runners import provenance, runner, synth_gguf
-from strata_jax.runners.command_line import Command
+from strata_jax.runners.command_line import Command, named_values
 
 _MIB = 1 << 20
 _REGISTERS_PER_BLOCK = 65536
@@ -187,18 +187,19 @@ def check(
     ]
 
 
-def _pairs(listed: Sequence[str]) -> dict[str, Any]:
-    return {name: int(value) if value.isdigit() else value for name, value in (each.split("=") for each in listed)}
-
-
 def main(_: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # a cached kernel would not be assembled
     given = flags.FLAGS
     print(provenance.sentence())
-    sizes = {"layers": 4} | _pairs(given.set)
+    sizes = {"layers": 4} | named_values(given.set)
     faults = check(
-        CARDS[given.card], given.preset, sizes, _pairs(given.load), given.most_launches, prompts_only=given.prompts_only
+        CARDS[given.card],
+        given.preset,
+        sizes,
+        named_values(given.load),
+        given.most_launches,
+        prompts_only=given.prompts_only,
     )
     sys.exit("\n".join(faults) or None)
 

@@ -28,6 +28,16 @@ def own_flags() -> dict[str, flags.Flag[Any]]:
     }
 
 
+def named_values(items: Sequence[str]) -> dict[str, Any]:
+    """From a list flag such as layers=8,kv=int8,invariant=true."""
+    switches = {"true": True, "false": False}
+    pairs = (item.partition("=") for item in items)
+    return {
+        name.replace("-", "_"): int(value) if value.isdecimal() else switches.get(value.lower(), value)
+        for name, _, value in pairs
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class Command:
     about: str | None  # the head of its help

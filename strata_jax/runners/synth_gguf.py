@@ -26,7 +26,7 @@ from strata_jax.checkpoint.architectures.terms import Layers
 from strata_jax.checkpoint.quants import BLOCKS, FLOAT_TYPES, READABLE_TYPES, TYPE_IDS
 from strata_jax.errors import StrataError
 from strata_jax.files import atomic_path, user_path
-from strata_jax.runners.command_line import Command
+from strata_jax.runners.command_line import Command, named_values
 
 type Entry = tuple[str, tuple[int, ...], str | float]  # name, NumPy shape, type or the mean of a small F32 vector
 
@@ -402,10 +402,8 @@ def main(arguments: Sequence[str]) -> None:
     if len(arguments) != 2:
         raise StrataError(f"give a preset ({', '.join(PRESETS)}) and a path")
     options = flags.FLAGS
-    pairs = (item.partition("=") for item in options.set)
-    overrides = {key: int(value) if value.isdecimal() else value for key, _, value in pairs}
     chosen = {"seed": options.seed, "mtp": options.mtp, "f32": options.f32, "shards": options.shards}
-    print(generate(arguments[0], arguments[1], overrides=overrides, **chosen))
+    print(generate(arguments[0], arguments[1], overrides=named_values(options.set), **chosen))
 
 
 def define_flags() -> None:

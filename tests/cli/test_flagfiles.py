@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 from pathlib import Path
@@ -66,7 +67,8 @@ def test_every_command_reads_a_flagfile(run, command, tmp_path):
 
 
 def test_a_report_states_what_made_it(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(bench, "run_case", lambda *_: {})
+    monkeypatch.setattr(bench, "load", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(bench, "run_cases", lambda *_: [("hash", {})])
     (tmp_path / "flags").write_text(f"--model={tmp_path / 'm.gguf'}\n--cases hash\n--load=mtp={tmp_path / 'head.gguf'}")
     status, out, _ = run("bench", "--flagfile", tmp_path / "flags", "--out", tmp_path / "bench.json")
     report = json.loads((tmp_path / "bench.json").read_text())

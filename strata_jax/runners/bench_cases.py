@@ -1,0 +1,269 @@
+"""What the benchmark can measure. A case is the options of an engine, and a function that gives figures from it."""
+
+import dataclasses
+import hashlib
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+
+from strata_jax import Engine, Result, StrataError
+from strata_jax.runners.profile_round import steady_rounds
+from strata_jax.runners.traces import device_events
+
+type Figures = dict[str, Any]
+
+NEW_TOKENS = 256
+SHORT, LONG, LONGEST = 4096, 32768, 131072
+ROOM = 1024  # for the replies
+_RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "count": {"type": "integer"},
+        "done": {"type": "boolean"},
+    },
+    "required": ["name", "count", "done"],
+    "additionalProperties": False,
+}
+_SCHEMA = {"type": "array", "items": _RECORD, "minItems": NEW_TOKENS}  # so that no reply ends early
+
+
+@dataclasses.dataclass
+class Runner:
+    engine: Engine
+    repeats: int
+    trace: Path  # a folder
+    seed: int = 0  # of the prompts, so that figures that are to be compared come from the same ones
+
+    def __post_init__(self) -> None:
+        self._rng = np.random.default_rng(self.seed)
+
+    def prompt(self, length: int) -> list[int]:
+        return self._rng.integers(self.engine.config.vocab, size=length).tolist()
+
+    def generate(self, prompt: Sequence[int], tokens: int = NEW_TOKENS, **options: Any) -> Result:
+        return self.engine.generate(prompt, max_new_tokens=tokens, ignore_eos=True, **options)
+
+    def medians(self, run: Callable[[], Mapping[str, float]]) -> Figures:
+        runs = [run() for _ in range(self.repeats)]
+        by_name = {name: [each[name] for each in runs] for name in runs[0]}
+        return {name: {"median": statistics.median(v), "min": min(v), "max": max(v)} for name, v in by_name.items()}
+
+    def stream_hash(self) -> str:
+        """Of sampled tokens and their log-probabilities. It must be the same in every case."""
+        prompt = np.random.default_rng(1).integers(self.engine.config.vocab, size=SHORT)
+        result = self.generate(prompt.tolist(), 64, temperature=1)
+        if len(set(result.tokens)) < 8:
+            raise StrataError("the stream is nearly constant, so its hash would prove nothing")
+        return _hash(result.tokens, result.logprobs)
+
+
+def _hash(tokens: list[int], logprobs: list[float]) -> str:
+    return hashlib.sha256(repr((tokens, logprobs)).encode()).hexdigest()[:12]
+
+
+def _round_ms(result: Result) -> float:
+    return 1e3 * result.decode_seconds / (result.rounds - 1)
+
+
+def decoding(runner: Runner, length: int, **options: Any) -> Figures:
+    def run() -> dict[str, float]:
+        result = runner.generate(runner.prompt(length), **options)
+        figures = {"prompt_tok_s": length / result.prompt_seconds, "round_ms": _round_ms(result)}
+        if "temperature" in options:  # only then are random weights' drafts accepted
+            figures["tok_s"] = result.tokens_per_second
+        if result.expert_misses:
+            figures["missed_mb"] = result.expert_bytes_moved / result.rounds / 1e6
+            figures["rows"] = 1 + result.drafts_offered / result.rounds
+        return figures
+
+    label = ", ".join(
+        [str(length), *(f"{name} {options[name]}" for name in ("temperature", "top_p") if name in options)]
+    )
+    return {f"{name} at {label}": value for name, value in runner.medians(run).items()}
+
+
+def short_only(runner: Runner) -> Figures:
+    return decoding(runner, SHORT)
+
+
+def rounds(runner: Runner) -> Figures:
+    return decoding(runner, SHORT) | decoding(runner, SHORT, temperature=1)
+
+
+def top_p(runner: Runner) -> Figures:
+    return decoding(runner, SHORT, temperature=1) | decoding(runner, SHORT, temperature=1, top_p=0.95)
+
+
+def under_schema(runner: Runner) -> Figures:
+    """The same prompts and seeds, with and without a grammar."""
+
+    def run() -> dict[str, float]:
+        prompt, options = runner.prompt(SHORT), {"max_new_tokens": NEW_TOKENS, "temperature": 1}
+        free = runner.generate(prompt, temperature=1)
+        bound = runner.engine.generate(prompt, json_schema=_SCHEMA, **options)
+        figures = {"free round_ms": _round_ms(free), "schema round_ms": _round_ms(bound)}
+        return figures | {"schema rounds": bound.rounds, "schema rows": 1 + bound.drafts_offered / bound.rounds}
+
+    return runner.medians(run)
+
+
+def one_arithmetic(runner: Runner) -> Figures:
+    """A reply's log-probabilities as it is generated, scored and continued. With --invariant the hashes are equal."""
+    prompt = np.random.default_rng(1).integers(runner.engine.config.vocab, size=SHORT).tolist()
+    whole = runner.generate(prompt, 64, temperature=1)
+    text = [*prompt, *whole.tokens]
+    continued = runner.generate(text[:-32], 32, temperature=1)
+    scored = runner.engine.score(text).logprobs[-64:].tolist()
+    return {
+        "generated": _hash(whole.tokens, whole.logprobs),
+        "scored": _hash(whole.tokens, scored),
+        "continued": _hash(whole.tokens[:32] + continued.tokens, whole.logprobs[:32] + continued.logprobs),
+        "reused tokens": continued.reused_tokens,
+    }
+
+
+def staged(runner: Runner) -> Figures:
+    """As on several cards, though one card holds everything."""
+    with mock.patch.object(runner.engine._loop.scheduler.runner, "fuses", False):  # noqa: SLF001
+        return short_only(runner) | {"staged hash": runner.stream_hash()}
+
+
+def python_drafter(runner: Runner) -> Figures:
+    return decoding(runner, SHORT, drafter=lambda ids: ids[-3:])
+
+
+def steps(runner: Runner) -> Figures:
+    return decoding(runner, SHORT) | decoding(runner, LONG)
+
+
+def drafting(runner: Runner) -> Figures:
+    def run() -> dict[str, float]:
+        result = runner.generate(runner.prompt(SHORT), 32, time_drafts=True)
+        return {"draft_ms": 1e3 * result.draft_seconds / result.rounds}
+
+    return runner.medians(run)
+
+
+def traced(runner: Runner) -> Figures:
+    """The device's own time. What a round takes beyond it, the device is idle."""
+    prompt = runner.prompt(SHORT)
+    runner.generate(prompt, 4, time_drafts=True)  # compiles the programs that a trace runs
+    with runner.engine.profile(runner.trace):
+        runner.generate(prompt, 10)
+    seen = steady_rounds(device_events(runner.trace))
+    busy = statistics.median(sum(event.duration_us for event in each) for each in seen)
+    return {"launches": len(seen[0]), "device busy_ms": busy / 1e3}
+
+
+def link(runner: Runner) -> Figures:
+    """How fast a kernel that does nothing else reads the experts in host RAM."""
+    decoder = runner.engine._loop.scheduler.runner.deployment.stages[0].target.weights  # noqa: SLF001
+    arrays = [layer.ffn.experts.data for layer in decoder.layers]
+    read = jax.jit(lambda array: array.max())
+    read(arrays[0]).block_until_ready()
+    began = time.perf_counter()
+    jax.block_until_ready(list(map(read, arrays)))
+    return {"pcie_gb_s": sum(array.nbytes for array in arrays) / (time.perf_counter() - began) / 1e9}
+
+
+def cached(runner: Runner) -> Figures:
+    """Sampled, since greedy decoding of random weights soon loops and stops missing."""
+    return decoding(runner, SHORT, temperature=1) | link(runner)
+
+
+def slots(runner: Runner) -> Figures:
+    def run(count: int) -> dict[str, float]:
+        prompts = [runner.prompt(128) for _ in range(count)]
+        began = time.perf_counter()
+        results = runner.engine.generate_batch(prompts, max_new_tokens=2 * NEW_TOKENS, ignore_eos=True, temperature=1)
+        rate = sum(len(each.tokens) for each in results) / (time.perf_counter() - began)
+        return {f"tok_s of {count}": rate, f"round_ms of {count}": statistics.median(map(_round_ms, results))}
+
+    return runner.medians(lambda: run(1)) | runner.medians(lambda: run(8))
+
+
+def next_turn(runner: Runner) -> Figures:
+    history = runner.prompt(LONG)
+    history += runner.generate(history, 16).tokens
+
+    def run() -> dict[str, float]:
+        history.extend(runner.prompt(100))
+        began = time.perf_counter()
+        history.extend(runner.generate(history, 1).tokens)
+        return {"first_token_s": time.perf_counter() - began}
+
+    return runner.medians(run)
+
+
+def sampled(runner: Runner) -> Figures:
+    """Random weights accept more drafts at the higher temperature."""
+    return decoding(runner, SHORT, temperature=1) | decoding(runner, SHORT, temperature=4)
+
+
+def held_widths(runner: Runner) -> Figures:
+    """`sampled` again, with the adaptive width held at each number of rows. The head still makes three drafts."""
+    width = runner.engine._loop.scheduler._width  # noqa: SLF001
+    if width is None:
+        raise StrataError("this case needs an engine whose width adapts; see --spec-adapt")
+    figures: Figures = {}
+    for rows in (1, 2, 3, 4):
+        with mock.patch.object(width, "worth_verifying", lambda _, drafts=rows - 1: drafts):
+            held = sampled(dataclasses.replace(runner))
+        figures |= {f"width {rows}: {name}": value for name, value in held.items()}
+    return figures
+
+
+def short_turns(runner: Runner) -> Figures:
+    return runner.medians(
+        lambda: {f"first_token_s of {n}": runner.generate(runner.prompt(n), 32).prompt_seconds for n in (40, 200)}
+    )
+
+
+def _reading(*lengths: int) -> Callable[[Runner], Figures]:
+    return lambda runner: {"tokens": [len(runner.generate(runner.prompt(length), 32).tokens) for length in lengths]}
+
+
+class Case(NamedTuple):
+    options: dict[str, Any]
+    measure: Callable[[Runner], Figures]
+    warms_up: bool = True  # by one run before the measured ones
+
+
+_PLAIN, _BATCH = {"spec": 1}, {"batch": 8, "max_context": SHORT + ROOM}
+_SPLIT = {"layer_split": "auto", "split_device": 0}
+_SMALL = {"vram_limit": "12GiB", "ngram_table": "disk"}
+CASES = {
+    "step": Case(_PLAIN, steps),
+    "round": Case({}, rounds),
+    "top-p": Case({}, top_p),
+    "schema": Case({}, under_schema),
+    "invariant": Case({"invariant": True}, lambda runner: one_arithmetic(runner) | short_only(runner)),
+    "split": Case(_SPLIT, short_only),
+    "split-staged": Case(_SPLIT, staged),
+    "disk-round": Case({"ngram_table": "disk"}, short_only),
+    "python-drafter": Case({}, python_drafter),
+    "worker": Case({"device_processes": "always"}, lambda runner: short_only(runner) | drafting(runner)),
+    "draft": Case({}, drafting),
+    "draft-by-step": Case({"draft_chain_batch": False}, drafting),
+    "trace-step": Case(_PLAIN, traced, warms_up=False),
+    "trace-round": Case({}, traced, warms_up=False),
+    "disk": Case(_PLAIN | {"ngram_table": "disk"}, short_only),
+    "cache": Case(_PLAIN | {"expert_cache": 4096}, cached),
+    "small-card": Case(_SMALL, _reading(LONG, LONG), warms_up=False),
+    "small-card-speed": Case(_SMALL, lambda runner: sampled(runner) | short_turns(runner) | link(runner)),
+    "small-card-widths": Case(_SMALL, held_widths, warms_up=False),
+    "small-card-fixed-width": Case(_SMALL | {"spec_adapt": False}, sampled),
+    "small-ram": Case(_SMALL | {"vram_limit": "23GiB", "ram_limit": "28GiB"}, _reading(LONG), warms_up=False),
+    "longest": Case({"max_context": LONGEST + ROOM}, _reading(LONGEST), warms_up=False),
+    "batch": Case(_PLAIN | _BATCH, slots),
+    "batch-mtp": Case(_BATCH | {"batch_mtp": True}, slots),
+    "turn": Case({"reuse": True}, next_turn),
+    "hash": Case({}, lambda _: {}, warms_up=False),
+}

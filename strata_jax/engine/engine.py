@@ -337,13 +337,13 @@ class Engine:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise StrataError(f"cannot write a trace to {folder}: {error.strerror}") from error
-        runner = self._loop.scheduler.runner
-        runner.profiling = True
+        steps = self._loop.scheduler.runner.steps
+        steps.profiling = True
         try:
             with jax.profiler.trace(os.fspath(folder), create_perfetto_trace=True, profiler_options=options):
                 yield
         finally:
-            runner.profiling = False
+            steps.profiling = False
 
     def save_expert_profile(self, path: str | os.PathLike[str]) -> None:
         """Write the experts in order of their use so far, for `expert_profile=`."""

@@ -26,7 +26,8 @@ from strata_jax.placement.plan import Location, Plan, adapts_width
 from strata_jax.placement.planner import make_plan
 from strata_jax.placement.roles import choose_draft_fill
 from strata_jax.runtime.deployment import Deployment
-from strata_jax.runtime.model_runner import ModelRunner, RunnerOptions
+from strata_jax.runtime.model_runner import ModelRunner
+from strata_jax.runtime.steps import RunnerOptions
 
 logger = logging.getLogger(__name__)
 
@@ -175,7 +176,8 @@ def build_runner(
     except BaseException:
         deployment.close(None)
         raise
-    logger.info("decode steps: %s", "fused, many in one program" if runner.fuses else "staged, a program for each part")
+    executor = "fused, many in one program" if runner.steps.fuses else "staged, a program for each part"
+    logger.info("decode steps: %s", executor)
     return runner
 
 

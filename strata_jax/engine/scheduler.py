@@ -18,7 +18,8 @@ from strata_jax.engine.results import EndReason
 from strata_jax.errors import StrataError
 from strata_jax.options import LoadOptions
 from strata_jax.runtime.messages import SlotWork
-from strata_jax.runtime.model_runner import DECODE_REACH, CacheTraffic, ModelRunner, PendingStep, StepResult
+from strata_jax.runtime.model_runner import ModelRunner
+from strata_jax.runtime.steps import DECODE_REACH, CacheTraffic, PendingStep, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._in_flight: collections.deque[_Batch] = collections.deque()
         self._steps_before_chunk = 0
-        self._width = DraftWidth() if runner.adapts_width else None
+        self._width = DraftWidth() if runner.steps.adapts_width else None
 
     @property
     def requests(self) -> list[Request]:
@@ -174,7 +175,7 @@ class Scheduler:
 
     def _masks_may_follow(self, request: Generation) -> bool:
         """Whether its step can start before its host work has ended."""
-        return request.constrained and self.runner.queues_ahead and not request.masks_were_late
+        return request.constrained and self.runner.steps.queues_ahead and not request.masks_were_late
 
     def _may_run_ahead_of_masks(self, request: Generation) -> bool:
         """The drafts are on the device, so a step can begin before the host has read the last one.
@@ -182,7 +183,7 @@ class Scheduler:
         But nothing may then wait for it until it has its masks, which only the fused loop's launch is sure not to do.
         """
         is_plain = request.attachment is None and not request.has_python_drafter
-        return request.started and is_plain and self.runner.in_one_loop and self._masks_may_follow(request)
+        return request.started and is_plain and self.runner.steps.in_one_loop and self._masks_may_follow(request)
 
     def _is_ready(self, request: Generation, *, alone: bool) -> bool:
         if request.done or len(request.tokens) + request.steps_in_flight >= request.max_length:
@@ -194,7 +195,7 @@ class Scheduler:
         return request.started or not request.steps_in_flight
 
     def _lookahead(self, decoding: Sequence[Generation]) -> int:
-        limits = [self.runner.lookahead]
+        limits = [self.runner.steps.lookahead]
         if any(each.options.time_drafts for each in decoding):
             limits.append(1)
         if len({each.attachment for each in decoding}) > 1:
@@ -276,7 +277,7 @@ class Scheduler:
         ((request,), (step,)) = batch.requests.values(), batch.steps
         if not request.done:
             with self._own_errors(request):
-                self.runner.supply_masks(step, self._slot_work(request, alone=True))
+                self.runner.steps.supply_masks(step, self._slot_work(request, alone=True))
 
     # Recording
 
@@ -284,7 +285,7 @@ class Scheduler:
         self._steps_before_chunk = max(0, self._steps_before_chunk - 1)
         results: list[StepResult | None] = []
         with self._device_errors(list(batch.requests.values())):
-            results = [self.runner.collect(step) for step in batch.steps]
+            results = [self.runner.steps.collect(step) for step in batch.steps]
         for request in batch.requests.values():
             request.steps_in_flight -= 1
         self._learn_width(batch, list(filter(None, results)))

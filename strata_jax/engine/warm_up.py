@@ -8,6 +8,7 @@ from strata_jax.engine import prefill
 from strata_jax.engine.request import Request
 from strata_jax.options import LoadOptions
 from strata_jax.runtime.model_runner import ModelRunner, Span
+from strata_jax.runtime.steps import Window
 
 
 def _steps(runner: ModelRunner, options: LoadOptions, slot: int, timing: bool) -> Iterator[bool]:
@@ -16,10 +17,10 @@ def _steps(runner: ModelRunner, options: LoadOptions, slot: int, timing: bool) -
     always_drafts = options.batch == 1 or options.batch_mtp
     for rows in {TILE, runner.plan.window_rows}:
         for head_drafts in {True, always_drafts}:
-            for timed in {False, runner.fuses and timing}:
-                step = runner.queue_step([], rows, head_drafts=head_drafts, timed=timed)
+            for timed in {False, runner.steps.fuses and timing}:
+                step = runner.queue_step(Window([], rows), head_drafts=head_drafts, timed=timed)
                 runner.pause()
-                runner.collect(step)
+                runner.steps.collect(step)
                 yield True
 
 

@@ -131,7 +131,7 @@ def one_arithmetic(runner: Runner) -> Figures:
 
 def staged(runner: Runner) -> Figures:
     """As on several cards, though one card holds everything."""
-    with mock.patch.object(runner.engine._loop.scheduler.runner, "fuses", False):  # noqa: SLF001
+    with mock.patch.object(runner.engine._loop.scheduler.runner.steps, "fuses", False):  # noqa: SLF001
         return short_only(runner) | {"staged hash": runner.stream_hash()}
 
 

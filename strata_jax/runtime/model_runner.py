@@ -2,10 +2,7 @@
 
 import collections
 import contextlib
-import functools
 from collections.abc import Sequence
-from concurrent import futures
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -14,46 +11,28 @@ from jax import Array
 from jax.profiler import TraceAnnotation
 
 from pallas_kernels.rows import TILE
-from strata_jax.checkpoint import ModelConfig, Tensor
+from strata_jax.checkpoint import ModelConfig
 from strata_jax.decoding import stage
 from strata_jax.decoding.proposers import DrafterRows
 from strata_jax.decoding.sampling import SamplingParams
 from strata_jax.decoding.stage import Activations, Batch, ModelOutput
-from strata_jax.decoding.state import MOST_DRAFTS, DecodeState, DraftTokens, Routing, SequenceState, StageState
-from strata_jax.decoding.step import NO_USER_CODE, SAMPLER, StepConfig, stage_role
+from strata_jax.decoding.state import MOST_DRAFTS, DecodeState, DraftTokens, SequenceState, StageState
+from strata_jax.decoding.step import stage_role
 from strata_jax.decoding.taps import StageTaps
 from strata_jax.errors import StrataError
 from strata_jax.model import Residual
 from strata_jax.placement.plan import Plan
 from strata_jax.placement.workspace import KV_BLOCK
-from strata_jax.runtime import messages, snapshots
+from strata_jax.runtime import snapshots
 from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.deployment import Deployment
-from strata_jax.runtime.executors import HOST_LINK, Fused, Launched, Staged, StepFormat, Timed
-from strata_jax.runtime.messages import SlotResult, SlotWork
+from strata_jax.runtime.messages import SlotWork
 from strata_jax.runtime.ngram_table import NgramReader
-from strata_jax.runtime.places import Place, Placed, ThisProcess, is_ready
-from strata_jax.runtime.programs import Programs
+from strata_jax.runtime.places import Place, Placed
 from strata_jax.runtime.roles import Drafter, Ratings, Sampler, Stage
-from strata_jax.runtime.site import Site
-from strata_jax.runtime.step_queue import Device, StepProgram, StepQueue
-
-_FUSED_LOOKAHEAD = 16  # steps: enough to outlast the sending of the next launch, on the fastest card
-DECODE_REACH = (_FUSED_LOOKAHEAD + 1) * TILE  # past the known tokens: what queued steps and their drafts can write
-_MASK_PATIENCE_SECONDS = 4e-3  # about one step, which is all that a slow grammar may cost the others
+from strata_jax.runtime.steps import PendingStep, RunnerOptions, Steps, Window, into_windows
 
 type RoleArrays = list[Any]  # for each stage, and then for the drafter
-
-
-@dataclass(frozen=True)
-class RunnerOptions:
-    end_tokens: tuple[int, ...]
-    suffix_match: int
-    one_scan: bool  # for the drafts; otherwise the host waits for each
-    fill_batched: bool  # the drafter's K/V for a chunk in one pass; otherwise window by window
-    fill_overlaps: bool  # with the model's next chunk
-    disk_table: Tensor | None
-    adapts_width: bool  # the host chooses each step's rows from the last one's drafts
 
 
 class Span(NamedTuple):
@@ -69,28 +48,6 @@ class Span(NamedTuple):
 
     def taps(self, stage: int) -> StageTaps | None:
         return self.attachment.code.taps[stage] if self.attachment else None
-
-
-class CacheTraffic(NamedTuple):
-    hits: int = 0
-    misses: int = 0
-    bytes_moved: int = 0
-
-
-class PendingStep(NamedTuple):
-    number: int
-    format: StepFormat
-    first_rows: dict[int, int]  # by slot
-    captured: dict[str, np.ndarray]
-    host_waits: int
-    draft_seconds: float
-
-
-class StepResult(NamedTuple):
-    slots: dict[int, SlotResult]
-    traffic: CacheTraffic
-    host_waits: int
-    draft_seconds: float
 
 
 def _is_intact(state: Any) -> bool:
@@ -109,39 +66,19 @@ class ModelRunner:
         self.config, self.plan, self.deployment, self._options = config, plan, deployment, options
         self._transfers = deployment.transfers
         self.table = NgramReader(config.ngram, options.disk_table)
-        self._format = functools.cache(self._step_format)
-        device = Device(self._launch, self._is_idle, self._wait_for_launches, self._transfers.check)
-        self._queue = StepQueue(self._format(plan.window_rows, True), device)
-        ports = deployment.sampler_site.make(Site.open_ports, [self._queue.inbox.address, self._queue.outbox.address])
-        mask_port = deployment.sampler_site.make(Site.open_port, self._queue.masks.address)
-        self._port_roles = ports, mask_port
-        roles = deployment.roles | {HOST_LINK: ports, SAMPLER: mask_port}
-        self._staged, self._timed = Staged(roles, self._transfers), Timed(roles, self._transfers)
-        local = [place for place in deployment.places if isinstance(place, ThisProcess)]
-        self._fused = Fused(roles) if local == deployment.places[:1] == deployment.places else None
-        # A device without kernels waits for a mailbox in Python, and may hold up the thread that launched it.
-        self.queues_ahead = options.one_scan and all(each.capability.kernels for each in (*local, ports.place))
-        on_kernels = plan.arithmetic.implementation == "cuda"
-        self.fuses = self._fused is not None and self.queues_ahead and on_kernels
-        self.profiling = False  # a trace would show one pass of a loop, and no part by itself
-        self._expert_bytes = np.concatenate([each.ask(Stage.expert_bytes) for each in deployment.stages])
-        self.adapts_width = options.adapts_width
-        self._inputs_follow_outputs = self.table.on_disk or self.adapts_width
+        self.steps = Steps(self, config, plan, deployment, self.table, options)
         self._chunks_in_flight: collections.deque[Residual] = collections.deque()
         self._reset()
 
     def _reset(self) -> None:
         deployment = self.deployment
-        for role in self._port_roles:
-            role.ask(Programs.forget_outputs)
         self.state = DecodeState(
             sequences=deployment.sampler.call(Sampler.empty_state),
             stages=tuple(each.call(Stage.empty_state) for each in deployment.stages),
             drafter=deployment.drafter.call(Drafter.empty_state) if deployment.drafter else None,
         )
-        self._token = deployment.sampler_site.call(Site.new_token)
+        self.steps.start_afresh()
         self._hooked_slots: set[int] = set()
-        self._counted = np.zeros((2, self.config.layers), np.int32)
         self._slots_are_lent = any(stage.lent_bytes for stage in self.plan.stages)
 
     def _caches(self) -> list[tuple[Placed[Any], StageState]]:
@@ -224,119 +161,17 @@ class ModelRunner:
         sequences = self.deployment.sampler.call(Sampler.write_slot, self.state.sequences, integer(slot), values)
         self.state = self.state._replace(sequences=sequences)
 
-    @property
-    def in_one_loop(self) -> bool:
-        return self.fuses and not self.profiling
-
-    @property
-    def lookahead(self) -> int:
-        """How many steps are worth queueing before the first one's output is read."""
-        if not self.queues_ahead or self._inputs_follow_outputs:
-            return 1
-        return _FUSED_LOOKAHEAD if self.in_one_loop else 2
-
-    def _step_format(self, rows: int, head_drafts: bool) -> StepFormat:
-        config = StepConfig(
-            rows=rows,
-            head_drafts=head_drafts,
-            suffix_match=self._options.suffix_match,
-            lookback=self.table.lookback,
-            end_tokens=self._options.end_tokens,
-        )
-        return messages.step_format(config, self.config, self.plan.shape.slots, self.table)
-
-    def _launch(self, program: StepProgram) -> None:
-        attachment = program.attachment
-        state = self.state._replace(own_proposer=attachment.proposer_states if attachment else None)
-        user = attachment.code if attachment else NO_USER_CODE
-        state, self._token = program.executor.launch(Launched(state, self._token), program.format, user)
-        self.state = state._replace(own_proposer=None)
-        if attachment:
-            attachment.proposer_states = state.own_proposer
-
-    def _is_idle(self) -> bool:
-        return self.deployment.sampler.place.ask(is_ready, self._token)
-
-    def _wait_for_launches(self) -> None:
-        self._transfers.wait(self._token)
-
-    def queue_step(
-        self, window: Sequence[tuple[SlotWork, int]], rows: int, *, head_drafts: bool, timed: bool = False
-    ) -> PendingStep:
-        """`window` has each request's work and first row, among `rows` rows. Their attachments are equal."""
-        self._close_workspace()
-        drafter = self.deployment.drafter
-        attachment = next((work.attachment for work, _ in window), None)
-        own_proposer = attachment is not None and attachment.code.propose is not None
-        captures = attachment is not None and bool(attachment.points.capture)  # the host then fetches after each step
-        format = self._format(rows, head_drafts or drafter is None or own_proposer)
-        timed = timed and (drafter is not None or own_proposer)
-        fused = self._fused if self.in_one_loop and not captures else None
-        staged = self._timed if timed else self._staged
-        executor = fused if fused and not timed else staged
-        masks = [work.masks for work, _ in window if work.masks]
-        # A staged step that is launched for nothing costs a whole step, so only one that needs the host is sent early.
-        needs_host = self._inputs_follow_outputs or bool(masks) or any(work.own_drafts for work, _ in window)
-        ahead = self.queues_ahead and not timed and not captures and (executor is fused or needs_host)
-        inputs = messages.write_inputs(format, window, self.table)
-        number = self._queue.put(StepProgram(executor, format, attachment), inputs, needs_masks=bool(masks))
-        if masks and not any(work.masks_follow for work, _ in window):
-            if ahead and not all(each.done() for each in masks):
-                self._queue.launch(ahead=True)  # the layers run while the grammars work
-            self._post_masks(number, format, window)
-        self._queue.launch(ahead=ahead)
-        captured = jax.tree.map(np.array, self.fetch(staged.captured)) if captures else {}
-        waits = 1 + 2 * timed + (drafter.ask(Drafter.take_waits) if drafter and not self._options.one_scan else 0)
-        first_rows = {work.slot: first_row for work, first_row in window}
-        return PendingStep(number, format, first_rows, captured, waits, self._timed.draft_seconds if timed else 0.0)
-
-    def _post_masks(self, number: int, format: StepFormat, window: Sequence[tuple[SlotWork, int]]) -> None:
-        futures.wait([work.masks for work, _ in window if work.masks], _MASK_PATIENCE_SECONDS)
-        self._queue.post_masks(number, messages.write_masks(format, window, number))
-
-    def supply_masks(self, step: PendingStep, work: SlotWork) -> None:
-        """For a step that was queued with `masks_follow`, once the step before it is recorded."""
-        self._post_masks(step.number, step.format, [(work, step.first_rows[work.slot])])
-
     def decode(self, batch: Sequence[SlotWork], *, head_drafts: bool, timed: bool) -> list[PendingStep]:
-        """Queue a step for each request, in as few windows as hold them."""
-        windows: list[list[tuple[SlotWork, int]]] = []
-        used: list[int] = []
-        for attachment in dict.fromkeys(work.attachment for work in batch):
-            for number, work in enumerate(each for each in batch if each.attachment == attachment):
-                if number == 0 or used[-1] + work.max_rows > self.plan.window_rows:
-                    windows.append([])
-                    used.append(0)
-                windows[-1].append((work, used[-1]))
-                used[-1] += work.max_rows
-        return [
-            self.queue_step(
-                window, TILE if rows <= TILE else self.plan.window_rows, head_drafts=head_drafts, timed=timed
-            )
-            for window, rows in zip(windows, used, strict=True)
-        ]
+        """Queue a step for each request, in as few windows as hold them. `steps.collect` gives the results."""
+        windows = into_windows(batch, self.plan.window_rows)
+        return [self.queue_step(window, head_drafts=head_drafts, timed=timed) for window in windows]
 
-    def _count_traffic(self, routing: Routing | None) -> CacheTraffic:
-        if routing is None:
-            return CacheTraffic()
-        before, self._counted = self._counted, np.array([routing.cache_hits, routing.cache_misses])
-        hits, misses = self._counted - before
-        return CacheTraffic(int(hits.sum()), int(misses.sum()), int(misses @ self._expert_bytes))
-
-    def collect(self, step: PendingStep) -> StepResult | None:
-        """Wait for a step. None if it did not run, as there was a pause or its requests had ended."""
-        words = self._queue.take(step.number)
-        if words is None:
-            return None
-        output = step.format.output.view(words)
-        slots = {
-            slot: messages.read_slot(output, step.captured, slot, first_row)
-            for slot, first_row in step.first_rows.items()
-        }
-        return StepResult(slots, self._count_traffic(output.routing), step.host_waits, step.draft_seconds)
+    def queue_step(self, window: Window, *, head_drafts: bool, timed: bool) -> PendingStep:
+        self._close_workspace()
+        return self.steps.queue(window, head_drafts=head_drafts, timed=timed)
 
     def pause(self) -> None:
-        self._queue.pause()
+        self.steps.pause()
 
     # Prefill
 
@@ -398,7 +233,8 @@ class ModelRunner:
         self._close_workspace()
         x: Any = self._load_batch(span, TILE, chunk=False)
         for number in range(len(self.plan.stages)):
-            x, state = self._staged(stage_role(number), stage.verify, self.state.stages[number], x, span.taps(number))
+            state = self.state.stages[number]
+            x, state = self.steps.staged(stage_role(number), stage.verify, state, x, span.taps(number))
             self._set_stage(number, state)
         return x
 
@@ -473,7 +309,7 @@ class ModelRunner:
         try:
             self.pause()
             self._transfers.check()
-            owned = [(self.deployment.sampler, (self.state.sequences, self._token)), *self._caches()]
+            owned = [(self.deployment.sampler, (self.state.sequences, self.steps.token)), *self._caches()]
             return all(owner.place.ask(_is_intact, state) for owner, state in owned)
         except Exception:
             return False
@@ -483,7 +319,7 @@ class ModelRunner:
         self._chunks_in_flight.clear()
         if self._survived():
             return False
-        self._queue.inbox.close()
+        self.steps.abort()
         self._transfers.reset()
         with contextlib.suppress(StrataError):  # a worker has ended, which every later use will say
             for place in self.deployment.places:
@@ -491,14 +327,14 @@ class ModelRunner:
             self._transfers.check()
             del self.state  # first, so that there is room for the new
             self._reset()
-            self.wait((self.state, self._token))  # and so for the launches before them
-        self._queue.reset()
+            self.wait((self.state, self.steps.token))  # and so for the launches before them
+        self.steps.drop_all()
         return True
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # whatever has failed was reported to the request that met it
             self.pause()
             self.wait(self.state)
-        self._queue.inbox.close()
+        self.steps.abort()
         self._chunks_in_flight.clear()
         self.deployment.close(getattr(self, "state", None))

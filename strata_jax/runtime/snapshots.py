@@ -30,11 +30,9 @@ def _leaves(layers: Any, *, positional: bool) -> list[Array]:
 
 def _with_leaves(layers: Any, new: Sequence[Array], *, positional: bool) -> Any:
     leaves, structure = jax.tree.flatten(layers)
-    remaining = iter(new)
-    kinds = _by_position(layers)
-    return structure.unflatten(
-        next(remaining) if kind == positional else leaf for leaf, kind in zip(leaves, kinds, strict=True)
-    )
+    remaining, kinds = iter(new), _by_position(layers)
+    merged = [next(remaining) if kind == positional else leaf for leaf, kind in zip(leaves, kinds, strict=True)]
+    return jax.tree.unflatten(structure, merged)
 
 
 def _device(state: StageState) -> Any:
@@ -89,10 +87,10 @@ def _read_block(layers: Any, slot: Array, index: Array, *, blocks: int) -> Array
 
 def _write_block(layers: Any, slot: Array, index: Array, words: Array, *, blocks: int) -> Any:
     leaves = _leaves(layers, positional=True)
-    packing = Packing.of([jax.ShapeDtypeStruct(_block_shape(leaf, blocks), leaf.dtype) for leaf in leaves])
+    shapes: Any = [jax.ShapeDtypeStruct(_block_shape(leaf, blocks), leaf.dtype) for leaf in leaves]
     written = [
         lax.dynamic_update_slice(leaf, part, _block_start(leaf, slot, index, blocks))
-        for leaf, part in zip(leaves, packing.unpack(words), strict=True)
+        for leaf, part in zip(leaves, Packing.of(shapes).unpack(words), strict=True)
     ]
     return _with_leaves(layers, written, positional=True)
 

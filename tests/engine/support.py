@@ -52,9 +52,9 @@ def _launching_in_a_thread(device):
 def as_on_a_gpu(engine, *, fused):
     """Queue steps ahead, through the mailboxes, and with `fused` run them in one loop."""
     runner = runner_of(engine)
-    runner.queues_ahead, runner.fuses = True, fused
+    runner.steps.queues_ahead, runner.steps.fuses = True, fused
     if fused and jax.default_backend() == "cpu":
-        runner._queue._device = _launching_in_a_thread(runner._queue._device)
+        runner.steps._queue._device = _launching_in_a_thread(runner.steps._queue._device)
     return engine
 
 

@@ -61,7 +61,7 @@ def engines(request, flash, baselines):
     with load(flash, **EVERYTHING | PLACEMENTS[request.param]) as engine:
         if fused:
             as_on_a_gpu(engine, fused=True)
-        runner_of(engine).fuses = fused
+        runner_of(engine).steps.fuses = fused
         yield engine, baselines(fused)
 
 
@@ -139,7 +139,7 @@ def test_masks_that_come_late_cost_a_step_and_change_no_token(engines, fresh, mo
     result = engine.generate(prompt, **options)
     assert bits(result) == bits(wanted)
     assert result.drafts_offered
-    assert (result.rounds + result.drafts_accepted > 9) == runner_of(engine).queues_ahead
+    assert (result.rounds + result.drafts_accepted > 9) == runner_of(engine).steps.queues_ahead
 
 
 def test_a_worker_captures_but_takes_no_function(engines):
@@ -159,12 +159,12 @@ def test_a_lone_request_with_a_grammar_has_its_steps_queued_before_their_masks(e
     engine, plain = engines
     prompt, runner = fresh(12), runner_of(engine)
     options = REPLY | {"max_new_tokens": 12, "ignore_eos": False, "json_schema": {"type": "array", "minItems": 12}}
-    with mock.patch.object(runner, "supply_masks", wraps=runner.supply_masks) as supplied:
+    with mock.patch.object(runner.steps, "supply_masks", wraps=runner.steps.supply_masks) as supplied:
         result = engine.generate(prompt, **options)
     assert bits(result) == bits(plain.generate(prompt, **options))
-    assert bool(supplied.call_count) == (runner.lookahead > 2)
+    assert bool(supplied.call_count) == (runner.steps.lookahead > 2)
 
     engine._loop.scheduler.prefix_cache.clear()
     stopped = engine.generate(prompt, stop=stop_at(result, 6), **options)  # while a step waits for its masks
     assert stopped.tokens == result.tokens[:7]
-    assert not runner._queue.masks.expired
+    assert not runner.steps._queue.masks.expired

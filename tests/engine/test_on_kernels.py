@@ -25,7 +25,7 @@ def load(tiny_model):
 def stepwise(load):
     """Plain decoding in separate programs, and the addresses of what each window read and wrote."""
     with load(spec=1) as engine:
-        runner_of(engine).fuses = False
+        runner_of(engine).steps.fuses = False
         stage, places = runner_of(engine).deployment.stages[0].target, []
 
         def noted(part, *arguments, run=stage.run):
@@ -34,7 +34,7 @@ def stepwise(load):
             places.append((before, [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(outputs)]))
             return outputs
 
-        runner_of(engine).queues_ahead = False
+        runner_of(engine).steps.queues_ahead = False
         with mock.patch.object(stage, "run", noted):
             result = engine.generate(PROMPT, max_new_tokens=LENGTH, **SAMPLED)
     assert_varied(result)
@@ -50,7 +50,7 @@ def test_no_buffer_of_a_window_moves_between_rounds(stepwise):
 def test_the_fused_loop_with_drafts_gives_the_same_bits_in_few_launches(load, stepwise):
     with load(spec=2) as engine:
         engine.generate(PROMPT, max_new_tokens=2, **SAMPLED)  # XLA runs a new program's loop from the host once
-        fused = runner_of(engine)._fused
+        fused = runner_of(engine).steps._fused
         with mock.patch.object(fused, "launch", wraps=fused.launch) as launch:
             result = engine.generate(PROMPT, max_new_tokens=LENGTH, **SAMPLED)
     assert bits(result) == bits(stepwise[0])

@@ -95,13 +95,13 @@ def test_each_request_of_a_batch_has_its_own_state(engine, reply):
 
 def test_in_the_fused_loop_it_runs_beside_a_hook_with_no_launch_for_each_step(tiny_model):
     with load(tiny_model("tiny-qwen3moe", f32=True, layers=2), **PLAIN) as fusing:
-        runner_of(fusing).fuses = False
+        runner_of(fusing).steps.fuses = False
         hooked = REPLY | {"hooks": steering(fusing)}
         plain, wanted = fusing.generate(PROMPT, **REPLY), fusing.generate(PROMPT, **hooked)
         hooked["drafter"] = Recital(PROMPT + wanted.tokens)
         as_on_a_gpu(fusing, fused=True)
         fusing.generate(PROMPT, **hooked | {"max_new_tokens": 2})  # compiles
-        fused = runner_of(fusing)._fused
+        fused = runner_of(fusing).steps._fused
         with mock.patch.object(fused, "launch", wraps=fused.launch) as launch:
             result = fusing.generate(PROMPT, **hooked)
     assert result.tokens == wanted.tokens != plain.tokens

@@ -27,6 +27,11 @@ def for_decoding(config: ModelConfig, window_rows: int) -> int:
     return _FLOAT * _SAMPLING_COPIES * window_rows * config.vocab
 
 
+def for_blocks(kv_bytes_per_token: int) -> int:
+    """A block's parts and their packed form, while the block before is still being written."""
+    return 3 * KV_BLOCK * kv_bytes_per_token
+
+
 def for_drafter(config: ModelConfig, chunk: int, window_rows: int) -> int:
     per_row = 6 * config.streams * config.width + _mixer_floats(config)
     return _FLOAT * chunk * per_row + for_decoding(config, window_rows)

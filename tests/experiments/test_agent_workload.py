@@ -63,6 +63,13 @@ def test_the_default_memory_is_enough_at_full_size(slots, keep_reasoning):
     assert reused_share([row for row in rows if row.kind == "edit"]) >= TARGET
 
 
+def test_a_conversation_larger_than_the_default_memory_outlasts_titles_and_sub_agents_in_its_slot():
+    engine = EngineWithoutAModel(slots=1)
+    rows = replay(engine, list(session(turns=30, scale=9)), keep_reasoning=True)
+    assert max(row.prompt_tokens for row in rows) * BYTES_PER_TOKEN > engine.cache.memory
+    assert reused_share(rows) >= TARGET
+
+
 @pytest.mark.parametrize("tool_turns", [0, 2, 20])
 @pytest.mark.parametrize("question", ["Fix it.", "Fix it. " * 300], ids=["short", "long"])
 @pytest.mark.parametrize("later", ["new session", "follow-up"])

@@ -238,6 +238,7 @@ class Case(NamedTuple):
 
 _PLAIN, _BATCH = {"spec": 1}, {"batch": 8, "max_context": SHORT + ROOM}
 _SPLIT = {"layer_split": "auto", "split_device": 0}
+_CUT_OTHERWISE = {"reuse": True, "prefill": 1000, "spec": 2}
 _SMALL = {"vram_limit": "12GiB", "ngram_table": "disk"}
 CASES = {
     "step": Case(_PLAIN, steps),
@@ -245,6 +246,7 @@ CASES = {
     "top-p": Case({}, top_p),
     "schema": Case({}, under_schema),
     "invariant": Case({"invariant": True}, lambda runner: one_arithmetic(runner) | short_only(runner)),
+    "invariant-reuse": Case(_CUT_OTHERWISE | {"invariant": True}, one_arithmetic, warms_up=False),
     "split": Case(_SPLIT, short_only),
     "split-staged": Case(_SPLIT, staged),
     "disk-round": Case({"ngram_table": "disk"}, short_only),

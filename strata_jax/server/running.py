@@ -14,6 +14,7 @@ from strata_jax import Engine
 from strata_jax.options import GenerateOptions
 from strata_jax.server.app import make_app
 from strata_jax.server.errors import ApiError
+from strata_jax.server.memory import limit_spare_memory
 from strata_jax.server.metrics import Metrics
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.replies import Served
@@ -60,6 +61,7 @@ class Server(uvicorn.Server):
         self.run([listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        limit_spare_memory()
         await super().startup(sockets)
         for listener in sockets or ():
             host, port = listener.getsockname()[:2]

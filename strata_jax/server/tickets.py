@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from strata_jax import Finished, Handle, Result, Token
 from strata_jax.server.errors import ApiError
+from strata_jax.server.memory import return_free_memory
 
 type Submit = Callable[..., Handle[Any]]  # `Engine.submit` or `submit_score`, with all but `on_event` given
 
@@ -18,12 +18,6 @@ IDLE_SECONDS = 1
 class Numbered(NamedTuple):
     number: int  # among the requests that were submitted together
     event: Token | Finished
-
-
-def _return_free_memory() -> None:
-    """glibc keeps what each thread once needed, which for a long prompt is tens of megabytes."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class Ticket:
@@ -127,4 +121,4 @@ class TicketOffice:
             self.tickets.remove(ticket)
             ticket.cancel()
             if not self.tickets:
-                self._idle_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, _return_free_memory)
+                self._idle_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, return_free_memory)

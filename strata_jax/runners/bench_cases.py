@@ -55,10 +55,12 @@ class Runner:
         by_name = {name: [each[name] for each in runs] for name in runs[0]}
         return {name: {"median": statistics.median(v), "min": min(v), "max": max(v)} for name, v in by_name.items()}
 
-    def stream_hash(self) -> str:
+    def fixed_prompt(self) -> list[int]:
+        return np.random.default_rng(1).integers(self.engine.config.vocab, size=SHORT).tolist()
+
+    def stream_hash(self, **options: Any) -> str:
         """Of sampled tokens and their log-probabilities. It must be the same in every case."""
-        prompt = np.random.default_rng(1).integers(self.engine.config.vocab, size=SHORT)
-        result = self.generate(prompt.tolist(), 64, temperature=1)
+        result = self.generate(self.fixed_prompt(), 64, temperature=1, **options)
         if len(set(result.tokens)) < 8:
             raise StrataError("the stream is nearly constant, so its hash would prove nothing")
         return _hash(result.tokens, result.logprobs)
@@ -116,7 +118,7 @@ def under_schema(runner: Runner) -> Figures:
 
 def one_arithmetic(runner: Runner) -> Figures:
     """A reply's log-probabilities as it is generated, scored and continued. With --invariant the hashes are equal."""
-    prompt = np.random.default_rng(1).integers(runner.engine.config.vocab, size=SHORT).tolist()
+    prompt = runner.fixed_prompt()
     whole = runner.generate(prompt, 64, temperature=1)
     text = [*prompt, *whole.tokens]
     continued = runner.generate(text[:-32], 32, temperature=1)
@@ -127,6 +129,16 @@ def one_arithmetic(runner: Runner) -> Figures:
         "continued": _hash(whole.tokens[:32] + continued.tokens, whole.logprobs[:32] + continued.logprobs),
         "reused tokens": continued.reused_tokens,
     }
+
+
+def hooked(runner: Runner) -> Figures:
+    """A capture must leave the hash as it is, and a steering vector must change it."""
+    config = runner.engine.config
+    point = f"layers.{config.layers // 2}.residual"
+    vector = np.random.default_rng(0).normal(size=config.width).astype(np.float32)
+    hooks = {point: lambda x: x + vector}
+    hashes = {"captured hash": runner.stream_hash(capture=[point]), "hooked hash": runner.stream_hash(hooks=hooks)}
+    return hashes | decoding(runner, SHORT, hooks=hooks)
 
 
 def staged(runner: Runner) -> Figures:
@@ -245,6 +257,7 @@ CASES = {
     "round": Case({}, rounds),
     "top-p": Case({}, top_p),
     "schema": Case({}, under_schema),
+    "hook": Case({}, hooked),
     "invariant": Case({"invariant": True}, lambda runner: one_arithmetic(runner) | short_only(runner)),
     "invariant-reuse": Case(_CUT_OTHERWISE | {"invariant": True}, one_arithmetic, warms_up=False),
     "split": Case(_SPLIT, short_only),

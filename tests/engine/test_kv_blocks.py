@@ -90,6 +90,7 @@ class Session:
 
 
 LONG = random_ids(10 * KV_BLOCK + 50)
+LONG_SNAPSHOTS = 4  # at most; each holds its tokens
 TITLE = random_ids(100, seed=1)
 
 
@@ -100,7 +101,7 @@ def test_the_next_turn_copies_nothing():
 
 
 def test_a_short_request_displaces_one_block_of_a_conversation_that_memory_could_not_hold():
-    token_bytes = 2 * 4 * len(LONG) * 2  # of its snapshots
+    token_bytes = 4 * LONG_SNAPSHOTS * len(LONG)
     session = Session(slots=1, memory=token_bytes + 2 * BLOCK_BYTES)
     session.run(LONG)
     assert session.run(TITLE) == (0, 1, 0)
@@ -124,6 +125,16 @@ def test_an_empty_slot_is_taken_before_one_whose_text_would_be_lost():
     session = Session(slots=2)
     session.run(LONG, TITLE * 4)
     assert session.run(LONG[: 10 * KV_BLOCK + 1] + TITLE) == (10 * KV_BLOCK, 0, 10)
+
+
+def test_a_hooked_request_saves_the_whole_slot_since_that_is_wiped_after_it():
+    session = Session(slots=1)
+    session.run(LONG)
+    request, work = session.begin(TITLE)
+    request.attachment = mock.Mock()
+    next(each for each in work if request.num_computed)
+    session.runner.keys[:], session.free = 0, {0}
+    assert session.run([*LONG, *range(20)]) == (len(LONG) - 1, 0, 11)
 
 
 def test_other_requests_get_a_turn_after_each_chunks_worth_of_copies():
@@ -157,7 +168,8 @@ def test_any_order_of_turns_edits_and_cancellations_reuses_only_the_texts_own_ke
             running.remove(chosen)
             session.free.add(request.slot)
             reused += request.result.reused_tokens
-    assert reused > 20 * KV_BLOCK and session.runner.saves > 10 < session.runner.loads
+    assert reused > 20 * KV_BLOCK
+    assert min(session.runner.saves, session.runner.loads) > 10
 
 
 @pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])

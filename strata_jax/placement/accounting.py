@@ -56,7 +56,9 @@ def _weights_and_state(checkpoint: Checkpoint, plan: Plan) -> Iterator[Use]:
             yield Use(stage.device.name, role, "one checkpoint", recurrent // plan.shape.slots)
         if plan.reuse and stage.cache:  # without a cache, the prompts' workspace is free for that
             per_token = (sum(state.values()) - recurrent) // (plan.shape.slots * plan.shape.capacity)
-            yield Use(stage.device.name, role, "K/V on its way to or from a slot", workspace.for_blocks(per_token))
+            idle = workspace.for_decoding(config, plan.window_rows)  # steps pause for such a copy
+            if (beyond := workspace.for_blocks(per_token) - idle) > 0:
+                yield Use(stage.device.name, role, "K/V on its way to or from a slot", beyond)
     last, words = plan.stages[-1], plan.shape.capacity + 2 * MOST_BIASES
     yield Use(last.device.name, _role(plan, last), "tokens and sampling options", 4 * plan.shape.slots * words)
     if plan.draft_device:

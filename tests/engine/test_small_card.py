@@ -47,7 +47,8 @@ def limit(model):
     resident = plan_of(model)
     sizes = {"main experts": 0.2, "main workspace for chunks of 32": 1}
     short = sum(use.bytes * sizes.get(f"{use.role} {use.what}", 0) for use in resident.uses)
-    return resident.total(resident.stages[0].device.name) - int(short)
+    in_transit = sum(use.bytes for use in plan_of(model, expert_cache=EXPERTS).uses if use.what.startswith("K/V"))
+    return resident.total(resident.stages[0].device.name) + in_transit - int(short)
 
 
 def converse(engine):

@@ -263,3 +263,10 @@ def test_a_worker_on_the_same_card_has_its_own_head_and_context(hollow_model):
     one, two = (make_plan(model, LoadOptions.of(device_processes=each), [gpu(0), cpu()]) for each in ("auto", "always"))
     copies = model.tensors["output"].nbytes + model.tensors["token_embd"].nbytes
     assert two.total("gpu:0") - one.total("gpu:0") > copies + (768 << 20)
+
+
+def test_blocks_of_kv_take_slots_only_where_they_outgrow_the_idle_workspace(flash_next, hollow_model):
+    assert size(plan_for(flash_next, CARD), "K/V on its way") == 0
+    plan = plan_for(hollow_model("30b"), CARD)
+    three_blocks = 3 * 256 * 48 * 4 * 128 * 2 * 2  # positions, layers, heads, their width, keys and values, bytes
+    assert size(plan, "K/V on its way") + size(plan, "workspace for decoding") == three_blocks

@@ -308,6 +308,7 @@ class Engine:
 
         Timing the drafts takes a fused step apart, into programs that are wasted if no request will ask for that.
         """
+        # It writes a slot's first position, so it asks for room for one token.
         self._run([self._prefill_only([0], warm_up, self._options, time_drafts)])
 
     def stats(self) -> Stats:

@@ -7,8 +7,6 @@ it, so a short request costs a long conversation a few blocks.
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import jax
-
 from strata_jax.runtime.model_runner import ModelRunner, RoleArrays
 
 
@@ -18,10 +16,6 @@ class Block:
 
     index: int  # its place in the text, and so in any slot
     on_host: RoleArrays | None = None  # only while no slot has it
-
-    @property
-    def host_bytes(self) -> int:
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.on_host))
 
 
 class BlockTable:

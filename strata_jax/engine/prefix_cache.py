@@ -221,7 +221,7 @@ class PrefixCache:
         return list(dict.fromkeys(each for path in self._paths for each in path.snapshots))
 
     def _count_bytes(self) -> int:
-        return sum(each.nbytes for each in self._snapshots()) + sum(each.host_bytes for each in self._blocks())
+        return sum(each.nbytes for each in self._snapshots()) + _bytes([each.on_host for each in self._blocks()])
 
     def _evict_one(self) -> None:
         ends = {each for path in self._paths for each in path.ends}

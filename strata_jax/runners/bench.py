@@ -72,12 +72,12 @@ def memory(engine: Engine) -> Figures:
 def run_cases(
     engine: Engine, names: Sequence[str], repeats: int, traces: Path, turns: Turns, began: float
 ) -> Iterator[tuple[str, Figures]]:
-    warming = Runner(engine, repeats=1, trace=traces, seed=_WARM_UP_SEED)
+    warming = Runner(engine, repeats=1, trace=traces / "warm-up", seed=_WARM_UP_SEED)
     warming.generate(warming.prompt(SHORT), 1)
     common: Figures = {"start_s": time.time() - began, "hash": warming.stream_hash()}
     for name in names:
-        if CASES[name].warms_up:
-            CASES[name].measure(warming)
+        warm_up = CASES[name].warm_up or CASES[name].measure
+        warm_up(warming)
     turns.wait_until_alone()
     for name in names:
         yield name, common | CASES[name].measure(Runner(engine, repeats, traces / name)) | memory(engine)

@@ -163,15 +163,30 @@ def drafting(runner: Runner) -> Figures:
     return runner.medians(run)
 
 
-def traced(runner: Runner) -> Figures:
+def _device_time(trace: Path) -> Figures:
     """The device's own time. What a round takes beyond it, the device is idle."""
-    prompt = runner.prompt(SHORT)
-    runner.generate(prompt, 4, time_drafts=True)  # compiles the programs that a trace runs
-    with runner.engine.profile(runner.trace):
-        runner.generate(prompt, 10)
-    seen = steady_rounds(device_events(runner.trace))
+    seen = steady_rounds(device_events(trace))
     busy = statistics.median(sum(event.duration_us for event in each) for each in seen)
     return {"launches": len(seen[0]), "device busy_ms": busy / 1e3}
+
+
+def compile_stages(runner: Runner) -> Figures:
+    """Timing the drafts runs the programs that a trace runs."""
+    return {"rounds": runner.generate(runner.prompt(SHORT), 4, time_drafts=True).rounds}
+
+
+def traced(runner: Runner) -> Figures:
+    with runner.engine.profile(runner.trace):
+        runner.generate(runner.prompt(SHORT), 10)
+    return _device_time(runner.trace)
+
+
+def traced_slots(runner: Runner) -> Figures:
+    """Greedy, so that random weights accept no draft and all eight replies last about as long."""
+    prompts = [runner.prompt(128) for _ in range(8)]
+    with runner.engine.profile(runner.trace):
+        runner.engine.generate_batch(prompts, max_new_tokens=32, ignore_eos=True)
+    return _device_time(runner.trace)
 
 
 def link(runner: Runner) -> Figures:
@@ -245,7 +260,11 @@ def _reading(*lengths: int) -> Callable[[Runner], Figures]:
 class Case(NamedTuple):
     options: dict[str, Any]
     measure: Callable[[Runner], Figures]
-    warms_up: bool = True  # by one run before the measured ones
+    warm_up: Callable[[Runner], Figures] | None = None  # compiles what `measure` needs; by default, one run of it
+
+
+def _nothing(_: Runner) -> Figures:
+    return {}
 
 
 _PLAIN, _BATCH = {"spec": 1}, {"batch": 8, "max_context": SHORT + ROOM}
@@ -259,7 +278,7 @@ CASES = {
     "schema": Case({}, under_schema),
     "hook": Case({}, hooked),
     "invariant": Case({"invariant": True}, lambda runner: one_arithmetic(runner) | short_only(runner)),
-    "invariant-reuse": Case(_CUT_OTHERWISE | {"invariant": True}, one_arithmetic, warms_up=False),
+    "invariant-reuse": Case(_CUT_OTHERWISE | {"invariant": True}, one_arithmetic, warm_up=_nothing),
     "split": Case(_SPLIT, short_only),
     "split-staged": Case(_SPLIT, staged),
     "disk-round": Case({"ngram_table": "disk"}, short_only),
@@ -267,18 +286,19 @@ CASES = {
     "worker": Case({"device_processes": "always"}, lambda runner: short_only(runner) | drafting(runner)),
     "draft": Case({}, drafting),
     "draft-by-step": Case({"draft_chain_batch": False}, drafting),
-    "trace-step": Case(_PLAIN, traced, warms_up=False),
-    "trace-round": Case({}, traced, warms_up=False),
+    "trace-step": Case(_PLAIN, traced, warm_up=compile_stages),
+    "trace-round": Case({}, traced, warm_up=compile_stages),
     "disk": Case(_PLAIN | {"ngram_table": "disk"}, short_only),
     "cache": Case(_PLAIN | {"expert_cache": 4096}, cached),
-    "small-card": Case(_SMALL, _reading(LONG, LONG), warms_up=False),
+    "small-card": Case(_SMALL, _reading(LONG, LONG), warm_up=_nothing),
     "small-card-speed": Case(_SMALL, lambda runner: sampled(runner) | short_turns(runner) | link(runner)),
-    "small-card-widths": Case(_SMALL, held_widths, warms_up=False),
+    "small-card-widths": Case(_SMALL, held_widths, warm_up=_nothing),
     "small-card-fixed-width": Case(_SMALL | {"spec_adapt": False}, sampled),
-    "small-ram": Case(_SMALL | {"vram_limit": "23GiB", "ram_limit": "28GiB"}, _reading(LONG), warms_up=False),
-    "longest": Case({"max_context": LONGEST + ROOM}, _reading(LONGEST), warms_up=False),
+    "small-ram": Case(_SMALL | {"vram_limit": "23GiB", "ram_limit": "28GiB"}, _reading(LONG), warm_up=_nothing),
+    "longest": Case({"max_context": LONGEST + ROOM}, _reading(LONGEST), warm_up=_nothing),
     "batch": Case(_PLAIN | _BATCH, slots),
     "batch-mtp": Case(_BATCH | {"batch_mtp": True}, slots),
+    "trace-batch": Case(_BATCH | {"batch_mtp": True}, traced_slots),
     "turn": Case({"reuse": True}, next_turn),
-    "hash": Case({}, lambda _: {}, warms_up=False),
+    "hash": Case({}, _nothing),
 }

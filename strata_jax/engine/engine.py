@@ -27,6 +27,7 @@ from strata_jax.options import LoadOptions, RequestOptions, is_proposer
 from strata_jax.placement.expert_profile import write_profile
 from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.model_runner import ModelRunner
+from strata_jax.runtime.programs import drop_graphs
 from strata_jax.text import ChatTemplate, Grammar, Tokenizer
 from strata_jax.text.branch_points import branch_points
 
@@ -345,6 +346,7 @@ class Engine:
                 yield
         finally:
             steps.profiling = False
+            drop_graphs()  # one that was recorded during the trace would now crash the card's context
 
     def save_expert_profile(self, path: str | os.PathLike[str]) -> None:
         """Write the experts in order of their use so far, for `expert_profile=`."""

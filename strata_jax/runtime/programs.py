@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from strata_jax.model.transfer import zeros_on
@@ -35,6 +36,12 @@ def program(
 ) -> Any:
     options = COMPILER_OPTIONS | ONE_GRAPH | _OWN_SORT if one_graph else COMPILER_OPTIONS
     return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=options)
+
+
+def drop_graphs() -> None:
+    """Have XLA record all CUDA graphs afresh. It has no call for that, but does so whenever it loads a program."""
+    new_program = jax.jit(lambda x: x + 1, compiler_options=ONE_GRAPH)
+    new_program(np.zeros(1, np.int32)).block_until_ready()
 
 
 @functools.cache

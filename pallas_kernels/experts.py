@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -48,18 +49,22 @@ def _shared_product(x: Array, matrix: Matrix) -> Product:
 
 def grouped_product(x: Array, experts: Experts, matrices: tuple[int, ...], groups: Groups, used: int) -> Product:
     layouts = tuple(experts.layouts[matrix] for matrix in matrices)
-    window = groups.pairs.shape[2] == TILE
-    shape = tiling.Shape.of(layouts)
+    shape, (_, group_count, group_rows) = tiling.Shape.of(layouts), groups.pairs.shape
+    if group_rows == TILE:
+        chosen = tiling.for_window_experts(shape, used, tiles=math.ceil(group_count / (TILE * used)))
+        groups_at_once = tiling.groups_at_once(group_count, used)
+    else:
+        chosen, groups_at_once = tiling.for_chunk_experts(shape, group_rows), group_count
     return Product(
         x,
         () if experts.data is None else (experts.data,),
         layouts,
-        tiling.for_window_experts(shape, used) if window else tiling.for_chunk_experts(shape, groups.pairs.shape[2]),
+        chosen,
         starts=tuple(map(experts.start, matrices)),
         expert=groups.expert,
         pairs=groups.pairs,
         fan_out=used if len(layouts) == 2 else 1,
-        groups_at_once=tiling.groups_at_once(groups.expert.shape[1], used) if window else groups.expert.shape[1],
+        groups_at_once=groups_at_once,
     )
 
 

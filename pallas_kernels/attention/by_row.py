@@ -22,6 +22,7 @@ from pallas_kernels.rows import Rows
 from pallas_kernels.simt import Implementation
 
 KERNEL_GROUP = 16  # query heads per K/V head, at most
+_THREADS = 128
 
 
 def _key_count(length: Array, budget: int | None) -> Array:
@@ -47,10 +48,17 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
             return place
         return INDEX_BLOCK * simt.load_one(memory.blocks, row, place >> 2, mask=place < count) + (place & 3)
 
+    def stage_queries() -> None:
+        """A run's keys and values fill the registers, so queries from global memory would be waited for one by one."""
+        for first in range(0, group * dim // 8, _THREADS):
+            member, vector = simt.divide(first + simt.thread_index(), dim // 8)
+            source = row, kv_head * group + member, 8 * vector
+            simt.copy_async(memory.staged, (member, 8 * vector), memory.queries, source, member < group)
+
     def score(start: Array, side: Array, own_keys: list[list[list[Array]]]) -> None:
         dots: list[list[Any]] = [[np.float32(0)] * 4] * 2
         for j, run in enumerate(runs):
-            a, b = (simt.load(memory.queries, row, h, 8 * t, words=4, offset=run, mask=real) for h, real in own_heads)
+            a, b = (simt.load(memory.staged, g + i, 8 * t, words=4, offset=run, mask=g + i < group) for i in (0, 8))
             for i in (0, 2):
                 operand = [a[i], b[i], a[i + 1], b[i + 1]]
                 dots = [simt.mma(x, operand, own[j][i : i + 2], dtype) for x, own in zip(dots, own_keys, strict=True)]
@@ -76,6 +84,8 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
             ]
             for first in range(2, len(located), 2)
         ]
+        simt.wait_for_copies()  # of the queries
+        simt.barrier()
         simt.issue_loads()
         score(start, side, own_keys)
         simt.barrier()
@@ -108,6 +118,7 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
 
     @simt.when(share * RUN < count)
     def _has_keys() -> None:
+        stage_queries()
         if whole_rows and shares > 1:
             first, end = (jnp.int32(0), jnp.int32(0), Running.empty(64)), jnp.minimum(count, shares * RUN)
             *_, running = lax.while_loop(lambda carry: carry[0] * RUN < end, add_share, first)
@@ -170,11 +181,14 @@ def attend_by_row(
         "attend",
         implementation,
         blocks=size * cache.keys.data.shape[1] * (1 if rows.chunk else shares),
-        threads=128,
+        threads=_THREADS,
         inputs={"queries": queries, "cache": cache, "blocks": blocks, "slot": rows.slot, "length": rows.length}
         | {"gates": gates if rows.chunk else None},
         outputs=out if rows.chunk else parts,
-        shared={"scores": floats((2, KERNEL_GROUP, RUN + 16))},  # padded across the banks
+        shared={  # both padded across the banks
+            "scores": floats((2, KERNEL_GROUP, RUN + 16)),
+            "staged": jax.ShapeDtypeStruct((KERNEL_GROUP, dim + 32), queries.dtype),
+        },
     )
     if rows.chunk:
         return done.out
@@ -183,7 +197,7 @@ def attend_by_row(
         "attend_merge",
         implementation,
         blocks=size * heads,
-        threads=128,
+        threads=_THREADS,
         inputs={"sums": done.sums, "stats": done.stats, "length": rows.length, "gates": gates},
         outputs=out,
     ).out

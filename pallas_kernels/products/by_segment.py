@@ -93,7 +93,7 @@ def multiply(share: Share, partial: simt.Buffer) -> None:
     _multiply_items(share, partial, strips)
     simt.barrier()
 
-    def add_up(strip: Array) -> Array:
+    def add_up(strip: Array) -> None:
         def total(quad: int) -> list[Array]:
             terms = [
                 simt.load(partial, (strip * job.segments + segment) * matrices * row_tiles + quad, 2 * pair, words=2)
@@ -104,6 +104,17 @@ def multiply(share: Share, partial: simt.Buffer) -> None:
         column = (share.first_strip + strip) * TILE_ROWS + 2 * (pair >> 3)
         for tile, row in enumerate(rows):
             share.store(row, column, [total(matrix * row_tiles + tile) for matrix in range(matrices)])
-        return strip + share.warps * simt.WARP // _PAIRS
 
-    lax.while_loop(lambda strip: strip < strips, add_up, first)
+    # The assembler unrolls a loop here to several times the rest of the code. But without one, a grouped product keeps
+    # more in registers from group to group, and fewer of its blocks run at once.
+    at_once = share.warps * simt.WARP // _PAIRS
+    if job.pairs is None:
+        for strip in (first + earlier for earlier in range(0, job.tiling.strips, at_once)):
+            simt.when(strip < strips)(functools.partial(add_up, strip))
+        return
+
+    def add_up_and_go_on(strip: Array) -> Array:
+        add_up(strip)
+        return strip + at_once
+
+    lax.while_loop(lambda strip: strip < strips, add_up_and_go_on, first)

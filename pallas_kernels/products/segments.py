@@ -17,7 +17,7 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.weights import Layout
-from pallas_kernels.weights.decoder import Strip, Tile, Words, load_tile
+from pallas_kernels.weights.decoder import SUBNORMAL, Strip, Tile, Words, load_tile
 
 RUN = 32  # columns that a lane's load of activations covers
 _MOST_COLUMNS = 320  # of a segment; a lane holds its activations and its weights in registers
@@ -51,31 +51,36 @@ def load_columns(strips: Sequence[Strip], number: Any, columns: int, lane: Array
     ]
 
 
-def _add_run(
-    tiles: Sequence[Tile], run: int, activations: Activations, sums: list[Quad], *, scaled: bool
-) -> list[Quad]:
-    tile, within = divmod(run, tiles[0].runs)
-    upper, lower = tiles[tile].weights(within) if scaled else tiles[tile].values(within)
+def _add_run(weights: list[list[Array]], activations: Activations, sums: list[Quad]) -> list[Quad]:
+    upper, lower = weights
     for i in (0, 2):
         operand = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
         sums = [simt.mma(quad, operand, x[i : i + 2]) for quad, x in zip(sums, activations, strict=True)]
     return sums
 
 
+def _add_scaled(terms: list[Quad], scales: Sequence[Array], sums: list[Quad]) -> list[Quad]:
+    return [[simt.fma(new[i], scales[i // 2], old[i]) for i in range(4)] for new, old in zip(terms, sums, strict=True)]
+
+
 def _add_runs(tiles: Sequence[Tile], first: int, activations: Sequence[Activations], sums: list[Quad]) -> list[Quad]:
     """Continue one strip's chain by some runs of its tiles, from run `first` on.
 
-    Where two runs share one scale, the four sums are scaled in place of sixteen pairs of weights.
+    Where a type allows it, the four sums are scaled in place of each pair of weights.
     """
-    scales_sums = len(activations) == 2 and tiles[0].kind.only_scaled
-    totals = [ZEROS] * len(sums) if scales_sums else sums
-    for run, each in enumerate(activations, first):
-        totals = _add_run(tiles, run, each, totals, scaled=not scales_sums)
-    if not scales_sums:
-        return totals
-    tile, within = divmod(first, tiles[0].runs)
-    scales = tiles[tile].row_scales(within)
-    return [[simt.fma(new[i], scales[i // 2], old[i]) for i in range(4)] for new, old in zip(totals, sums, strict=True)]
+    number, within = divmod(first, tiles[0].runs)
+    tile, zeros = tiles[number], [ZEROS] * len(sums)
+    if tile.kind.only_scaled and len(activations) == 2:
+        terms = _add_run(tile.values(within), activations[0], zeros)
+        terms = _add_run(tile.values(within + 1), activations[1], terms)
+        return _add_scaled(terms, tile.row_scales(within), sums)
+    for run, each in enumerate(activations, within):
+        if tile.kind.signed_runs:
+            scales = [scale * (1 / SUBNORMAL) for scale in tile.row_scales(run)]
+            sums = _add_scaled(_add_run(tile.subnormals(run), each, zeros), scales, sums)
+        else:
+            sums = _add_run(tile.weights(run), each, sums)
+    return sums
 
 
 def add_columns(

@@ -85,12 +85,15 @@ def beside_experts(shape: Shape) -> Tiling:
     return _fitted(shape, BySegment(warps=4, strips=2), _FEW_QUADS)
 
 
-def for_window_experts(shape: Shape, used: int) -> Tiling:
+def for_window_experts(shape: Shape, used: int, tiles: int) -> Tiling:
+    """For a window of so many tiles of rows."""
     if shape.quads <= 2 and shape.layouts[0].format.only_scaled:  # so little work that adding up would show
         return ByStrip(warps=4, strips=2 // len(shape.layouts), row_tiles=1, staged=False)
-    strips = max(1, shape.strips * used // (3 * simt.multiprocessors()))
-    wish = BySegment(4, min(strips, max(1, 8 // shape.segments)), hoards=shape.segments > 4 and shape.words <= 32)
-    return _fitted(shape, wish, _FEW_QUADS)
+    filling = shape.strips * used * tiles // (3 * simt.multiprocessors())  # strips a block, at three blocks a core
+    most_items = 8 if tiles == 1 else 16
+    strips = max(1, min(filling, most_items // shape.segments))
+    hoards = shape.segments > 4 and shape.words <= 32 and not shape.layouts[0].format.codebook
+    return _fitted(shape, BySegment(4, strips, hoards=hoards), _FEW_QUADS)
 
 
 def groups_at_once(groups: int, used: int) -> int:

@@ -9,11 +9,12 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.weights import trits
-from pallas_kernels.weights.formats import codebook
+from pallas_kernels.weights.formats import Format, codebook
 from pallas_kernels.weights.tiles import Layout, Plane
 
 _BOTH = 0x00010001
 _MANTISSA_BITS = 10
+SUBNORMAL = 2.0**-24  # what the lowest bit of a half counts under an exponent of zero
 _BYTE_EXPONENT = 0x64646464  # of 1024, under which a half's low byte is an integer
 
 
@@ -21,10 +22,15 @@ def both_halves(value: float) -> np.uint32:
     return np.uint32(int(np.float16(value).view(np.uint16)) * _BOTH)
 
 
+def _byte_zero(kind: Format) -> int:
+    """The byte that stands for 0. Where signs are stored apart, a codebook holds plain magnitudes."""
+    return 0 if "sign" in kind.fields else 128
+
+
 def codebook_words(layout: Layout) -> Array | None:
-    """The look-up table that `Tile` needs for this layout, if any, as uint8[codes, 4 or 8] of value + 128."""
+    """The look-up table that `Tile` needs for this layout, if any, as uint8[codes, 4 or 8] of value + `_byte_zero`."""
     name = layout.format.codebook
-    return jnp.asarray(codebook(name).view(np.uint8) ^ 128) if name else None
+    return jnp.asarray(codebook(name).view(np.uint8) ^ _byte_zero(layout.format)) if name else None
 
 
 def _moved(word: Array, distance: int) -> Array:
@@ -46,10 +52,10 @@ def bit_patterns(layouts: Iterable[Layout]) -> dict[int, Array]:
     return {bits: simt.in_register(bits) for bits in {*map(_exponent, range(8)), _BYTE_EXPONENT, *tables}}
 
 
-def bytes_to_halves(word: Array, exponent: Any = _BYTE_EXPONENT) -> list[Array]:
-    """Four bytes, each stored as value + 128, as two words of float16."""
+def bytes_to_halves(word: Array, exponent: Any = _BYTE_EXPONENT, zero: int = 128) -> list[Array]:
+    """Four bytes, each stored as value + `zero`, as two words of float16."""
     pairs = (simt.permute_bytes(word, exponent, selector) for selector in (0x4140, 0x4342))
-    return [simt.half_sub(pair, both_halves(1024 + 128)) for pair in pairs]
+    return [simt.half_sub(pair, both_halves(1024 + zero)) for pair in pairs]
 
 
 class Strip(NamedTuple):
@@ -151,17 +157,39 @@ class Tile:
         return self._from_bytes(found)
 
     def _from_bytes(self, words: list[Array]) -> list[Array]:
-        return [pair for word in words for pair in bytes_to_halves(word, self._patterns[_BYTE_EXPONENT])]
+        exponent, zero = self._patterns[_BYTE_EXPONENT], _byte_zero(self.kind)
+        return [pair for word in words for pair in bytes_to_halves(word, exponent, zero)]
+
+    def _looked_up(self, run: int) -> list[list[Array]]:
+        """For each of the lane's two rows, its eight values from the codebook, as two words of bytes."""
+        assert self._table is not None
+        per_row = 8 // self.kind.fields["code"].every
+        codes = [self._bits("code", run * per_row + i, 0) for i in range(per_row)]
+        by_row = [code & 0xFFFF for code in codes], [code >> 16 for code in codes]
+        return [[word for code in row for word in simt.load(self._table, code, words=2 // per_row)] for row in by_row]
+
+    def subnormals(self, run: int) -> list[list[Array]]:
+        """A codebook's values with their signs, in units of `SUBNORMAL`.
+
+        Such a half is a byte of magnitude under a byte that holds only the sign, so it takes no arithmetic.
+        """
+        [(_, sign_words)] = self._planes["sign"]
+        word, side = divmod(run, 2)  # two runs share a word, and so its shifts
+        selectors = 0x6140 + 0x1010 * side, 0x6342 + 0x1010 * side
+
+        def signs(pair: int) -> Array:
+            return _moved(sign_words[word], 7 - pair) & np.uint32(0x80808080)
+
+        return [
+            [simt.permute_bytes(magnitudes[i // 2], signs(4 * row + i), selectors[i % 2]) for i in range(4)]
+            for row, magnitudes in enumerate(self._looked_up(run))
+        ]
 
     def values(self, run: int) -> list[list[Array]]:
         """As `weights`, before signs, scales and offsets."""
         kind = self.kind
         if self._table is not None:
-            per_row = 8 // kind.fields["code"].every
-            codes = [self._bits("code", run * per_row + i, 0) for i in range(per_row)]
-            by_row = [code & 0xFFFF for code in codes], [code >> 16 for code in codes]
-            words = [[w for code in row for w in simt.load(self._table, code, words=2 // per_row)] for row in by_row]
-            return [self._from_bytes(row) for row in words]
+            return [self._from_bytes(row) for row in self._looked_up(run)]
         if kind.levels:
             return [self._levels(kind.levels, self._planes["code"][0][1][2 * run + row]) for row in range(2)]
         pairs = [[8 * run + 4 * row + i for i in range(4)] for row in range(2)]

@@ -42,6 +42,11 @@ class Format:
         """Whether a weight is just its value times a scale, which at least 64 neighbours share."""
         return self.fields.keys() == {"code", "scale"} and self.fields["scale"].every >= 64
 
+    @property
+    def signed_runs(self) -> bool:
+        """Whether a weight is a magnitude from a codebook, times a sign, times a scale that 32 neighbours share."""
+        return "sign" in self.fields and self.fields["step"].every == 32
+
 
 def _fields(code: tuple[int, ...], scale: int, *, group: int = 1, **more: tuple[int, int]) -> dict[str, Field]:
     extra = {name: Field(every, (bits,)) for name, (every, bits) in more.items()}

@@ -340,13 +340,14 @@ class Engine:
         except OSError as error:
             raise StrataError(f"cannot write a trace to {folder}: {error.strerror}") from error
         steps = self._loop.scheduler.runner.steps
+        drop_graphs()  # a CUDA graph that lives across either end of a trace can crash
         steps.profiling = True
         try:
             with jax.profiler.trace(os.fspath(folder), create_perfetto_trace=True, profiler_options=options):
                 yield
         finally:
             steps.profiling = False
-            drop_graphs()  # one that was recorded during the trace would now crash the card's context
+            drop_graphs()
 
     def save_expert_profile(self, path: str | os.PathLike[str]) -> None:
         """Write the experts in order of their use so far, for `expert_profile=`."""

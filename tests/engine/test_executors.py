@@ -171,16 +171,17 @@ def test_a_lone_request_with_a_grammar_has_its_steps_queued_before_their_masks(e
 
 
 @pytest.mark.skipif(ON_CPU, reason="only a GPU has CUDA graphs")
-def test_an_engine_goes_on_after_a_trace(tiny_model, tmp_path):
-    """The trace compiles the staged programs, so later prompts' graphs are recorded while the profiler is attached."""
-    prompts = [random_ids(128, seed) for seed in range(8)]
-    with load(tiny_model("tiny-qwen35moe"), max_context=1024, prefill=256, batch_mtp=True, suffix_draft=0) as engine:
+def test_an_engine_survives_both_ends_of_a_trace(tiny_model, tmp_path):
+    """The first trace compiles, so graphs are recorded in it. The second meets graphs that were recorded before it."""
+    prompts = [random_ids(length, length) for length in (800, *range(128, 135))]
+    with load(tiny_model("tiny-qwen4exp"), max_context=1024, prefill=256, batch_mtp=True, suffix_draft=0) as engine:
 
         def replies():
             alone = engine.generate(prompts[0], **REPLY)
             return list(map(bits, [alone, *engine.generate_batch(prompts, **REPLY)]))
 
         before = replies()
-        with engine.profile(tmp_path):
-            engine.generate_batch(prompts, **REPLY)
-        assert replies() == before
+        for _ in range(2):
+            with engine.profile(tmp_path):
+                assert replies() == before
+            assert replies() == before

@@ -71,7 +71,7 @@ def multiply(share: Share, staging: simt.Buffer) -> None:
     strips = [strip for number in numbers for strip in share.strips(jnp.minimum(number, job.strip_count - 1))]
     activations = _StagedActivations(share, staging) if tiling.staged else _DirectActivations(share)
     patterns, zeros = bit_patterns(job.layouts), [[ZEROS] * tiling.row_tiles for _ in strips]
-    runs_at_once = 2 if tiling.in_order and any(layout.format.only_scaled for layout in job.layouts) else 1
+    runs_at_once = 2 if tiling.in_order and any(layout.format.scales_sums for layout in job.layouts) else 1
 
     def add_segment(number: Array, totals: Sums) -> Sums:
         segment = share.part * job.segments + number

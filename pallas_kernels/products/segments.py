@@ -66,7 +66,7 @@ def _add_scaled(terms: list[Quad], scales: Sequence[Array], sums: list[Quad]) ->
 def _add_runs(tiles: Sequence[Tile], first: int, activations: Sequence[Activations], sums: list[Quad]) -> list[Quad]:
     """Continue one strip's chain by some runs of its tiles, from run `first` on.
 
-    Where a type allows it, the four sums are scaled in place of each pair of weights.
+    Given two runs of a type that `scales_sums`, the four sums are scaled in place of each pair of weights.
     """
     number, within = divmod(first, tiles[0].runs)
     tile, zeros = tiles[number], [ZEROS] * len(sums)
@@ -75,7 +75,7 @@ def _add_runs(tiles: Sequence[Tile], first: int, activations: Sequence[Activatio
         terms = _add_run(tile.values(within + 1), activations[1], terms)
         return _add_scaled(terms, tile.row_scales(within), sums)
     for run, each in enumerate(activations, within):
-        if tile.kind.signed_runs:
+        if tile.kind.signed_runs and len(activations) == 2:
             scales = [scale * (1 / SUBNORMAL) for scale in tile.row_scales(run)]
             sums = _add_scaled(_add_run(tile.subnormals(run), each, zeros), scales, sums)
         else:
@@ -88,7 +88,7 @@ def add_columns(
 ) -> Sums:
     """Continue each strip's chain through all its tiles. Activations are asked for one turn before their use.
 
-    With one run at a time, which takes fewer registers, types that are `only_scaled` leave the segments' order.
+    With one run at a time, which takes fewer registers, a type that `scales_sums` leaves the segments' order.
     """
     turns = list(itertools.batched(range(len(strips[0]) * strips[0][0].runs), runs_at_once))
     ahead = list(map(activations_of, turns[0]))

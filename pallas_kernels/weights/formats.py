@@ -47,6 +47,11 @@ class Format:
         """Whether a weight is a magnitude from a codebook, times a sign, times a scale that 32 neighbours share."""
         return "sign" in self.fields and self.fields["step"].every == 32
 
+    @property
+    def scales_sums(self) -> bool:
+        """Whether a product applies the scales to its sums, which are fewer than the weights."""
+        return self.only_scaled or self.signed_runs
+
 
 def _fields(code: tuple[int, ...], scale: int, *, group: int = 1, **more: tuple[int, int]) -> dict[str, Field]:
     extra = {name: Field(every, (bits,)) for name, (every, bits) in more.items()}

@@ -15,8 +15,6 @@ COMPILER_OPTIONS = {
     "xla_allow_excess_precision": False,
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
-    # A trace shows what really runs.
-    "xla_enable_command_buffers_during_profiling": True,
 }
 # For the parts of a step. A loop or a branch outside the CUDA graph makes the host wait for its condition.
 ONE_GRAPH = {
@@ -25,6 +23,8 @@ ONE_GRAPH = {
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # a step's small bookkeeping kernels then overlap
     # It turns a scan's slices into copies whose offsets the host works out, which takes the loop out of the graph.
     "xla_disable_hlo_passes": "dynamic-slice-annotator",
+    # A trace then shows a step as it really runs. A prompt's graphs are updated all the time, and can crash in a trace.
+    "xla_enable_command_buffers_during_profiling": True,
 }
 _OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}  # a call to CUB would cut the graph in two
 _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants

@@ -170,9 +170,9 @@ def _device_time(trace: Path) -> Figures:
     return {"launches": len(seen[0]), "device busy_ms": busy / 1e3}
 
 
-def compile_stages(runner: Runner) -> Figures:
+def compile_stages(runner: Runner) -> None:
     """Timing the drafts runs the programs that a trace runs."""
-    return {"rounds": runner.generate(runner.prompt(SHORT), 4, time_drafts=True).rounds}
+    runner.generate(runner.prompt(SHORT), 4, time_drafts=True)
 
 
 def traced(runner: Runner) -> Figures:
@@ -260,7 +260,7 @@ def _reading(*lengths: int) -> Callable[[Runner], Figures]:
 class Case(NamedTuple):
     options: dict[str, Any]
     measure: Callable[[Runner], Figures]
-    warm_up: Callable[[Runner], Figures] | None = None  # compiles what `measure` needs; by default, one run of it
+    warm_up: Callable[[Runner], object] | None = None  # compiles what `measure` needs; by default, one run of it
 
 
 def _nothing(_: Runner) -> Figures:

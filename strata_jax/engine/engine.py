@@ -1,9 +1,11 @@
 """The public face of the engine."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import os
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -17,7 +19,7 @@ from strata_jax.engine.handles import Handle, Stream
 from strata_jax.engine.loop import EngineLoop
 from strata_jax.engine.observations import Observations
 from strata_jax.engine.request import Generation, Request, checked_ids
-from strata_jax.engine.results import Event, Result, Score, Stats
+from strata_jax.engine.results import Event, PoolUse, Progress, Result, Score, Stats
 from strata_jax.engine.scheduler import out_of_memory
 from strata_jax.engine.warm_up import warm_up
 from strata_jax.errors import StrataError
@@ -67,6 +69,14 @@ def encode_prompt(
 def _check_window(window: int | None) -> None:
     if window is not None and (not isinstance(window, int) or not 1 <= window <= TILE):
         raise StrataError(f"window must be from 1 to {TILE} rows, not {window!r}")
+
+
+def _seeds(given: Any, count: int) -> list[int]:
+    """For so many prompts, from one seed for all or a list. None is a random one."""
+    seeds = list(given) if isinstance(given, list | tuple | range) or np.ndim(given) == 1 else [given] * count
+    if len(seeds) != count:
+        raise StrataError(f"seed has {len(seeds)} values for {count} prompts; give one, or one for each")
+    return [secrets.randbits(63) if each is None else RequestOptions.of(seed=each).seed for each in seeds]
 
 
 def _expert_uses(runner: ModelRunner, request: Request) -> Iterator[bool]:
@@ -163,7 +173,9 @@ class Engine:
     def _generations(
         self, prompts: Iterable[Prompt], given: Mapping[str, Any], grammar: Grammar | None = None
     ) -> list[Generation]:
-        options = RequestOptions.of(**given)
+        prompts = list(prompts)
+        seeds = _seeds(given.get("seed", 0), len(prompts))
+        options = RequestOptions.of(**{**given, "seed": 0})
         checked_ids(options.logit_bias or (), self.config.vocab, "logit_bias")
         defies_grammar = options.ignore_eos or options.drafter is not None
         if grammar and (options.json_schema is not None or defies_grammar):
@@ -171,7 +183,10 @@ class Engine:
         if options.json_schema is not None and defies_grammar:
             raise StrataError("json_schema cannot go with ignore_eos or a drafter")
         attachment = self._attachment(options)  # one for all, so that they share windows
-        return [self._reply_to(self.encode(prompt), options, grammar, attachment) for prompt in prompts]
+        return [
+            self._reply_to(self.encode(prompt), dataclasses.replace(options, seed=seed), grammar, attachment)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
 
     def _generation(self, prompt: Prompt, given: Mapping[str, Any], grammar: Grammar | None = None) -> Generation:
         return self._generations([prompt], given, grammar)[0]
@@ -218,14 +233,26 @@ class Engine:
         return request
 
     def submit(
-        self, prompt: Prompt, *, on_event: Listener | None = None, grammar: Grammar | None = None, **options: Any
+        self,
+        prompt: Prompt,
+        *,
+        on_event: Listener | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+        grammar: Grammar | None = None,
+        scope: str = "",
+        **options: Any,
     ) -> Handle[Result]:
         """Start a reply in the background. The options are those of `generate`.
 
         `on_event` receives each event on the engine's own thread, so it must be quick and must not wait for the engine.
-        `grammar` constrains the reply, which uses it up.
+        So does `on_progress`, as the prompt is read. `grammar` constrains the reply, which uses it up. Only requests of
+        one `scope` reuse each other's tokens.
         """
-        return self._start([self._generation(prompt, options, grammar)], on_event)[0]
+        if not isinstance(scope, str):
+            raise StrataError(f"scope must be a string, not {scope!r:.80}")
+        request = self._generation(prompt, options, grammar)
+        request.scope, request.on_progress = scope, on_progress or request.on_progress
+        return self._start([request], on_event)[0]
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Continue a prompt. The keywords are those of `RequestOptions`: max_new_tokens, temperature, hooks, ..."""
@@ -324,6 +351,10 @@ class Engine:
             expert_misses=scheduler.traffic.misses,
             expert_bytes_moved=scheduler.traffic.bytes_moved,
             failure=str(failure) if failure else None,
+            pools=tuple(
+                PoolUse(stage.device.name, stage.cache.nbytes if stage.cache else 0, 0, 0, 0)
+                for stage in self.plan.stages
+            ),
         )
 
     @contextlib.contextmanager

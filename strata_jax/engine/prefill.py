@@ -13,7 +13,7 @@ from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from strata_jax.decoding.stage import ModelOutput
 from strata_jax.engine.prefix_cache import NO_PROMPT, SHORTEST, PrefixCache
 from strata_jax.engine.request import Generation, Request
-from strata_jax.engine.results import Score
+from strata_jax.engine.results import Progress, Score
 from strata_jax.model import Residual
 from strata_jax.runtime.model_runner import ModelRunner, Span
 
@@ -100,14 +100,15 @@ def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iter
     """
     chunk, end = runner.plan.chunk, len(request.tokens) - TILE
     saves = cache.memory > 0 and not request.hooked  # a hooked request's state is of no use to any other
-    branch_points = [*request.branch_points, cache.parting(request.prompt)] if saves else []
-    snapshot = cache.resume(request.slot, request.prompt if saves else NO_PROMPT, cold=not request.may_resume)
+    branch_points = [*request.branch_points, cache.parting(request.scoped_prompt)] if saves else []
+    snapshot = cache.resume(request.slot, request.scoped_prompt if saves else NO_PROMPT, cold=not request.may_resume)
     if snapshot:
         request.num_computed, request.state_position = snapshot.num_computed, snapshot.state_position
     yield from take_slot(runner, cache, request)
     if snapshot:
         runner.restore_recurrent(request.slot, snapshot.recurrent)
     request.result.reused_tokens = request.num_computed
+    request.on_progress(Progress(request.num_computed, len(request.tokens), request.result.reused_tokens))
     branches = _branch_positions(branch_points, request.num_computed, end, chunk)
     if request.num_computed in branches:
         cache.expect_branch(request.slot)
@@ -115,8 +116,9 @@ def prompt(runner: ModelRunner, cache: PrefixCache, request: Generation) -> Iter
         for span in _chunks(runner, request, stop):
             _read_prompt_chunk(runner, request, span)
             position = request.num_computed
+            request.on_progress(Progress(position, len(request.tokens), request.result.reused_tokens))
             if saves and (position in branches or position > end - chunk):  # the last chunk serves another question
-                cache.save(request.slot, request.tokens, position, request.state_position)
+                cache.save(request.slot, request.scoped_tokens, position, request.state_position)
             if position in branches:
                 cache.expect_branch(request.slot)
             if position < end:

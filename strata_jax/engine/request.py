@@ -3,6 +3,7 @@
 import math
 import numbers
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from strata_jax.decoding.sampling import SamplingParams
 from strata_jax.engine.observations import Observations
-from strata_jax.engine.results import EndReason, Event, Finished, Result, RoundRecord, Token
+from strata_jax.engine.results import EndReason, Event, Finished, Progress, Result, RoundRecord, Token
 from strata_jax.errors import StrataError
 from strata_jax.options import GenerateOptions, is_proposer
 from strata_jax.runtime.attachments import Attachment
@@ -41,6 +42,8 @@ class Request:
         self.tokens, self.attachment, self.observed = tokens, attachment, observed or Observations()
         self.result: Any = None
         self.on_event: Callable[[Event], None] = lambda _: None  # called on the engine's thread
+        self.on_progress: Callable[[Progress], None] = lambda _: None  # likewise
+        self.scope = ""  # only requests of one scope reuse each other's tokens
         self.lazy = False  # whether it runs only while somebody waits for the engine
         self.arrival = 0  # its number among all requests
         self.overtaken = 0  # tokens computed for later arrivals while it waited
@@ -110,6 +113,15 @@ class Generation(Request):
     @property
     def may_resume(self) -> bool:
         return not (self.hooked or self.observed.wants_every_position)
+
+    @property
+    def scoped_tokens(self) -> list[int]:
+        """With a first token that is the scope's own, so that no other scope's tokens begin like them."""
+        return [self.tokens[0] ^ zlib.crc32(self.scope.encode(errors="surrogatepass")) >> 1, *self.tokens[1:]]
+
+    @property
+    def scoped_prompt(self) -> np.ndarray:
+        return np.array(self.scoped_tokens[: len(self.prompt)], np.int32)
 
     @property
     def has_python_drafter(self) -> bool:

@@ -34,6 +34,25 @@ class Finished(NamedTuple):
 type Event = Token | Finished
 
 
+class Progress(NamedTuple):
+    """How far a prompt has been read, in tokens."""
+
+    read: int  # the reused ones included
+    total: int
+    reused: int
+
+
+@dataclass(frozen=True)
+class PoolUse:
+    """Who holds a device's pool."""
+
+    device: str
+    expert_bytes: int
+    kv_bytes: int  # of running requests
+    idle_kv_bytes: int  # of conversations that may go on
+    free_bytes: int
+
+
 @dataclass(frozen=True)
 class Stats:
     """The engine at one moment."""
@@ -46,6 +65,7 @@ class Stats:
     expert_misses: int
     expert_bytes_moved: int
     failure: str | None  # why the engine can run nothing more, as when a worker process has died
+    pools: tuple[PoolUse, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -333,7 +333,9 @@ class Scheduler:
         overran = reason == "stop_string" and request.steps_in_flight
         if not (overran or request.hooked):
             try:
-                self.prefix_cache.save(request.slot, request.tokens, request.num_computed, request.state_position)
+                self.prefix_cache.save(
+                    request.slot, request.scoped_tokens, request.num_computed, request.state_position
+                )
             except Exception as failure:
                 logger.warning("the end of a reply was not saved for reuse: %s", str(failure))
                 error = failure
@@ -347,7 +349,7 @@ class Scheduler:
         (self.active if request in self.active else self.waiting).remove(request)
         try:
             request.finish(reason, error)
-        except Exception:
+        except BaseException:
             logger.exception("on_event failed at the end of a request")
 
     # Errors

@@ -302,8 +302,8 @@ class ModelRunner:
 
     @property
     def failure(self) -> StrataError | None:
-        """Why nothing can run any more, if a worker has ended."""
-        return next((place.ended for place in self.deployment.places if place.ended), None)
+        """Why nothing can run any more, if a worker has ended or the n-gram table's file has changed."""
+        return next((place.ended for place in self.deployment.places if place.ended), self.table.failure)
 
     def _survived(self) -> bool:
         try:

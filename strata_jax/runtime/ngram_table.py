@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strata_jax.checkpoint import NgramConfig, Tensor
+from strata_jax.errors import StrataError
 from strata_jax.model.ngram import table_rows_on_host
 
 
@@ -13,6 +14,7 @@ class NgramReader:
         """A model may have no table, or one that the device reads by itself."""
         self._config, self._table = config, disk_table
         self.lookback = config.size if config else 1
+        self.failure: StrataError | None = None  # once its file has changed or cannot be read
         self.on_disk = disk_table is not None
 
     @property
@@ -33,4 +35,8 @@ class NgramReader:
         """uint8[rows, *row_shape], if the table is on disk."""
         if self._config is None or self._table is None:
             return None
-        return self._table.take(table_rows_on_host(recent, self._config))
+        try:
+            return self._table.take(table_rows_on_host(recent, self._config))
+        except StrataError as error:
+            self.failure = StrataError(*error.args)
+            raise

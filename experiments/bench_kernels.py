@@ -7,7 +7,6 @@ share is the file's bytes per second over the measured copy bandwidth. Every tim
 """
 
 import functools
-import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,9 +20,10 @@ from pallas_kernels.matmul import matmul
 from pallas_kernels.weights import FORMATS, TILE_ROWS, Layout, Matrix
 from strata_jax.checkpoint import dequantize
 from strata_jax.errors import StrataError
-from strata_jax.files import write_text
+from strata_jax.files import check_output
 from strata_jax.runners import provenance
 from strata_jax.runners.command_line import Command
+from strata_jax.runners.runner import JSON_REPORT, write_json
 from strata_jax.runners.synth_gguf import random_blocks
 from strata_jax.runners.traces import trace_of
 
@@ -82,6 +82,8 @@ def main(_: Sequence[str]) -> None:
     options, device = flags.FLAGS, jax.devices()[0]
     if device.platform != "gpu":
         raise StrataError("this benchmark needs a GPU")
+    if options.out:
+        check_output(options.out, JSON_REPORT)
     print(provenance.sentence())
     bandwidth, results = copy_bandwidth(), []
     print(f"{device.device_kind}, jax {jax.__version__}, copy {bandwidth / 1e9:.0f} GB/s")
@@ -98,7 +100,7 @@ def main(_: Sequence[str]) -> None:
             print(f"{type_name:8} {shape:>12} {times}", flush=True)
     if options.out:
         report = {"card": device.device_kind, "jax": jax.__version__, "copy_bytes_per_s": bandwidth, "results": results}
-        write_text(options.out, json.dumps(report | provenance.record(), indent=1))
+        write_json(options.out, report)
 
 
 if __name__ == "__main__":

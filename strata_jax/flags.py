@@ -8,7 +8,7 @@ from absl import flags as absl_flags
 
 from strata_jax.options import flag_name
 
-_SPELLINGS = {"max_new_tokens": ("max_new", "max_new_tokens"), "batch": ("batch", "slots")}  # the first is shown
+_SPELLINGS = {"max_new_tokens": ("max_new",), "batch": ("batch", "slots")}  # the first is shown
 _SIZES = {"reuse_memory", "max_body"}
 
 

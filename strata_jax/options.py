@@ -18,7 +18,7 @@ type Check = Callable[[Any], Any]  # returns the value in its one form, or raise
 
 
 def flag_name(option: str) -> str:
-    return "--" + option.replace("_", "-")
+    return "--max-new" if option == "max_new_tokens" else "--" + option.replace("_", "-")
 
 
 def _whole(low: int, high: float = math.inf) -> Check:

@@ -8,7 +8,7 @@ import pytest
 
 from strata_jax import Engine, StrataError
 from strata_jax.checkpoint import open_checkpoint
-from strata_jax.files import write_text
+from strata_jax.files import OWN_FILE, write_text
 from strata_jax.text import read_prompt_file
 from tests.checkpoint.files import GOLDEN
 
@@ -25,7 +25,7 @@ def home(tmp_path, monkeypatch):
 
 def test_a_tilde_is_the_home_folder_in_every_path(home):
     (home / "m.gguf").symlink_to(GOLDEN / "converted-qwen3next.gguf")
-    write_text("~/ids", "5, 3")
+    write_text("~/ids", "5, 3", OWN_FILE)
     assert (home / "ids").read_text() == read_prompt_file("~/ids") == "5, 3"
     assert open_checkpoint("~/m.gguf", mtp="~/m.gguf", draft_vocab="~/ids").draft.token_map.tolist() == [5, 3]
     with pytest.raises(StrataError, match="not an expert profile"):  # so it was found
@@ -35,10 +35,15 @@ def test_a_tilde_is_the_home_folder_in_every_path(home):
     assert list((home / "trace").rglob("*.xplane.pb"))
 
 
-def test_a_file_is_written_through_its_link(home):
-    (home / "link").symlink_to("target")
-    write_text(home / "link", "new")
-    assert ((home / "link").is_symlink(), (home / "target").read_text()) == (True, "new")
+def test_a_python_without_memfd_create_reads_rows(tiny_model):
+    script = """
+import os, sys
+vars(os).pop("memfd_create", None)
+from strata_jax.checkpoint import open_checkpoint
+table = open_checkpoint(sys.argv[1]).tensors["token_embd"]
+assert (table.take([5, 3]) == table.read()[[5, 3]]).all()
+"""
+    subprocess.run([sys.executable, "-c", script, tiny_model("tiny-qwen35moe")], check=True)
 
 
 def test_a_cut_off_program_is_replaced_once(tmp_path):

@@ -9,9 +9,10 @@ ROOT = Path(__file__).parents[1]
 # A part may import those in the rows before its own.
 ORDER = [
     {"pallas_kernels"},
-    {"errors"},
+    {"errors", "sizes", "memory_file"},
     {"files", "options", "compilation_cache"},
     {"flags", "flagfile"},
+    {"flag_parser"},
     {"checkpoint"},
     {"text", "model"},
     {"decoding", "placement"},

@@ -49,6 +49,7 @@ def test_flags_and_python_values_read_alike(name, given, value):
     ids=lambda each: str(each)[:20],
 )
 def test_a_bad_value_gets_a_short_message_with_its_flag(kind, name, value, wanted):
-    with pytest.raises(StrataError, match=rf"{name} \(--{name.replace('_', '-')}\) must be {wanted}") as refusal:
+    flag = "max-new" if name == "max_new_tokens" else name.replace("_", "-")
+    with pytest.raises(StrataError, match=rf"{name} \(--{flag}\) must be {wanted}") as refusal:
         kind.of(**{name: value})
     assert len(str(refusal.value)) < 200

@@ -21,11 +21,13 @@ from strata_jax.checkpoint.hf_tensors import Part, matrix_parts
 from strata_jax.checkpoint.safetensors_file import read_safetensors
 from strata_jax.checkpoint.storage import LocalFolder
 from strata_jax.errors import StrataError
-from strata_jax.files import atomic_path, user_path
+from strata_jax.files import FileKind, atomic_path, user_path
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
+_CONFIG_KIND = FileKind("an adapter's settings", rb'.*"peft_type"')
+_WEIGHTS_KIND = FileKind("a LoRA adapter", rb".{8}\{.*\.lora_A\.")
 _FACTOR = re.compile(r"base_model\.model\.(.*)\.lora_([AB])\.weight")
 # Each of these makes an adapter more than `W x + scale * B A x`.
 _OTHER_METHODS = (
@@ -162,6 +164,9 @@ def write_adapter(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StrataError(f"cannot make the folder {path}: {error.strerror}") from error
-    with atomic_path(folder / CONFIG) as config_file, atomic_path(folder / WEIGHTS) as weights_file:
+    with (
+        atomic_path(folder / CONFIG, _CONFIG_KIND) as config_file,
+        atomic_path(folder / WEIGHTS, _WEIGHTS_KIND) as weights_file,
+    ):
         config_file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         weights_file.write_bytes(safetensors.numpy.save(tensors, {"format": "pt", "strata_jax_adapter_version": "1"}))

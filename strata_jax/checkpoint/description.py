@@ -9,6 +9,7 @@ from typing import Any
 
 from strata_jax.checkpoint.contents import Checkpoint, DraftCheckpoint
 from strata_jax.checkpoint.tensor import Tensor
+from strata_jax.sizes import format_size
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -94,8 +95,3 @@ def _size_and_types(sizes: Mapping[str, Any]) -> str:
     return f"{format_size(sizes['bytes'])}: " + ", ".join(
         f"{type} {format_size(size)}" for type, size in sizes["types"].items()
     )
-
-
-def format_size(count: int) -> str:
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count / unit:.1f} {name}"

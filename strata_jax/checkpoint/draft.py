@@ -1,6 +1,6 @@
 """Fitting an MTP layer to its model: shapes, the shared embedding and head, and the draft vocabulary."""
 
-import codecs
+import contextlib
 import re
 from collections import Counter
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from strata_jax.checkpoint import layout, views
 from strata_jax.checkpoint.contents import Checkpoint, DraftCheckpoint, DraftLayer
 from strata_jax.errors import StrataError
+from strata_jax.files import decode_text
 
 
 def attach_draft(
@@ -45,10 +46,10 @@ def attach_draft(
 def read_token_ids(path: Path) -> list[int]:
     """A draft vocabulary: ids as text, or bare little-endian int32."""
     data = path.read_bytes()
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    words = re.findall(r"[^\s,\[\]]+", data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace"))
-    if all(re.fullmatch(r"-?[0-9]{1,18}", word) for word in words):
-        return [int(word) for word in words]
+    with contextlib.suppress(ValueError):
+        words = re.findall(r"[^\s,\[\]]+", decode_text(data))
+        if all(re.fullmatch(r"-?[0-9]{1,18}", word) for word in words):
+            return [int(word) for word in words]
     if len(data) % 4 or 0 not in data:  # the top byte of any token id is 0
         raise StrataError("the draft vocabulary is neither a text list of token ids nor an array of int32")
     return np.frombuffer(data, "<i4").tolist()

@@ -13,11 +13,11 @@ import huggingface_hub
 import numpy as np
 from huggingface_hub import constants, errors, file_download, hf_api, utils
 
-from strata_jax.checkpoint.description import format_size
 from strata_jax.checkpoint.gguf_file import shard_names
 from strata_jax.checkpoint.storage import LocalFile, StoredFile
 from strata_jax.errors import StrataError
-from strata_jax.files import write_text
+from strata_jax.files import OWN_FILE, write_text
+from strata_jax.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Repository:
                 self.pending[name].download_blob()
             path = huggingface_hub.hf_hub_download(self.repo, name, revision=self._commit)
         (self._cache / "refs").mkdir(exist_ok=True)
-        write_text(self._cache / "refs" / "main", self._commit)  # the client skips this when it is given a commit
+        write_text(self._cache / "refs" / "main", self._commit, OWN_FILE)  # the client skips this for a given commit
         if name in self.pending:
             self.pending.pop(name).local = LocalFile(Path(path))
 

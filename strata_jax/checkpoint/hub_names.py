@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from strata_jax.checkpoint import companions
-from strata_jax.checkpoint.description import format_size
 from strata_jax.checkpoint.gguf_file import shard_names
 from strata_jax.errors import StrataError
+from strata_jax.sizes import format_size
 
 type Sizes = Mapping[str, int]  # of a repository's files, by name
 

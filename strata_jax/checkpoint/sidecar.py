@@ -22,9 +22,10 @@ from strata_jax.checkpoint.storage import LocalFolder
 from strata_jax.checkpoint.strata_head import read_strata_directory
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
-from strata_jax.files import atomic_path
+from strata_jax.files import FileKind, atomic_path
 
 FORMAT_VERSION = 1
+OWN_HEAD = FileKind("a draft head that strata-jax wrote", rb"GGUF.*strata\.target_fingerprint")
 PACKAGED_HEADS = Path(__file__).parent.parent / "heads"
 
 
@@ -72,7 +73,7 @@ def write_draft_head(
     }
     ids = None if token_map is None else np.asarray(token_map).tolist()
     attach_draft(checkpoint, DraftLayer(floats, str(path), token_ids=ids))  # never write what could not be read back
-    with atomic_path(path) as temporary:
+    with atomic_path(path, OWN_HEAD) as temporary:
         writer = gguf.GGUFWriter(temporary, checkpoint.config.architecture)
         writer.add_uint32("strata.format_version", FORMAT_VERSION)
         writer.add_string("strata.target_fingerprint", checkpoint.fingerprint)

@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from strata_jax.errors import StrataError
+from strata_jax.memory_file import memory_file
 
 _pwritev = ctypes.CDLL(None).pwritev
 _pwritev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64]
@@ -119,7 +120,7 @@ class _RowCopier(threading.local):
     def __init__(self) -> None:
         self._vectors = np.empty((_ROWS_IN_A_CALL, 2), np.int64)  # struct iovec
         self._vectors_address = self._vectors.ctypes.data
-        self._scratch = os.memfd_create("rows")
+        self._scratch = memory_file()
         weakref.finalize(self._vectors, os.close, self._scratch)  # when this thread ends
 
     def copy(self, addresses: np.ndarray, out: np.ndarray) -> int:

@@ -1,16 +1,12 @@
 """The commands, the flags that each takes, and their help."""
 
-import shutil
-import textwrap
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from strata_jax.flag_parser import FLAGFILE_HELP, help_row
 from strata_jax.flags import Flag, Kind, flags_of
 from strata_jax.options import GenerateOptions, InspectOptions, LoadOptions
 from strata_jax.server.options import ServerOptions
-
-_HELP_COLUMN = 30
-_FLAGFILE = "--flagfile FILE reads more flags from a file, one a line."
 
 
 class Command(NamedTuple):
@@ -126,14 +122,8 @@ RUNNERS = {
 }
 
 
-def _row(label: str, text: str, column: int = _HELP_COLUMN) -> str:
-    width = max(60, min(120, shutil.get_terminal_size().columns))
-    first = f"  {label} ".ljust(column)
-    return textwrap.fill(text, width, initial_indent=first, subsequent_indent=" " * column, break_on_hyphens=False)
-
-
 def overview() -> str:
-    rows = "\n".join(_row(name, command.summary, 18) for name, command in (COMMANDS | RUNNERS).items())
+    rows = "\n".join(help_row(name, command.summary, 18) for name, command in (COMMANDS | RUNNERS).items())
     return f"usage: strata-jax COMMAND [flags]\n\n{rows}\n\nstrata-jax COMMAND --help lists a command's flags."
 
 
@@ -141,8 +131,8 @@ def help_for(name: str) -> str:
     def described(flag: Flag) -> str:
         label = flag.shown.replace("--", "--[no]") if flag.default == "on" or flag is _THINKING else flag.shown
         default = f" Default: {flag.default}." if flag.default not in ("", "off") else ""
-        return _row(label if flag.kind is Kind.SWITCH else f"{label} X", flag.help + default)
+        return help_row(label if flag.kind is Kind.SWITCH else f"{label} X", flag.help + default)
 
     command = COMMANDS[name]
     groups = (f"{title}:\n" + "\n".join(map(described, flags)) for title, flags in command.groups.items())
-    return "\n\n".join([f"usage: strata-jax {name} {command.usage} [flags]", command.summary, *groups, _FLAGFILE])
+    return "\n\n".join([f"usage: strata-jax {name} {command.usage} [flags]", command.summary, *groups, FLAGFILE_HELP])

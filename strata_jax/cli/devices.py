@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from strata_jax.cli.flags import Given, chosen
 from strata_jax.options import LoadOptions
 from strata_jax.placement.devices import Capability, peer_access, start_runtime, survey
-from strata_jax.placement.report import format_size
+from strata_jax.sizes import format_size
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

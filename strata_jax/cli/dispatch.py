@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from strata_jax.cli import flags
 from strata_jax.cli.commands import COMMANDS, RUNNERS, help_for, overview
 from strata_jax.errors import StrataError
+from strata_jax.flag_parser import HELP_FLAGS, UnknownFlag, find
 from strata_jax.options import LoadOptions
 
-_HELP = ("--help", "-h", "--helpfull", "--helpshort")
 _MISTAKE = 2
 _PIPE_CLOSED = 141  # as a shell reports SIGPIPE
 
@@ -23,8 +23,9 @@ def _parse(name: str, words: Sequence[str]) -> flags.Given:
     command = COMMANDS[name]
     try:
         given = flags.parse(words, command.flags)
-    except flags.UnknownFlag as error:
-        owners = [other for other, each in COMMANDS.items() if flags.find(error.written, each.flags.values())]
+    except UnknownFlag as error:
+        offers = {other: flags.defined(each.flags.values()) for other, each in COMMANDS.items()}
+        owners = [other for other, offered in offers.items() if find(error.written, offered) is not None]
         if not owners:
             raise
         raise StrataError(f"{error.written} is a flag of {', '.join(owners)}, not of {name}") from error
@@ -66,15 +67,15 @@ def _dispatch(words: Sequence[str]) -> int:
     name, *rest = words
     if name == "--version":
         print("strata-jax", importlib.metadata.version("strata-jax"))
-    elif name in (*_HELP, "help"):
+    elif name in (*HELP_FLAGS, "help"):
         if rest and rest[0] in COMMANDS | RUNNERS:
             return _dispatch([rest[0], "--help"])
         print(overview())
     elif name in RUNNERS:
-        return _run_runner(name, ["--help"] if any(word in _HELP for word in rest) else rest)
+        return _run_runner(name, rest)
     elif name not in COMMANDS:
         raise StrataError(f"{name!r:.80} is not a command; the first word is one of {', '.join(COMMANDS | RUNNERS)}")
-    elif any(word in _HELP for word in rest):
+    elif any(word in HELP_FLAGS for word in rest):
         print(help_for(name))
     else:
         given = _parse(name, rest)

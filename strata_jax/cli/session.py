@@ -1,17 +1,16 @@
 """What the commands that run a model share. Whatever can be refused is refused before loading, which takes minutes."""
 
 import contextlib
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from strata_jax.cli.flags import Given, chosen
 from strata_jax.engine import loading
 from strata_jax.engine.engine import Engine, Prompt, encode_prompt
 from strata_jax.errors import StrataError
-from strata_jax.files import user_path
+from strata_jax.files import check_output
 from strata_jax.options import GenerateOptions, LoadOptions
+from strata_jax.placement.expert_profile import PROFILE
 from strata_jax.text import ChatTemplate, Tokenizer
 
 
@@ -40,9 +39,8 @@ def encoded(prompt: Prompt, given: Given) -> list[int]:
     return encode_prompt(prompt, tokenizer, template, checkpoint.config.vocab, context, **template_variables(given))
 
 
-def _check_profile(path: Path, model: str, options: LoadOptions) -> None:
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise StrataError(f"--save-expert-profile {path}: no file can be written there")
+def _check_profile(path: str, model: str, options: LoadOptions) -> None:
+    check_output(path, PROFILE)  # it may be the one that --expert-profile names, which is then brought up to date
     if all(stage.cache_slots is None for stage in loading.plan_for(loading.open_model(model, options), options).stages):
         raise StrataError("--save-expert-profile needs an expert cache to count uses; add --expert-cache N")
 
@@ -51,7 +49,7 @@ def _check_profile(path: Path, model: str, options: LoadOptions) -> None:
 def loaded(given: Given) -> Iterator[Engine]:
     options, profile = chosen(given, LoadOptions), given.get("save_expert_profile")
     if profile is not None:
-        _check_profile(user_path(profile), given["model"], LoadOptions.of(**options))
+        _check_profile(profile, given["model"], LoadOptions.of(**options))
     with Engine.load(given["model"], **options) as engine:
         try:
             yield engine

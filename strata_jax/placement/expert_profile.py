@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from strata_jax.errors import StrataError
-from strata_jax.files import user_path, write_text
+from strata_jax.files import FileKind, user_path, write_text
 
 FORMAT, VERSION = "strata-jax expert profile", 1
+PROFILE = FileKind("an expert profile", rb'.{0,3}\s*\{.*"format"\s*:\s*"' + FORMAT.encode())
 type Order = Sequence[tuple[int, int]]  # (layer, expert), the most used first
 
 
@@ -41,4 +42,4 @@ def write_profile(path: str | os.PathLike[str], uses: np.ndarray, earlier: Order
     ranked = np.argsort(-uses, axis=None, kind="stable")[: np.count_nonzero(uses)]
     order = list(dict.fromkeys([*(divmod(int(each), uses.shape[1]) for each in ranked), *earlier]))
     stored = {"format": FORMAT, "version": VERSION, "layers": uses.shape[0], "experts": uses.shape[1], "order": order}
-    write_text(path, json.dumps(stored) + "\n")
+    write_text(path, json.dumps(stored) + "\n", PROFILE)

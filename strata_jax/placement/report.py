@@ -4,17 +4,14 @@ import html
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from strata_jax.sizes import format_size
+
 
 class Use(NamedTuple):
     place: str  # a device's name, or "host"
     role: str
     what: str
     bytes: int
-
-
-def format_size(size: float) -> str:
-    unit, name = next(((unit, name) for unit, name in ((2**30, "GiB"), (2**20, "MiB")) if size >= unit), (2**10, "KiB"))
-    return f"{size / unit:.2f} {name}"
 
 
 def _lines(uses: Sequence[Use], budgets: Mapping[str, int]) -> list[tuple[str, ...]]:

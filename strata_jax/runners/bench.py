@@ -23,10 +23,11 @@ import psutil
 from absl import flags
 
 from strata_jax import Engine, StrataError
-from strata_jax.files import user_path, write_text
+from strata_jax.files import check_output, user_path, write_text
 from strata_jax.runners import provenance
 from strata_jax.runners.bench_cases import CASES, LONG, ROOM, SHORT, Figures, Runner
-from strata_jax.runners.command_line import Command, named_values
+from strata_jax.runners.command_line import Command, input_paths, named_values
+from strata_jax.runners.runner import JSON_REPORT
 from strata_jax.runners.synth_gguf import PRESETS, generate
 
 _WARM_UP_SEED = 2  # other prompts than the measured ones and the hash's, which reuse would find again
@@ -96,6 +97,8 @@ def main(_: Sequence[str]) -> None:
     options, began = flags.FLAGS, psutil.Process().create_time()
     if unknown := set(options.cases) - set(CASES):
         raise StrataError(f"no case {min(unknown)!r}; there are {', '.join(CASES)}")
+    if options.out:
+        check_output(options.out, JSON_REPORT, input_paths("out"))
     more = named_values(options.load)
     as_text = {name: str(value) for name, value in more.items()}
     report: Figures = {"model": Path(options.model).name, "load": as_text, "jax": jax.__version__}
@@ -117,7 +120,7 @@ def main(_: Sequence[str]) -> None:
                     report["cases"][name] = figures
                     print(show(name, figures), flush=True)
                     if options.out:
-                        write_text(options.out, json.dumps(report, indent=1))
+                        write_text(options.out, json.dumps(report, indent=1), JSON_REPORT)
             began = time.time()
 
 

@@ -1,20 +1,17 @@
-"""A runner's command line: absl flags in both spellings, flagfiles, help and the exit status."""
+"""A runner's command line: its absl flags, its help and its exit status."""
 
 import dataclasses
 import logging
-import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from absl import app, flags
-from absl import logging as absl_logging
+from absl import flags
 
+from strata_jax import flag_parser
 from strata_jax.errors import StrataError
-from strata_jax.flagfile import expand_flagfiles
 from strata_jax.options import flag_name
 
-_HELP = {"--help", "-h", "--helpshort"}
 _CHECK_FAILED, _MISTAKE = 1, 2
 
 
@@ -26,6 +23,13 @@ def own_flags() -> dict[str, flags.Flag[Any]]:
         if module == sys.argv[0] or module.startswith("strata_jax.")
         for flag in defined
     }
+
+
+def input_paths(*outputs: str) -> list[str]:
+    """Whatever the running command's flags, other than those of its `outputs`, may name as a file."""
+    values = [flag.value for name, flag in own_flags().items() if name not in outputs]
+    words = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    return [path for word in words if isinstance(word, str) for path in (word, word.partition("=")[2])]
 
 
 def named_values(items: Sequence[str]) -> dict[str, Any]:
@@ -53,58 +57,37 @@ class Command:
         self.define_flags()
         defined = set(flags.FLAGS) - before
         try:
-            if _HELP.intersection(words):
+            if any(word in flag_parser.HELP_FLAGS for word in words):
                 print(self._help())
                 return 0
-            return self._status(self._parse([sys.argv[0], *words]))
+            return _CHECK_FAILED if self.main(self._parse(words)) is False else 0
         finally:
             for name in defined:
                 delattr(flags.FLAGS, name)
 
     def run_as_script(self) -> NoReturn:
-        """As `python -m experiments.NAME`, which also has absl's own flags, such as --helpxml."""
-        self.define_flags()
-        if _HELP.intersection(sys.argv[1:]):
-            print(self._help())
-            sys.exit(0)
-
-        def main(argv: Sequence[str]) -> int:
-            absl_logging.set_verbosity(absl_logging.WARNING)
-            logging.getLogger(self.logger).setLevel(logging.INFO)
-            return self._status(argv)
-
+        """As `python -m experiments.NAME`."""
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger(self.logger).setLevel(logging.INFO)
         try:
-            app.run(main, flags_parser=self._parse)
+            sys.exit(self.run(sys.argv[1:]))
         except StrataError as error:
             print(f"error: {error}", file=sys.stderr)
             sys.exit(_MISTAKE)
 
-    def _status(self, argv: Sequence[str]) -> int:
-        return _CHECK_FAILED if self.main(argv[1:]) is False else 0
-
-    def _parse(self, argv: list[str]) -> list[str]:
-        """absl's own parser would exit with 1, which here means that a check failed."""
-        try:
-            rest = flags.FLAGS([argv[0], *map(_as_absl_spells, expand_flagfiles(argv[1:]))])
-        except flags.Error as error:
-            raise StrataError(str(error)) from error
-        if rest[1:] and not self.takes_arguments:
-            raise StrataError(f"unexpected argument {rest[1]!r}")
+    def _parse(self, words: Sequence[str]) -> list[str]:
+        arguments = flag_parser.parse(words, own_flags(), takes_arguments=self.takes_arguments)
+        flags.FLAGS.mark_as_parsed()
         if missing := [flag_name(name) for name in self.required if not flags.FLAGS[name].value]:
             raise StrataError(f"give {' and '.join(missing)}")
-        return rest
+        return arguments
 
     def _help(self) -> str:
         def described(flag: flags.Flag[Any]) -> str:
             label = flag_name(flag.name).replace("--", "--[no]") if flag.boolean else f"{flag_name(flag.name)} X"
             default = f" Default: {flag.default_as_str.strip("'")}." if flag.default_as_str not in (None, "''") else ""
-            return flags.text_wrap(flag.help + default, 120, " " * 30, f"  {label} ".ljust(30))
+            return flag_parser.help_row(label, flag.help + default)
 
-        rows = [*map(described, own_flags().values()), "  --flagfile X".ljust(30) + "A file of more flags, one a line."]
-        return "\n".join([self.about or "", "Flags:", *rows])
-
-
-def _as_absl_spells(word: str) -> str:
-    """--max-new is --max_new, and --no-reuse is --noreuse."""
-    word = re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word)
-    return re.sub(r"^--no_", "--no", word)
+        return "\n".join(
+            [self.about or "", "Flags:", *map(described, own_flags().values()), "", flag_parser.FLAGFILE_HELP]
+        )

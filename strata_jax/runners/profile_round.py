@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from absl import flags
 
 from strata_jax.errors import StrataError
-from strata_jax.files import atomic_path
 from strata_jax.runners import provenance
 from strata_jax.runners.command_line import Command
+from strata_jax.runners.runner import save_figure
 from strata_jax.runners.traces import Event, device_events
 
 STAGES = {  # by the program that launched a kernel
@@ -130,8 +130,7 @@ def draw(rounds: Sequence[Sequence[Event]], path: str) -> None:
     figure.legend(
         handles=[Patch(color=colour, label=stage) for stage, colour in colours.items()], loc="outside right upper"
     )
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, dpi=110)
+    save_figure(figure, path)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -11,16 +11,21 @@ import jax
 from absl import flags
 
 from strata_jax import Engine, StrataError
-from strata_jax.files import atomic_path, write_text
+from strata_jax.files import FileKind, atomic_path, check_output, write_text
 from strata_jax.flags import flags_of
 from strata_jax.options import LoadOptions
 from strata_jax.runners import provenance
-from strata_jax.runners.command_line import Command
+from strata_jax.runners.command_line import Command, input_paths
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 type Load = dict[str, Any]  # keywords of `Engine.load`
+
+REPORT = FileKind("a runner's report", rb".*\nMade by commit ")
+JSON_REPORT = FileKind("a runner's report", rb'\{.*"versions":\s*\{\s*"strata-jax"')
+PLOT = FileKind("a plot", rb"(\x89PNG|%PDF|<\?xml).*Matplotlib")
+_REPORT_NAME = "report.md"
 
 
 def command(
@@ -45,6 +50,7 @@ def command(
         load = {name: given[name] for name in offered if given[name] is not None}
         LoadOptions.of(**load)
         given |= {"load": load, "out": make_folder(given["out"])}
+        check_output(given["out"] / _REPORT_NAME, REPORT, input_paths("out"))
         return work(**{name: given[name] for name in inspect.signature(work).parameters})
 
     return Command(work.__globals__["__doc__"], main, define_all_flags, required=("model", "out"), logger=__package__)
@@ -79,11 +85,11 @@ def publish(out: Path, *paragraphs: str) -> None:
     """Print the report, and keep it as report.md."""
     text = "\n\n".join(filter(None, [*paragraphs, provenance.sentence()])) + "\n"
     print(text)
-    write_text(out / "report.md", text)
+    write_text(out / _REPORT_NAME, text, REPORT)
 
 
 def write_json(path: Path, values: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps({**values, **provenance.record()}, indent=1) + "\n")
+    write_text(path, json.dumps({**values, **provenance.record()}, indent=1) + "\n", JSON_REPORT)
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -94,6 +100,6 @@ def new_figure(width: float, height: float) -> "Figure":
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def save_figure(figure: "Figure", path: Path) -> None:
-    with atomic_path(path) as temporary:
+def save_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
+    with atomic_path(path, PLOT) as temporary:
         figure.savefig(temporary, dpi=110)

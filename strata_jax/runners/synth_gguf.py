@@ -25,9 +25,11 @@ from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.architectures.terms import Layers
 from strata_jax.checkpoint.quants import BLOCKS, FLOAT_TYPES, READABLE_TYPES, TYPE_IDS
 from strata_jax.errors import StrataError
-from strata_jax.files import atomic_path, user_path
+from strata_jax.files import FileKind, atomic_path, check_output, user_path
 from strata_jax.runners.command_line import Command, named_values
 
+_NAME = "random weights"
+RANDOM_MODEL = FileKind("a model with random weights", rb"GGUF.*general\.name.{12}" + _NAME.encode())
 type Entry = tuple[str, tuple[int, ...], str | float]  # name, NumPy shape, type or the mean of a small F32 vector
 
 
@@ -165,8 +167,10 @@ def generate(
         write_gguf(path, keys, entries, None if hollow else seed)
         return path
     paths = [Path(f"{str(path).removesuffix('.gguf')}-{i + 1:05}-of-{shards:05}.gguf") for i in range(shards)]
+    for shard in paths:
+        check_output(shard, RANDOM_MODEL)
     for i, shard in enumerate(paths):
-        split = {"split.no": np.uint16(i), "split.count": np.uint16(shards)}
+        split = {"split.no": np.uint16(i), "split.count": np.uint16(shards), "general.name": _NAME}
         split_keys = split | {"split.tensors.count": np.int32(len(entries))}
         own = entries[i - 1 :: shards - 1] if i else []
         write_gguf(shard, split_keys if i else keys | split_keys, own, None if hollow else seed)
@@ -213,7 +217,7 @@ def write_gguf(
         offset += math.prod(shape) // weights * size
         offset += -offset % 32
     pools: dict[tuple[str, float], np.ndarray] = {}
-    with atomic_path(path) as temporary, temporary.open("wb") as out:
+    with atomic_path(path, RANDOM_MODEL) as temporary, temporary.open("wb") as out:
         out.write(b"".join(header))
         if seed is None:
             out.truncate(out.tell() + -out.tell() % 32 + offset)
@@ -375,7 +379,7 @@ def _metadata(m: Preset, mtp: bool) -> dict[str, Any]:
             "ple.layer_multipliers": np.array([23703573157769, 20109073645365, 8052911324071], np.uint64),
         }
     # fmt: on
-    general = {"general.architecture": m.architecture, "general.name": "random weights"}
+    general = {"general.architecture": m.architecture, "general.name": _NAME}
     return general | {f"{m.architecture}.{key}": value for key, value in keys.items()} | _tokenizer(first_special)
 
 

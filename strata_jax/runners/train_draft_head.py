@@ -13,8 +13,9 @@ from pathlib import Path
 from absl import flags
 
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
+from strata_jax.checkpoint.sidecar import OWN_HEAD
 from strata_jax.errors import StrataError
-from strata_jax.files import user_path
+from strata_jax.files import check_output, user_path
 from strata_jax.runners import provenance
 from strata_jax.runners.command_line import Command
 from strata_jax.runners.draft_training.agreement import Agreement, measure_agreement
@@ -46,10 +47,7 @@ def train(
         raise StrataError(f"the prompt {min(both)!r} is both trained on and held out")
     if recipe.ffn_width % 64:
         raise StrataError(f"the kernels need an --ffn-width that is a multiple of 64, not {recipe.ffn_width}")
-    if out.is_dir() or not out.parent.is_dir():
-        raise StrataError(f"cannot write {out}: --out must name a file in a folder that exists")
-    if out.exists() and user_path(model).exists() and out.samefile(user_path(model)):
-        raise StrataError(f"--out would overwrite the model, {model}")
+    check_output(out, OWN_HEAD, inputs=[model])
     checkpoint = open_checkpoint(model, quantize=quantize, mtp="none")
     requests = [Request(prompt) for prompt in held_out]
     requests += [Request(prompt, _TEMPERATURES[i % len(_TEMPERATURES)], i) for i, prompt in enumerate(prompts)]

@@ -4,7 +4,7 @@ import pickle
 import socket
 from typing import Any, BinaryIO
 
-from strata_jax.runtime.shared_memory import memory_file
+from strata_jax.memory_file import memory_file
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -1,6 +1,5 @@
 """Memory that this process and its workers can all map."""
 
-import ctypes
 import mmap
 import os
 import weakref
@@ -9,20 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels.mailbox import Mailbox, mailbox_shape
-
-_CLOSE_ON_EXEC = 1
-_LIBC = ctypes.CDLL(None, use_errno=True)
-
-
-def memory_file() -> int:
-    """The descriptor of a file in RAM with no name in any folder, so nothing is left behind, however processes end.
-
-    It is libc's call, as Python builds for old systems, such as conda's, leave `os.memfd_create` out.
-    """
-    descriptor = _LIBC.memfd_create(b"strata-jax", _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
+from strata_jax.memory_file import memory_file
 
 
 class MailboxAddress(NamedTuple):

@@ -176,7 +176,7 @@ def test_the_description_needs_no_weights(tmp_path):
     assert description["bytes"] == sum(tensor.n_bytes for tensor in trunk)
     assert description["parameters"] == sum(tensor.n_elements for tensor in trunk)
     assert description["parts"]["routed experts"]["types"] == {"Q4_K": 2 * 64 * 256 * 144, "Q5_K": 64 * 256 * 176}
-    for text in ("qwen35moe", "3 DeltaNet, 1 attention", "experts 16, used 4", "Q4_K 4.7 MB", "1024 rows of Q6_K"):
+    for text in ("qwen35moe", "3 DeltaNet, 1 attention", "experts 16, used 4", "Q4_K 4.50 MiB", "1024 rows of Q6_K"):
         assert text in format_description(description)
 
 

@@ -100,8 +100,8 @@ def test_an_ambiguous_or_missing_name_lists_the_choices(pack, name, cause):
         open_checkpoint(name)
     sizes = sum(len(pack.files[shard]) for shard in SHARDS), len(pack.files["m-Q8_0.gguf"])
     assert [line.split() for line in str(caught.value).splitlines()[1:]] == [
-        [f"{sizes[0] / 1e6:.1f}", "MB", "me/pack:Q4_K_M"],
-        [f"{sizes[1] / 1e6:.1f}", "MB", "me/pack:Q8_0"],
+        [f"{sizes[0] / 2**20:.2f}", "MiB", "me/pack:Q4_K_M"],
+        [f"{sizes[1] / 2**20:.2f}", "MiB", "me/pack:Q8_0"],
     ]
     assert not pack.transfers
 
@@ -167,7 +167,7 @@ def test_a_pack_that_is_uploaded_anew_is_not_fetched_again(pack, small):
 def test_a_download_that_cannot_fit_is_refused_first(pack, monkeypatch):
     needed = sum(len(pack.files[name]) for name in (*SHARDS, SIDECAR))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 1))
-    with pytest.raises(StrataError, match=f"needs {needed / 1e6:.1f} MB, and .*cache has .* free"):
+    with pytest.raises(StrataError, match=f"needs {needed / 2**20:.2f} MiB, and .*cache has .* free"):
         open_checkpoint("me/pack:Q4_K_M")
     assert not pack.downloaded()
 

@@ -37,7 +37,7 @@ def nothing_loads(monkeypatch):
         ("generate M --prompt a --logprobs 2", "only with --json"),
         ("generate M --prompt a --json-schema {", "--json-schema must be JSON"),
         ("generate M --prompt a --main-device 7", "no such device"),
-        ("generate M --prompt a --save-expert-profile absent/file", "no file can be written"),
+        ("generate M --prompt a --save-expert-profile absent/file", "a folder that exists"),
         ("generate M --prompt a --save-expert-profile file", "add --expert-cache"),
         ("generate M --prompt-ids 1,x", "'x' is not a token id"),
         ("generate M --prompt-ids 1,1024", "ids 0 to 1023"),

@@ -26,6 +26,15 @@ def parsed(*words):
         ("--prompt Où est #1? It's a=b", {"prompt": "Où est #1? It's a=b"}),
         ('--system=" Be --terse"\n--prompt="a" or "b"', {"system": " Be --terse", "prompt": '"a" or "b"'}),
         ("--stop=a\n--stop 'b'", {"stop": ["a", "b"]}),
+        (
+            "--system=Be brief \\\n  --raw \\\n  --prompt 'a \\' \\\n",
+            {"system": "Be brief", "raw": True, "prompt": "a \\"},
+        ),
+        (
+            '--system \\\n"Be --terse" # as agreed\n--profile=C:\\traces\\',
+            {"system": "Be --terse", "profile": "C:\\traces\\"},
+        ),
+        ("--stop=--end\n--prompt=wait -- or not", {"stop": ["--end"], "prompt": "wait -- or not"}),
     ],
 )
 def test_a_flagfile_as_people_type_it(text, given, encoding, tmp_path):
@@ -46,6 +55,11 @@ def test_the_last_value_wins_through_nested_flagfiles(tmp_path):
         (None, "cannot read the flagfile flags"),
         ("--flagfile=flags", "includes itself"),
         ("--seed=1\n--prompt hello --raw", "line 2 of the flagfile flags has several flags"),
+        ("--system=Be brief --raw", "line 1 of the flagfile flags has several flags"),
+        ('--system="Be brief" --prompt="hi"', "several flags"),
+        ("--system\nBe brief --raw", "line 2 .* several flags"),
+        ("--system=Be brief  # as agreed", "seems to end in a comment"),
+        ("--max-new-tokens=3", "unknown flag --max-new-tokens; did you mean --max-new"),
         ("--max-neww=3", "did you mean --max-new"),
     ],
 )

@@ -11,7 +11,7 @@ from strata_jax.runners.runner import make_folder, markdown_table
 @pytest.mark.parametrize(
     ("name", "words", "message"),
     [
-        ("hetero_test", "--model m.gguf --draft-device 1", "'draft_device'"),
+        ("hetero_test", "--model m.gguf --draft-device 1", "unknown flag --draft-device"),
         ("split_mtp_batch_parity", "", "give --model"),
         ("cache_curve", "--model m.gguf --kv fp7", "must be one of f32, bf16, int8"),
         ("spec_sweep", "--model m.gguf --min-ps 0,2", "from 0 and up to 1"),

@@ -161,7 +161,7 @@ def test_prompt_files(tmp_path):
         ({"prompts": ["1" * LENGTH]}, "raise --length"),
         ({"recipe": Recipe(ffn_width=65)}, "a multiple of 64"),
         ({"out": "missing/head.gguf"}, "folder that exists"),
-        ({"out": "model.gguf"}, "overwrite the model"),
+        ({"out": "model.gguf"}, "also an input"),
     ],
 )
 def test_mistakes_are_named_before_any_work(model, tmp_path, change, message):

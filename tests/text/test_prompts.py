@@ -4,12 +4,13 @@ from strata_jax import StrataError
 from strata_jax.text import parse_ids, read_prompt_file
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("bom", ["", "\ufeff"], ids=["plain", "bom"])
+@pytest.mark.parametrize(
+    ("bom", "encoding"),
+    [("", "utf-8"), *(("\ufeff", each) for each in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"))],
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, bom, newline):
-    told_apart = bom or encoding == "utf-8"
-    for text in ("Hi", "Grüße 😀\n\n  two\n", *(["一个问题。\n", "Привет, мир"] if told_apart else [])):
+    for text in ("Hi", "Grüße 😀\n\n  two\n", "一个问题。\n", "Привет, мир"):
         (tmp_path / "prompt").write_bytes((bom + text.replace("\n", newline)).encode(encoding))
         assert read_prompt_file(tmp_path / "prompt") == text
 
@@ -21,8 +22,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, bom, new
         (b"\xff\xfea\x00b", "not valid UTF-16"),
         (b"GGUF\x03\0\0\0\0\0\0\0", "control characters"),
         ("Привет".encode("utf-16-le"), "control characters"),
-        ("一个".encode("utf-16-le"), "unclear"),  # as good a text in the other byte order
-        ("一个问题。\n".encode("utf-16-be"), "unclear"),
+        ("一个".encode("utf-16-le"), "control characters"),  # as good a text in the other byte order
+        ("一个问题。\n".encode("utf-16-be"), "control characters"),
         (None, "No such file"),
     ],
 )

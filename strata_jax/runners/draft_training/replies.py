@@ -18,7 +18,7 @@ from pallas_kernels.matmul import to_half
 from pallas_kernels.rows import TILE
 from strata_jax import Engine, Handle, Result, StrataError
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
-from strata_jax.files import atomic_path
+from strata_jax.files import OWN_FILE, atomic_path
 from strata_jax.model import Head, Residual
 from strata_jax.runners.draft_training.head import load_model_head
 from strata_jax.runners.runner import make_folder
@@ -72,7 +72,7 @@ def collect_replies(
         with Engine.load(model, quantize=quantize, mtp="none", spec=1, suffix_draft=0, reuse=False, **shape) as engine:
             made = _generate(engine, checkpoint, missing, length, slots)
             for each, conversation in zip(missing, tqdm(made, "replies", len(missing), mininterval=10), strict=True):
-                with atomic_path(each.path) as temporary:
+                with atomic_path(each.path, OWN_FILE) as temporary:
                     np.savez(temporary, version=_FILE_VERSION, **conversation._asdict())
     return [_read(each.path) for each in wanted]
 

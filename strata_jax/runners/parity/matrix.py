@@ -11,8 +11,8 @@ from strata_jax import StrataError
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
 from strata_jax.placement.devices import Capability, survey
-from strata_jax.placement.report import format_size
 from strata_jax.runners.parity.runs import Variant, Workload
+from strata_jax.sizes import format_size
 
 _PLAIN = {"spec": 1, "suffix_draft": 0}
 _STEPWISE = {"draft_chain_batch": False}  # Strata's default, which V0 to V3 keep

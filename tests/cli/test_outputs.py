@@ -15,7 +15,7 @@ from strata_jax.files import OWN_FILE, atomic_path, check_output, write_text
 from strata_jax.placement.expert_profile import write_profile
 from strata_jax.runners import runner
 from strata_jax.runners.synth_gguf import generate
-from tests.checkpoint.files import GOLDEN, SMALL
+from tests.checkpoint.files import GOLDEN, SMALL, save_gguf
 
 
 def contents(folder):
@@ -72,7 +72,7 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_an_output_replaces_its_own_kind_alone(tmp_path, name):
     path, write = tmp_path / name, WRITERS[name]
-    shutil.copy(GOLDEN / "converted-qwen3.gguf", path)
+    save_gguf(path, {"general.architecture": "qwen3", "general.name": "Trained"}, {"output.weight": np.eye(2)})
     before = contents(tmp_path)
     with pytest.raises(StrataError, match=f"will not replace .*{name}"):
         write(path)

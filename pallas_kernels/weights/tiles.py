@@ -114,10 +114,6 @@ class Matrix:
     layout: Layout = field(metadata={"static": True})
 
     @classmethod
-    def plain(cls, values: Array) -> "Matrix":
-        return cls(values, Layout(PLAIN, *values.shape))
-
-    @classmethod
     def from_blocks(cls, raw: Array, type_name: str) -> "Matrix":
         """From rows as a GGUF stores them, uint8[rows, row bytes]."""
         kind = FORMATS[type_name]

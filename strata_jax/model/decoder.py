@@ -165,9 +165,6 @@ class Head(Block):
         return hidden, self.project(x, self.output)[0] * self.config.logit_scale
 
 
-_run_layer_once = jax.jit(run_layer)  # layers of one shape are traced and lowered once
-
-
 class Decoder(nnx.Module):
     """Consecutive layers of a model. The embedding goes with the first layer and the head with the last."""
 
@@ -201,14 +198,3 @@ class Decoder(nnx.Module):
 
     def empty_state(self, shape: StateShape) -> list[LayerState]:
         return [layer.empty_state(shape) for layer in self.layers]
-
-    def __call__(
-        self, residual: Residual, states: list[LayerState], cache: ExpertCache | None, step: Step
-    ) -> tuple[Residual, list[LayerState], ExpertCache | None, list[Array | None]]:
-        """Run the layers, between `self.embedding(...)` and `self.head(...)`. Also returns each one's experts."""
-        updated, picked = [], []
-        for layer, state in zip(self.layers, states, strict=True):
-            residual, state, cache, picks, _ = _run_layer_once(layer, residual, state, cache, step)
-            updated.append(state)
-            picked.append(picks)
-        return residual, updated, cache, picked

@@ -58,7 +58,7 @@ class Model(Decoder):
     def tokenizer(self) -> Any:
         return self.origin.tokenizer()
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         ids: Annotated[Array, "*batch length"],
         *,

@@ -88,7 +88,7 @@ class Source:
 
     tensors: Mapping[str, Tensor]
     implementation: Implementation = "reference"
-    widen: bool = True  # to plain float32; otherwise matrices stay quantised
+    widen: bool = False  # to plain float32; otherwise matrices stay quantised
     prefix: str = ""
     host_matrix: Tensor | None = None  # one that stays in host RAM
     differentiable: bool = False  # products keep float32 activations and have gradients; the engine's do not

@@ -148,7 +148,7 @@ def test_the_command_exits_with_1_on_a_model_that_gives_no_stream(moe, tmp_path,
     damaged = shutil.copy(moe, tmp_path / "damaged.gguf")
     next(each for each in gguf.GGUFReader(damaged, "r+").tensors if each.name == "output_norm.weight").data[:] = np.nan
     words = "--variants plain --max-context 240 --prefill 32 --prompt-tokens 8 --nofresh-processes --cpu-devices 3"
-    command = [sys.executable, "-m", "experiments.hetero_test", *words.split()]
+    command = [sys.executable, "-m", "strata_jax", "placement-test", *words.split()]
     assert subprocess.run([*command, "--model", damaged, "--out", tmp_path], capture_output=True).returncode == 1
     assert report()["plain"][-1].startswith("CRASH: the model's logits are not finite")
 

@@ -11,16 +11,16 @@ from strata_jax.runners.runner import make_folder, markdown_table
 @pytest.mark.parametrize(
     ("name", "words", "message"),
     [
-        ("hetero_test", "--model m.gguf --draft-device 1", "unknown flag --draft-device"),
-        ("split_mtp_batch_parity", "", "give --model"),
-        ("cache_curve", "--model m.gguf --kv fp7", "must be one of f32, bf16, int8"),
-        ("spec_sweep", "--model m.gguf --min-ps 0,2", "from 0 and up to 1"),
-        ("quant_quality", "--model ./m.gguf", "no such file"),
-        ("check_model", "--model owner/model", "llama.cpp needs a GGUF"),
+        ("strata_jax placement-test", "--model m.gguf --draft-device 1", "unknown flag --draft-device"),
+        ("experiments.split_mtp_batch_parity", "", "give --model"),
+        ("experiments.cache_curve", "--model m.gguf --kv fp7", "must be one of f32, bf16, int8"),
+        ("experiments.spec_sweep", "--model m.gguf --min-ps 0,2", "from 0 and up to 1"),
+        ("experiments.quant_quality", "--model ./m.gguf", "no such file"),
+        ("strata_jax check", "--model owner/model", "llama.cpp needs a GGUF"),
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(name, words, message, tmp_path):
-    command = [sys.executable, "-m", f"experiments.{name}", "--out", tmp_path, *words.split()]
+    command = [sys.executable, "-m", *name.split(), "--out", tmp_path, *words.split()]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == 2 and message in ended.stderr and len(ended.stderr.splitlines()) == 1
 

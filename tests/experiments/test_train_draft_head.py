@@ -21,6 +21,7 @@ from strata_jax.runners.synth_gguf import generate
 from strata_jax.runners.texts import questions
 from strata_jax.runners.train_draft_head import train
 from tests.checkpoint.files import SMALL
+from tests.model.support import through_layers
 
 LENGTH = 48
 SIZES = {"draft_vocab_size": 512, "length": LENGTH, "slots": 8}
@@ -43,14 +44,15 @@ def read_as_prompt(checkpoint, tokens):
     """The states and logits of one chunk, which is another path through the model than the wide window."""
     config = checkpoint.config
     table = raw_rows(checkpoint.tensors["per_layer_token_embd"], False) if config.ngram else None
-    decoder = Loader().load(Decoder(config, Source(checkpoint.tensors), table=table), jax.devices()[0])
+    decoder = Loader().load(Decoder(config, Source(checkpoint.tensors, widen=True), table=table), jax.devices()[0])
     padded, zero = np.pad(tokens, (2, 0), constant_values=-1), np.zeros(1, np.int32)
 
     @jax.jit
     def read(decoder, recent):
         rows = Rows.of(len(tokens), zero, zero + len(tokens), zero, zero, chunk=True)
         residual, step = decoder.embedding(recent, rows)
-        return decoder.head(decoder(residual, decoder.empty_state(StateShape(1, 256, "bf16")), None, step)[0])
+        states = decoder.empty_state(StateShape(1, 256, "bf16"))
+        return decoder.head(through_layers(decoder, residual, states, None, step)[0])
 
     return jax.device_get(read(decoder, np.stack([padded[2:], padded[1:-1], padded[:-2]], 1)))
 

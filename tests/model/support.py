@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 
+from strata_jax.model.decoder import run_layer
 from tests.checkpoint.files import GOLDEN
 
 FLOAT32 = {"kv": "f32", "kernels": "reference", "main_device": "cpu:0", "max_context": 96, "prefill": 48}
@@ -19,6 +20,16 @@ quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimizati
 @quick_jit
 def logits_of(model, ids):
     return model(ids)
+
+
+def through_layers(decoder, residual, states, cache, step):
+    """The engine's path between the embedding and the head. Returns the residual, the states and the cache."""
+    updated = []
+    for layer, state in zip(decoder.layers, states, strict=True):
+        output = jax.jit(run_layer)(layer, residual, state, cache, step)
+        residual, cache = output.residual, output.cache
+        updated.append(output.state)
+    return residual, updated, cache
 
 
 def golden(name):

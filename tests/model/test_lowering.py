@@ -11,6 +11,7 @@ from pallas_kernels.rows import Rows
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.weights import Pending, raw_rows
 from strata_jax.placement.roles import choose_arithmetic
+from tests.model.support import through_layers
 from tests.placement.rigs import gpu
 
 SHAPE = StateShape(slots=2, capacity=4352, kv="bf16")
@@ -36,13 +37,13 @@ def test_the_decoder(hollow_model, preset, size, cached):
     model = hollow_model(preset, layers=4)
     config, experts = model.config, model.config.moe.experts
     table = raw_rows(model.tensors["per_layer_token_embd"], False) if config.ngram else None
-    decoder = Decoder(config, Source(model.tensors, "cuda", widen=False), cached=cached, table=table)
+    decoder = Decoder(config, Source(model.tensors, "cuda"), cached=cached, table=table)
     directory = Directory(array(4, experts), array(100), array(100), array(4, experts), array(1), array(4, 2))
     pool = array(100, decoder.layers[0].ffn.experts.data.shape[1], dtype=np.uint32)
 
     def run(decoder, recent, spans, states, cache):
         residual, step = decoder.embedding(recent, rows_of(size, spans))
-        residual, states, cache, _ = decoder(residual, states, cache, step)
+        residual, states, cache = through_layers(decoder, residual, states, cache, step)
         return decoder.head(residual, with_logits=size == 8), states, cache
 
     states, recent = jax.eval_shape(lambda: decoder.empty_state(SHAPE)), array(size, 3 if config.ngram else 1)
@@ -51,7 +52,7 @@ def test_the_decoder(hollow_model, preset, size, cached):
 
 def test_the_draft_head(hollow_model):
     model = hollow_model("flash-next", layers=4)
-    head = DraftHead(model.config, model.draft, Source(model.draft.tensors, "cuda", widen=False))
+    head = DraftHead(model.config, model.draft, Source(model.draft.tensors, "cuda"))
     state, hidden = jax.eval_shape(lambda: head.layer.empty_state(SHAPE)), array(8, 4, 2560, dtype=np.float32)
 
     def run(head, hidden, tokens, state, spans):
@@ -63,11 +64,11 @@ def test_the_draft_head(hollow_model):
 @pytest.mark.parametrize("preset", ["30b", "next-80b", "qwen4"])
 def test_the_kernels_take_the_other_architectures(hollow_model, preset):
     model = hollow_model(preset, layers=4)
-    decoder = Decoder(model.config, Source(model.tensors, "cuda", widen=False))
+    decoder = Decoder(model.config, Source(model.tensors, "cuda"))
 
     def run(decoder, recent, spans, states):
         residual, step = decoder.embedding(recent, rows_of(8, spans))
-        return decoder.head(decoder(residual, states, None, step)[0])
+        return decoder.head(through_layers(decoder, residual, states, None, step)[0])
 
     assert launches(run, decoder, array(8, 1), array(4, 2), jax.eval_shape(lambda: decoder.empty_state(SHAPE))) > 8
     with_kernels = choose_arithmetic(model.config, model.tensors, gpu(0, 24), "auto")

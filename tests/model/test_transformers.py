@@ -13,6 +13,7 @@ from strata_jax import Engine
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.model import Decoder, Loader, Source, StateShape
 from tests.engine.support import GOLDEN, PLAIN
+from tests.model.support import through_layers
 
 FLOAT32 = {"kv": "f32", "kernels": "reference", "main_device": "cpu:0", "max_context": 400, "prefill": 64} | PLAIN
 
@@ -26,13 +27,13 @@ def test_tiny_random_safetensors(architecture):
 
 def test_the_flax_modules_work_without_an_engine():
     golden, checkpoint = np.load(GOLDEN / "hf-llama.npz"), open_checkpoint(GOLDEN / "hf-llama")
-    decoder = Loader().load(Decoder(checkpoint.config, Source(checkpoint.tensors)), jax.devices()[0])
+    decoder = Loader().load(Decoder(checkpoint.config, Source(checkpoint.tensors, widen=True)), jax.devices()[0])
 
     @jax.jit
     def logits(decoder, ids):
         first, count = np.zeros(1, np.int32), np.array([len(ids)], np.int32)
         residual, step = decoder.embedding(ids[:, None], Rows.of(len(ids), first, count, first, first, chunk=True))
-        residual, *_ = decoder(residual, decoder.empty_state(StateShape(1, 256, "f32")), None, step)
+        residual, *_ = through_layers(decoder, residual, decoder.empty_state(StateShape(1, 256, "f32")), None, step)
         return decoder.head(residual)[1]
 
     chex.assert_trees_all_close(logits(decoder, golden["ids"]), golden["logits"], atol=1e-4, rtol=0)

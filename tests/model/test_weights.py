@@ -6,7 +6,7 @@ from strata_jax.model import Loader, Source, weights
 
 
 def test_pieces_make_the_whole_and_none_is_converted_before_it_has_arrived(tiny_model, monkeypatch):
-    source, device = Source(open_checkpoint(tiny_model("tiny-qwen35moe")).tensors), jax.devices()[0]
+    source, device = Source(open_checkpoint(tiny_model("tiny-qwen35moe")).tensors, widen=True), jax.devices()[0]
     waited, converted = [], []
 
     def wait(tree, real=jax.block_until_ready):

@@ -1,1 +1,1 @@
-"""The parts of `experiments.train_draft_head`: prompts, the model's replies, the trainable layer, and fitting it."""
+"""The parts of `strata-jax train-head`: prompts, the model's replies, the trainable layer, and fitting it."""

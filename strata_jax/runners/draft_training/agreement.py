@@ -26,7 +26,8 @@ class Agreement(NamedTuple):
 def load_head(checkpoint: Checkpoint) -> DraftHead:
     draft = checkpoint.draft
     assert draft is not None
-    return Loader().load(DraftHead(checkpoint.config, draft, Source(draft.tensors)), jax.devices()[0])
+    head = DraftHead(checkpoint.config, draft, Source(draft.tensors, widen=True))
+    return Loader().load(head, jax.devices()[0])
 
 
 def first_draft_logits(head: DraftHead, conversation: Conversation) -> np.ndarray:

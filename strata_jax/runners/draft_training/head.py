@@ -62,7 +62,7 @@ def _output_rows(checkpoint: Checkpoint, vocabulary: np.ndarray) -> Tensor:
 
 def load_model_head(checkpoint: Checkpoint, vocabulary: np.ndarray, device: Any = None) -> Head:
     """The model's own last norm and output matrix, for these tokens."""
-    source = Source(checkpoint.tensors, differentiable=True)
+    source = Source(checkpoint.tensors, widen=True, differentiable=True)
     head = Head(checkpoint.config, source, _output_rows(checkpoint, vocabulary), "output_norm", "output_hc")
     return Loader().load(head, device or jax.devices()[0])
 
@@ -87,7 +87,7 @@ def load_draft_head(checkpoint: Checkpoint, tensors: Tensors, vocabulary: np.nda
         token_map=vocabulary,
         source="",
     )
-    unloaded = DraftHead(checkpoint.config, draft, Source(stored, differentiable=True))
+    unloaded = DraftHead(checkpoint.config, draft, Source(stored, widen=True, differentiable=True))
     name_of = {tensor: name for name, tensor in stored.items()}
     names = [name_of[pending.tensors[0]] for pending in jax.tree.leaves(nnx.state(unloaded, TRAINED))]
     return Loader().load(unloaded, jax.devices()[0]), names

@@ -5,6 +5,7 @@ order, so both directions go through `hf_tensors.matrix_parts`.
 """
 
 import json
+import logging
 import math
 import os
 import re
@@ -20,8 +21,11 @@ from strata_jax.checkpoint.fields import Fields, read_json
 from strata_jax.checkpoint.hf_tensors import Part, matrix_parts
 from strata_jax.checkpoint.safetensors_file import read_safetensors
 from strata_jax.checkpoint.storage import LocalFolder
+from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
 from strata_jax.files import FileKind, atomic_path, user_path
+
+logger = logging.getLogger(__name__)
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -29,6 +33,7 @@ WEIGHTS = "adapter_model.safetensors"
 _CONFIG_KIND = FileKind("an adapter's settings", rb'.*"peft_type"')
 _WEIGHTS_KIND = FileKind("a LoRA adapter", rb".{8}\{.*\.lora_A\.")
 _FACTOR = re.compile(r"base_model\.model\.(.*)\.lora_([AB])\.weight")
+_IN_PICTURE_ENCODER = re.compile(r"base_model\.model\.(?:model\.)?visual\.")
 # Each of these makes an adapter more than `W x + scale * B A x`.
 _OTHER_METHODS = (
     "use_dora",
@@ -64,7 +69,7 @@ def _read(folder: Path, checkpoint: Checkpoint) -> dict[str, LowRank]:
         settings.only(key, False, [])
 
     modules: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    for name, tensor in sorted(read_safetensors(LocalFolder(folder), [WEIGHTS]).items()):
+    for name, tensor in sorted(_text_tensors(folder).items()):
         factor = _FACTOR.fullmatch(name)
         if factor is None or tensor.type == "I64":
             raise StrataError(f"tensor {name} is not a LoRA factor, and ignoring it would change the model's answers")
@@ -79,9 +84,19 @@ def _read(folder: Path, checkpoint: Checkpoint) -> dict[str, LowRank]:
         a, b = _checked_factors(module, factors, parts)
         scale = _scale(settings, module, len(a))
         adapter |= {part.name: LowRank(a.T[part.columns], b[part.rows].T.copy(), scale) for part in parts}
-    if not adapter:
-        raise StrataError(f"{WEIGHTS} holds no tensors")
     return adapter
+
+
+def _text_tensors(folder: Path) -> dict[str, Tensor]:
+    """Training "all linear layers" also adapts the picture encoder, through which no text passes."""
+    stored = read_safetensors(LocalFolder(folder), [WEIGHTS])
+    pictures = set(filter(_IN_PICTURE_ENCODER.match, stored))
+    if len(pictures) == len(stored):
+        raise StrataError(f"{WEIGHTS} holds no tensors" + (" but the picture encoder's" if pictures else ""))
+    if pictures:
+        message = "the adapter %s: no picture encoder is loaded, so its %d visual.* tensors are left out, such as %s"
+        logger.warning(message, folder, len(pictures), min(pictures))
+    return {name: tensor for name, tensor in stored.items() if name not in pictures}
 
 
 def _checked_factors(

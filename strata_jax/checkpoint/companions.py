@@ -1,24 +1,46 @@
-"""What a GGUF is, going by its name: a model, or an MTP sidecar or n-gram table that goes with one."""
+"""What a GGUF's name suggests that it is: a model, or a companion such as an MTP sidecar or an n-gram table.
 
+A name that begins with a companion's word is taken at that word. Models also have these words inside their names, to
+say that they hold an MTP layer or were quantised with an importance matrix. There, only the header can tell.
+"""
+
+import enum
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 
 from strata_jax.checkpoint.gguf_file import model_name, shard_names
 
-_SIDECAR = re.compile(r"^(?i:mtp)[-_.]|[-_.]mtp-")  # models that hold the layer have "-MTP-" in their names
+_SIDECAR = re.compile(r"(?<![a-z0-9])mtp(?![a-z0-9])", re.IGNORECASE)
 _TABLE = re.compile(r"(?<!no-)(?<![a-z0-9])ple(?![a-z0-9])", re.IGNORECASE)
-_OTHER = re.compile(r"mmproj|imatrix|dflash-|eagle3-|dspark-")
+_OTHER = re.compile(r"mmproj|imatrix|dflash|eagle3|dspark", re.IGNORECASE)
+_KINDS = (_SIDECAR, _TABLE, _OTHER)
 
 
-def models(names: Iterable[str]) -> list[str]:
-    kinds = (_SIDECAR, _TABLE, _OTHER)
-    return [name for name in _first_shards(names) if not any(kind.search(model_name(name)) for kind in kinds)]
+class GgufKind(enum.Enum):
+    MODEL = enum.auto()
+    DRAFT_HEAD = enum.auto()
+    TABLE = enum.auto()
+    OTHER = enum.auto()
 
 
-def sidecars_for(model: str, names: Iterable[str]) -> list[str]:
+type KindOf = Callable[[str], GgufKind]  # reads the header of the file of that name
+
+
+def possible_models(names: Iterable[str]) -> list[str]:
+    return [name for name in _first_shards(names) if not any(kind.match(model_name(name)) for kind in _KINDS)]
+
+
+def is_doubtful(name: str) -> bool:
+    """Whether one of `possible_models` may as well be a companion."""
+    return any(kind.search(model_name(name)) for kind in _KINDS)
+
+
+def sidecars_for(model: str, names: Iterable[str], kind_of: KindOf) -> list[str]:
     """Those that suit `model` best; several if they do so equally."""
-    return _nearest(model, [name for name in _first_shards(names) if _SIDECAR.search(model_name(name))])
+    marked = [name for name in _first_shards(names) if _SIDECAR.search(model_name(name)) and name != model]
+    heads = [name for name in marked if _SIDECAR.match(model_name(name)) or kind_of(name) is GgufKind.DRAFT_HEAD]
+    return _nearest(model, heads)
 
 
 def tables_for(model: str, names: Iterable[str]) -> list[str]:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from strata_jax.checkpoint import architectures, companions, layout
+from strata_jax.checkpoint.companions import GgufKind
 from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
 from strata_jax.checkpoint.fields import Fields
@@ -19,6 +20,7 @@ from strata_jax.errors import StrataError
 logger = logging.getLogger(__name__)
 
 _TABLE = f"{layout.TABLE}.weight"
+_NOT_LANGUAGE_MODELS = ("clip", "dflash", "dspark", "eagle3")  # architectures: picture encoders, and drafters
 
 
 def open_gguf(folder: Folder, name: str, source: str, type: str | None) -> tuple[Checkpoint, DraftLayer | None]:
@@ -70,12 +72,21 @@ def _require_model(metadata: Fields, stored: Mapping[str, Tensor]) -> None:
         raise StrataError(f"this is not a language model: its general.type is {metadata.get('general.type')!r:.80}")
     if not stored:
         raise StrataError("this file holds no tensors, only settings or a vocabulary")
-    if any("blk.0." in name for name in stored):
-        return
-    if any("nextn." in name or name.startswith("mtp.") for name in stored):
+    kind = kind_of(metadata, stored)
+    if kind is GgufKind.DRAFT_HEAD:
         raise StrataError("this is a draft head, not a model; pass it with --mtp")
-    if _TABLE in stored:
+    if kind is GgufKind.TABLE:
         raise StrataError("this is an n-gram table, not a model; name the model's file, and keep this one beside it")
+
+
+def kind_of(metadata: Fields, stored: Mapping[str, Tensor]) -> GgufKind:
+    if metadata.get("general.type", "model") != "model" or metadata.get("general.architecture") in _NOT_LANGUAGE_MODELS:
+        return GgufKind.OTHER
+    if any("blk.0." in name for name in stored):
+        return GgufKind.MODEL
+    if any("nextn." in name or name.startswith("mtp.") for name in stored):
+        return GgufKind.DRAFT_HEAD
+    return GgufKind.TABLE if _TABLE in stored else GgufKind.OTHER
 
 
 def _separate_table(folder: Folder, model: str, metadata: Fields) -> dict[str, Tensor]:

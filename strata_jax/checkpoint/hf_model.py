@@ -13,6 +13,7 @@ from strata_jax.checkpoint.safetensors_file import read_safetensors, weight_file
 from strata_jax.checkpoint.storage import Folder
 from strata_jax.checkpoint.vocabulary import Vocabulary
 from strata_jax.errors import StrataError
+from strata_jax.files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,4 @@ def _chat_template(folder: Path, options: Fields, name: str) -> str | None:
 
 
 def _optional_text(path: Path) -> str | None:
-    try:
-        return path.read_text(encoding="utf-8-sig") if path.exists() else None
-    except UnicodeDecodeError as error:
-        raise StrataError(f"{path.name} is not UTF-8 text") from error
+    return read_text(path, "file") if path.exists() else None

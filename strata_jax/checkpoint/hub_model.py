@@ -7,7 +7,7 @@ from pathlib import Path
 from strata_jax.checkpoint import companions, hub
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
 from strata_jax.checkpoint.gguf_file import read_shards
-from strata_jax.checkpoint.gguf_model import open_gguf
+from strata_jax.checkpoint.gguf_model import kind_of, open_gguf
 from strata_jax.checkpoint.hf_model import ROTATION, TOOL_TEMPLATE, open_folder
 from strata_jax.checkpoint.hub_names import HubName, total_size
 from strata_jax.checkpoint.safetensors_file import INDEX, weight_files
@@ -47,7 +47,9 @@ class HubSession:
             return open_folder(repository.snapshot, repository, name.repo, type)
         model = _choose(name, repository)
         checkpoint, layer = open_gguf(repository, model, f"{name.repo}/{model}", type)
-        if layer is None and with_sidecar and (sidecars := companions.sidecars_for(model, repository.names())):
+        if layer is not None or not with_sidecar:
+            return checkpoint, layer
+        if sidecars := companions.sidecars_for(model, repository.names(), _kinds_in(repository)):
             smallest = min(sidecars, key=functools.partial(total_size, sizes=repository.sizes))
             try:
                 layer = self.open_draft(HubName(name.repo, file=smallest), checkpoint)
@@ -70,9 +72,20 @@ class HubSession:
         return self._repositories[repo]
 
 
+def _kinds_in(repository: hub.Repository) -> companions.KindOf:
+    @functools.cache
+    def kind(name: str) -> companions.GgufKind:
+        try:
+            return kind_of(*repository.header(name))
+        except StrataError as error:
+            raise StrataError(f"cannot tell what {name} is: {error}; name the model as owner/repo/FILE.gguf") from error
+
+    return kind
+
+
 def _choose(name: HubName, repository: hub.Repository) -> str:
     try:
-        return name.choose_gguf(repository.sizes)
+        return name.choose_gguf(repository.sizes, _kinds_in(repository))
     except StrataError as error:
         if repository.offline:
             raise StrataError(f"{repository.offline}; in the cache, {error}") from error

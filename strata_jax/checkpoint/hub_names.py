@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from strata_jax.checkpoint import companions
+from strata_jax.checkpoint.companions import GgufKind, KindOf
 from strata_jax.checkpoint.gguf_file import shard_names
 from strata_jax.errors import StrataError
 from strata_jax.sizes import format_size
@@ -35,24 +36,28 @@ class HubName:
                 return None
         return cls(match["repo"], match["tag"], match["file"])
 
-    def choose_gguf(self, sizes: Sizes) -> str:
-        """The first shard of the one model that this name means."""
-        models = companions.models(sizes)
+    def choose_gguf(self, sizes: Sizes, kind_of: KindOf = lambda _: GgufKind.MODEL) -> str:
+        """The first shard of the one model that this name means. `kind_of` is asked where a name leaves doubt."""
+        models = companions.possible_models(sizes)
         if self.file:
             if self.file not in sizes:
-                raise StrataError(f"the repository has no such file{self._choices(models, sizes)}")
+                raise StrataError(f"the repository has no such file{self._choices(models, models, sizes)}")
             return shard_names(self.file)[0]
-        matching = _tagged(models, self.tag) if self.tag else models
+        while companion := _companion_among(self._matching(models), sizes, kind_of):
+            models.remove(companion)
+        matching = self._matching(models)
         if len(matching) > 1:
-            raise StrataError(f"that could mean several models{self._choices(matching, sizes)}")
+            raise StrataError(f"that could mean several models{self._choices(matching, models, sizes)}")
         if not matching:
             wanted = f"{self.tag} model" if self.tag else "model in safetensors or GGUF"
-            raise StrataError(f"the repository has no {wanted}{self._choices(models, sizes)}")
+            raise StrataError(f"the repository has no {wanted}{self._choices(models, models, sizes)}")
         return matching[0]
 
-    def _choices(self, shown: list[str], sizes: Sizes) -> str:
+    def _matching(self, models: list[str]) -> list[str]:
+        return _tagged(models, self.tag) if self.tag else models
+
+    def _choices(self, shown: list[str], models: list[str], sizes: Sizes) -> str:
         """Each under the shortest name that means it alone."""
-        models = companions.models(sizes)
         lines = []
         for model in sorted(shown, key=lambda model: total_size(model, sizes)):
             tags = [companions.quantisation(model), f"UD-{companions.quantisation(model)}"]
@@ -64,6 +69,12 @@ class HubName:
 
 def total_size(model: str, sizes: Sizes) -> int:
     return sum(sizes.get(shard, 0) for shard in shard_names(model))
+
+
+def _companion_among(matching: list[str], sizes: Sizes, kind_of: KindOf) -> str | None:
+    """Each header is a download, so only the two smallest are read: if both are models, the name is ambiguous."""
+    smallest = sorted(matching, key=lambda name: total_size(name, sizes))[:2]
+    return next((name for name in filter(companions.is_doubtful, smallest) if kind_of(name) != GgufKind.MODEL), None)
 
 
 def _tagged(models: list[str], tag: str) -> list[str]:

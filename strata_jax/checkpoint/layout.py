@@ -1,5 +1,6 @@
 """Which tensors a configuration calls for, and their shapes: the contract between files and the model."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from strata_jax.checkpoint import quants, views
@@ -60,8 +61,16 @@ def checked_trunk(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[st
     return _checked(tensors, shapes)
 
 
+def draft_config(tensors: Mapping[str, Tensor], config: ModelConfig) -> ModelConfig:
+    """The model's, with as many experts as the head's router has. Pruning a model leaves its head whole."""
+    if config.moe is None or "ffn_gate_inp" not in tensors:
+        return config
+    moe = dataclasses.replace(config.moe, experts=tensors["ffn_gate_inp"].shape[0])
+    return check_config(dataclasses.replace(config, moe=moe))
+
+
 def checked_draft(tensors: Mapping[str, Tensor], config: ModelConfig, sparse: bool) -> dict[str, Tensor]:
-    width = config.width
+    config, width = draft_config(tensors, config), config.width
     if not sparse:  # a head that attends densely may still carry an indexer
         tensors = {name: tensor for name, tensor in tensors.items() if "indexer." not in name}
     shapes = _norms(config) | _attention(config, sparse)

@@ -7,22 +7,25 @@ import numpy as np
 from strata_jax.checkpoint import quants
 from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.hf_tensors import draft_from_hf
+from strata_jax.checkpoint.layout import draft_config
 from strata_jax.checkpoint.storage import LocalFile
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
+from strata_jax.files import read_text
 
 
 def read_strata_directory(folder: Path, config: ModelConfig) -> dict[str, Tensor]:
     if not (config.hyper and config.moe):
         raise StrataError(f"this draft head was made for another model: Flash-Next, not {config.architecture}")
-    return draft_from_hf(_dense(folder), config, offset=False) | _experts(folder / "experts.bin", config)
+    dense = draft_from_hf(_dense(folder), config, offset=False)
+    return dense | _experts(folder / "experts.bin", draft_config(dense, config))
 
 
 def _dense(folder: Path) -> dict[str, Tensor]:
     """dense.txt lists the tensors of dense.bin, one `name kind rows columns offset bytes` a line."""
     data, tensors = LocalFile(folder / "dense.bin"), {}
     size = data.size
-    for line in (folder / "dense.txt").read_text(encoding="utf-8-sig", errors="replace").splitlines():
+    for line in read_text(folder / "dense.txt", "list of tensors").splitlines():
         match line.split():
             case []:
                 continue
@@ -49,7 +52,7 @@ def _experts(path: Path, config: ModelConfig) -> dict[str, Tensor]:
     experts, inner, width = config.moe.experts, config.moe.width, config.width
     size = 3 * inner * quants.row_bytes(width, "Q2_0")
     if (found := path.stat().st_size) != experts * size:
-        raise StrataError(f"experts.bin has {found} bytes, but this model's {experts} experts take {experts * size}")
+        raise StrataError(f"experts.bin has {found} bytes, but the head's {experts} experts take {experts * size}")
     records = Tensor.from_file(path, 0, (experts, size), "I8")
     blocks = inner * width // 64  # in one matrix
 

@@ -9,6 +9,7 @@ from jax import Array
 from pallas_kernels.residual import add_norm
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import DraftCheckpoint, ModelConfig
+from strata_jax.checkpoint.layout import draft_config
 from strata_jax.model.decoder import Head, Layer, LayerState
 from strata_jax.model.linear import Block, Linear, Projection, value_of
 from strata_jax.model.residual import Residual
@@ -22,6 +23,7 @@ class DraftHead(Block):
 
     def __init__(self, config: ModelConfig, draft: DraftCheckpoint, source: Source, joint_norm: bool = False) -> None:
         """`source` has the draft's tensors. `joint_norm` takes one RMS over all the state's streams, not one each."""
+        config = draft_config(draft.tensors, config)
         super().__init__(config, source)
         self.joint_norm = joint_norm
         self.embedding = Linear(source, draft.embedding)

@@ -11,6 +11,7 @@ or an activation does not fit float16.
 import contextlib
 import itertools
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ _AWKWARD_TEXTS = {
     "white space": "  two spaces,\ttab,   three\n\n\n    indented\r\n",
     "numbers and contractions": "I'LL pay $1,234.50; they'd owe 007 or 3e-10.",
     "scripts": "\u6f6e\u6c50\u306f\u6708 \u043c\u043e\u0440\u0435 \u0928\u092e\u0938\u094d\u0924\u0947 \U0001f30a",
+    "combining marks": "cafe\u0301 n\u0303 \u212b \u1112\u1161\u11ab",
     "chat marks": "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>\n",
 }
 
@@ -58,6 +60,12 @@ def ask_llama_cpp(path: str, samples: Sequence[str], ids: list[int]) -> Peer:
         llama.eval(ids)
         tokens = [llama.tokenize(sample.encode(), add_bos=True, special=True) for sample in samples]
         return Peer(llama_cpp.__version__, tokens, np.array(llama.scores[: len(ids)]))
+
+
+def _as_our_tokenizer_reads(text: str, tokenizer: Tokenizer) -> str:
+    """Qwen's tokenizers first normalise text to NFC, here and in transformers. llama.cpp leaves that step out."""
+    normalises = tokenizer.encode("e\u0301") == tokenizer.encode("\u00e9")
+    return unicodedata.normalize("NFC", text) if normalises else text
 
 
 def _token_verdict(own: list[int], other: list[int]) -> str:
@@ -92,11 +100,14 @@ def check_model(
         raise StrataError(f"{model} is not a file; llama.cpp needs a GGUF")
     options = LoadOptions.of(**load)
     checkpoint = open_model(model, options)
-    tokens = list(map(Tokenizer(checkpoint.vocabulary).encode, samples.values()))
+    tokenizer = Tokenizer(checkpoint.vocabulary)
+    tokens = list(map(tokenizer.encode, samples.values()))
     ids, context = tokens[0], plan_for(checkpoint, options).max_context
     if not 2 <= len(ids) <= context:
         raise StrataError(f"the text has {len(ids)} tokens; it needs from 2 to the --max-context of {context}")
-    peer = ask_llama_cpp(model, list(samples.values()), ids)
+    for_peer = {name: _as_our_tokenizer_reads(sample, tokenizer) for name, sample in samples.items()}
+    normalised = [name for name in samples if for_peer[name] != samples[name]]
+    peer = ask_llama_cpp(model, list(for_peer.values()), ids)
     with Engine.load(model, **({"suffix_draft": 0} | load)) as engine:
         found = {
             label: divergence.Divergence.of(engine.logits(ids, window=window), peer.logits, ids)
@@ -118,6 +129,9 @@ def check_model(
         _quoted(str(engine.plan)),
         "## Tokenisation",
         runner.markdown_table(["sample", "tokens", "verdict"], token_rows),
+        f"This tokenizer normalises to NFC and llama.cpp does not, so it was given the NFC of: {', '.join(normalised)}."
+        if normalised
+        else "",
         "## Logits",
         f"A pass needs a mean KL up to {MOST_KL} and the same top token at {LEAST_TOP1:.0%} of positions. "
         f"llama.cpp's perplexity is {divergence.Divergence.of(peer.logits, peer.logits, ids).perplexity:.2f}.",

@@ -3,6 +3,7 @@ import gguf
 import numpy as np
 import pytest
 
+from strata_jax import Engine
 from strata_jax.checkpoint import dequantize, open_checkpoint, quantize, sidecar, write_draft_head
 from strata_jax.errors import StrataError
 from strata_jax.runners.synth_gguf import generate, random_blocks
@@ -140,6 +141,7 @@ def test_stratas_directory(tmp_path, small, packed):
     model = open_checkpoint(small(mtp="none"), mtp=tmp_path)
     assert_block(model, block)
     assert model.draft.token_map.tolist() == [9, 2]
+    assert_block(open_checkpoint(small(mtp="none", experts=3), mtp=tmp_path), block)  # a pruned model
     chex.assert_trees_all_equal(model.draft.tensors["ffn_up_exps"].read(1, 3), up[1:3].reshape(2, 128, -1))
     chex.assert_trees_all_equal(model.draft.tensors["ffn_down_exps"].take(np.array([70])), down[1, 6].reshape(1, -1))
     for name, match in {"experts.bin": "experts.bin has", "dense.bin": "cut off", "dense.txt": "unreadable"}.items():
@@ -154,6 +156,21 @@ def test_stratas_directory(tmp_path, small, packed):
 def test_a_head_of_another_geometry_is_refused(small, other):
     with pytest.raises(StrataError, match="made for another model"):
         open_checkpoint(small("tiny-qwen35moe"), mtp=small(**{"preset": "tiny-qwen35moe", "mtp": "only"} | other))
+
+
+def test_a_pruned_model_drafts_with_all_the_experts_of_the_original_head(tmp_path, small):
+    """Their order cannot matter. It would if the head kept to the first four."""
+    model = small("tiny-qwen35moe", mtp="none", experts=4)
+    metadata, arrays = load_gguf(small("tiny-qwen35moe", mtp="only", experts=8))
+    routed = [name for name in arrays if name.endswith(("_exps.weight", "ffn_gate_inp.weight"))]
+    drafts = []
+    for order in (range(8), range(7, -1, -1), [0, 1, 2, 3, 0, 1, 2, 3]):
+        head = save_gguf(tmp_path / "h.gguf", metadata, arrays | {name: arrays[name][list(order)] for name in routed})
+        with Engine.load(model, mtp=head, max_context=64, prefill=16, suffix_draft=0) as engine:
+            rounds = engine.generate([5, 6, 7], max_new_tokens=6, ignore_eos=True, record=True).record
+        drafts.append([probability for each in rounds for probability in each.probabilities])
+    whole, reversed_, first_four = drafts
+    assert reversed_ == pytest.approx(whole, rel=1e-3) and first_four != pytest.approx(whole, rel=1e-3)
 
 
 def test_a_path_without_a_head_is_refused(tmp_path, small):

@@ -122,6 +122,20 @@ def test_a_tag_is_a_whole_word(tag, meant):
     assert HubName("me/pack", tag).choose_gguf(dict.fromkeys(names, 1)) == meant
 
 
+@pytest.mark.parametrize("word", ["mtp", "MTP", "imatrix", "ple"])
+def test_the_header_tells_a_model_from_companions_with_like_names(hub, tmp_path, small, word):
+    model, sidecar = f"m-{word}-Q4_K_M.gguf", "m-v2-mtp-Q4_K_M.gguf"
+    encoder = save_gguf(tmp_path / "v.gguf", {"general.architecture": "clip"}, {"v.blk.0.attn_q.weight": [[1]]})
+    hub.files = {
+        model: small(mtp="none").read_bytes(),
+        "m-mtp-Q4_0.gguf": small(seed=1).read_bytes(),  # a whole model, which is no sidecar
+        sidecar: small(mtp="only").read_bytes(),
+        "m-mtp.mmproj-Q4_K_M.gguf": encoder.read_bytes(),
+    }
+    assert_same(open_checkpoint("me/pack:Q4_K_M"), small())
+    assert hub.downloaded() == {model, sidecar}
+
+
 def test_a_cut_connection_is_taken_up_where_it_broke(pack, small):
     pack.cut = lambda name, start: 50_000 if name == SHARDS[1] and not start else None
     assert_same(open_checkpoint("me/pack:Q4_K_M"), small())

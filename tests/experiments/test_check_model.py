@@ -2,6 +2,7 @@
 
 import sys
 import types
+import unicodedata
 
 import numpy as np
 import pytest
@@ -53,8 +54,10 @@ def test_the_peak_is_the_largest_activation(tmp_path, gain, fits):
     assert (peak.fits, peak.matrix[1]) == (fits, 64)
 
 
-def test_other_logits_fail(check, report):
-    assert not check(seed=1)
+def test_other_logits_fail_and_a_peer_that_does_not_normalise_passes(check, report, tmp_path):
+    assert not check(seed=1, tokenize=lambda text, ids: ids if unicodedata.is_normalized("NFC", text.decode()) else [])
+    assert report()["combining marks"][-1] == "PASS"
+    assert "given the NFC of: combining marks." in (tmp_path / "report.md").read_text()
     assert [report()[row][-1] for row in ("the text", "as a prompt", "by the decoding program")] == [
         "PASS",
         *["FAIL"] * 2,

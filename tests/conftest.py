@@ -1,25 +1,31 @@
-"""Three CPU devices, a compilation cache that lasts for one run, and tiny models with random weights."""
+"""Three CPU devices, a compilation cache that outlasts the run, and tiny models with random weights."""
 
-import atexit
 import functools
 import os
-import shutil
-import tempfile
 
 import pytest
+
+from tests import hub, program_cache
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes may share one GPU
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes inherit it
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="strata-jax-tests-")
-    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(program_cache.prepare())
 
 import jax
 
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.runners.synth_gguf import generate
 
 jax.config.update("jax_num_cpu_devices", 3)
+drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted run may have left one
+
+
+@pytest.hookimpl(tryfirst=True)  # before a fixture tries to download
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("hub"):
+        hub.require(*marker.args, **marker.kwargs)
 
 
 @pytest.fixture(scope="session")

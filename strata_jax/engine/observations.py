@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from strata_jax.checkpoint import ModelConfig
-from strata_jax.model.points import point_shape
+from strata_jax.model.points import point_shape, point_type
 
 
 class Observations:
@@ -16,7 +16,7 @@ class Observations:
         self._captured: dict[str, list[np.ndarray]] = {}
         self._experts: list[np.ndarray] = []
         if config is not None:
-            self._captured = {name: [np.zeros((0, *point_shape(config, name)), np.float32)] for name in capture}
+            self._captured = {name: [np.zeros((0, *point_shape(config, name)), point_type(name))] for name in capture}
             if routing and config.moe:
                 self._experts = [np.zeros((0, config.layers, config.moe.used), np.int32)]
 

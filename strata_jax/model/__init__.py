@@ -2,7 +2,7 @@
 
 from strata_jax.model.decoder import Decoder, Embedding, Head, Layer, LayerState
 from strata_jax.model.draft_head import DraftHead
-from strata_jax.model.linear import Linear
+from strata_jax.model.linear import Expert, Linear, RoutedExperts
 from strata_jax.model.mixers import StateShape
 from strata_jax.model.model import FLOAT_PARAMS, Model
 from strata_jax.model.residual import Residual
@@ -14,6 +14,7 @@ __all__ = [
     "Decoder",
     "DraftHead",
     "Embedding",
+    "Expert",
     "Head",
     "Layer",
     "LayerState",
@@ -21,6 +22,7 @@ __all__ = [
     "Loader",
     "Model",
     "Residual",
+    "RoutedExperts",
     "Source",
     "StateShape",
     "Step",

@@ -13,9 +13,20 @@ from pallas_kernels.residual import Update
 from pallas_kernels.routing import Groups, route, softmax_over_all
 from strata_jax.checkpoint import ModelConfig
 from strata_jax.model.linear import Block, Linear, Projection, RoutedExperts
+from strata_jax.model.points import CHOSEN
 from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.step import Step
 from strata_jax.model.weights import Source
+
+
+def _at_expert_points(step: Step, chosen: Array, routed: Array, weights: Array) -> tuple[Array, Array]:
+    """The chosen experts' outputs and weights, after any hooks."""
+    step.at(CHOSEN, chosen)
+    routed, weights = step.at("experts.output", routed), step.at("experts.weights", weights)
+    if not step.changes("experts.weights"):
+        return routed, weights
+    # The sum takes a weight that is not positive for the mark of a dead row, so a hook's weights are applied here.
+    return routed * weights[..., None], (chosen >= 0).astype(weights.dtype)
 
 
 class FeedForward(Block):
@@ -64,6 +75,7 @@ class FeedForward(Block):
         routed, shared, cache = self._apply_experts(x, routing.groups, moe.used, beside, cache, step.rows.chunk)
         if shared_hidden is not None and beside is None:
             (shared,) = self.project(shared_hidden, self.down_proj)
+        routed, weights = _at_expert_points(step, routing.experts, routed, weights)
         return Update(dense=shared, dense_gate=shared_gate, routed=routed, weights=weights), routing.experts, cache
 
     def _apply_experts(

@@ -1,23 +1,49 @@
 """The modules that hold weight matrices, and the base of those that are built from them."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pallas_kernels import differentiable
 from pallas_kernels.invariance import invariant
 from pallas_kernels.matmul import matmul
 from pallas_kernels.rows import MOST_WINDOW_ROWS, by_tile
-from pallas_kernels.weights import Experts, Matrix
+from pallas_kernels.weights import PLAIN, Experts, Layout, Matrix, unpack
 from strata_jax.checkpoint import ModelConfig, Tensor
+from strata_jax.errors import StrataError
 from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.weights import Pending, Source
 
 type Projection = Any  # a Linear, or whatever module took its place: float32[rows, in] to float32[rows, out]
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def _floats(words: Array, layout: Layout) -> Array:
+    return unpack(words.reshape(layout.shape), layout)[: layout.rows]
+
+
+def _as_plain(layout: Layout) -> Layout:
+    return dataclasses.replace(layout, type=PLAIN)
+
+
+def _checked(name: str, values: ArrayLike, layout: Layout) -> Array:
+    matrix = jnp.asarray(values, jnp.float32)
+    if matrix.shape != (layout.rows, layout.columns):
+        raise StrataError(f"{name} has shape {[layout.rows, layout.columns]}, and these values {list(matrix.shape)}")
+    return matrix
+
+
+def _beside(old: Any, new: Array) -> Array:
+    """Where `old` was put, if it was put anywhere."""
+    return jax.device_put(new, old.sharding) if getattr(old, "committed", False) else new
 
 
 class Linear(nnx.Module):
@@ -52,6 +78,19 @@ class Linear(nnx.Module):
     def matrix(self) -> Matrix:
         return Matrix(self.data, self.layout)
 
+    def values(self) -> Annotated[Array, "out in"]:
+        """W as float32."""
+        return _floats(self.data, self.layout)
+
+    def set_values(self, values: ArrayLike) -> None:
+        """Replace W. It is float32 from then on, so nothing is rounded."""
+        self.weight.set_value(_beside(self.data, _checked(self.name, values, self.layout)))
+        self.layout = _as_plain(self.layout)
+
+    def zero(self) -> None:
+        """W keeps its type: zero bytes are zeros in all of them."""
+        self.weight.set_value(jnp.zeros_like(self.data))
+
     @checks_shapes
     def take(self, ids: Annotated[Array, "rows"]) -> Annotated[Array, "rows in"]:
         """Those rows of W as float32: an embedding look-up."""
@@ -67,6 +106,24 @@ class Linear(nnx.Module):
 _LINEAR_CALL = Linear.__call__
 
 
+class Expert(NamedTuple):
+    """One routed expert as float32. It computes `(silu(x @ gate.T) * (x @ up.T)) @ down.T`."""
+
+    gate: Array  # [inner, width]
+    up: Array  # [inner, width]
+    down: Array  # [width, inner]
+
+
+@functools.partial(jax.jit, static_argnames="layouts")
+def _expert_in(words: Array, layouts: tuple[Layout, ...]) -> Expert:
+    parts = jnp.split(words, np.cumsum([layout.words for layout in layouts])[:-1])
+    return Expert(*map(_floats, parts, layouts))
+
+
+def _as_row(matrices: Iterable[Array]) -> Array:
+    return jnp.concatenate([matrix.ravel() for matrix in matrices])
+
+
 class RoutedExperts(nnx.Module):
     """A row of `weight` for each expert: its gate, up and down matrices one after another, as `layouts` describes."""
 
@@ -79,6 +136,35 @@ class RoutedExperts(nnx.Module):
     @property
     def data(self) -> Any:
         return self.weight.get_value()
+
+    def values(self, number: int) -> Expert:
+        """One expert's matrices."""
+        return _expert_in(self.data[self._checked_number(number)], self.layouts)
+
+    def set_values(self, number: int, expert: Expert) -> None:
+        """Replace one expert. All of this layer's are float32 from then on, since they share an array."""
+        number = self._checked_number(number)
+        if not isinstance(expert, tuple) or len(expert) != len(Expert._fields):
+            raise StrataError(f"an expert is three matrices: gate, up and down; not a {type(expert).__name__}")
+        row = _as_row(map(_checked, Expert._fields, expert, self.layouts))
+        data = self.data
+        if self.layouts[0].type != PLAIN:
+            data = lax.map(lambda words: _as_row(_expert_in(words, self.layouts)), data)
+        self.weight.set_value(data.at[number].set(_beside(data, row)))
+        gate, up, down = map(_as_plain, self.layouts)
+        self.layouts = gate, up, down
+
+    def zero(self, *numbers: int) -> None:
+        """Make these experts return zeros. They keep their type, and the router still chooses them."""
+        rows = np.array([self._checked_number(number) for number in numbers], np.int32)
+        self.weight.set_value(self.data.at[rows].set(0))
+
+    def _checked_number(self, number: Any) -> int:
+        """JAX would clamp an index that is out of range, or drop the write."""
+        is_whole = np.ndim(number) == 0 and np.issubdtype(np.asarray(number).dtype, np.integer)
+        if not is_whole or not 0 <= number < len(self.data):
+            raise StrataError(f"there is no expert {number!r}: they are 0 to {len(self.data) - 1}")
+        return int(number)
 
     def held_in(self, data: Any) -> Experts:
         """As the kernels take them, from the rows of `data`: their own, or an expert cache's."""

@@ -1,28 +1,34 @@
 """The named points at which a forward pass can be read (captured) and changed (hooked).
 
-    layers.N.mixer.input    [rows, width]      what attention or DeltaNet reads, after the norm
-    layers.N.mixer.output   [rows, width]      what it gives, before that is scaled and added to the residual
-    layers.N.ffn.input      [rows, width]
-    layers.N.router         [rows, experts]    the router's logits, in a layer with experts
-    layers.N.ffn.output     [rows, width]      the weighted sum of the experts, the shared one included
-    layers.N.residual       [rows, width]      after the layer; [rows, streams, width] with hyper-connections
+    layers.N.mixer.input      [rows, width]         what attention or DeltaNet reads, after the norm
+    layers.N.mixer.output     [rows, width]         what it gives, before that is scaled and added to the residual
+    layers.N.ffn.input        [rows, width]
+    layers.N.router           [rows, experts]       the router's logits, in a layer with experts
+    layers.N.experts.chosen   [rows, used]          the experts' numbers, best first; int32, and cannot be hooked
+    layers.N.experts.weights  [rows, used]          in that order
+    layers.N.experts.output   [rows, used, width]   of each of them, before its weight
+    layers.N.ffn.output       [rows, width]         the weighted sum of the experts, the shared one included
+    layers.N.residual         [rows, width]         after the layer; [rows, streams, width] with hyper-connections
 
-All are float32. Where a point is both hooked and captured, the capture has what the hook returned.
+The others are float32. Where a point is both hooked and captured, the capture has what the hook returned.
+A user's name may have shell wildcards, as in `layers.*.residual`.
 
 `Points` is static and hashable, so a point that nobody asks for adds no operation. To run a layer with some:
 
-    points = Points.of(config, hooks, capture)          # checks the names
+    points = Points.of(config, hooks, capture)          # checks the names, and expands wildcards
     own = points.of_layer(number)                       # a static argument; NO_POINTS if the layer has none
     output = run_layer(layer, residual, state, cache, step, own)             # decoder.py
     captured |= in_layer(number, output.captured)       # by full name again
 """
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_kernels.invariance import invariant
@@ -32,25 +38,54 @@ from strata_jax.errors import StrataError
 
 type Hook = Callable[[Array], Array]
 
-LAYER_POINTS = ("mixer.input", "mixer.output", "ffn.input", "router", "ffn.output", "residual")
+CHOSEN = "experts.chosen"
+_EXPERT_POINTS = ("router", CHOSEN, "experts.weights", "experts.output")
+LAYER_POINTS = ("mixer.input", "mixer.output", "ffn.input", *_EXPERT_POINTS, "ffn.output", "residual")
 
 
-def _check_name(config: ModelConfig, name: object) -> None:
-    parsed = re.fullmatch(r"layers\.(0|[1-9][0-9]{0,8})\.(.*)", name) if isinstance(name, str) else None
-    if parsed is None or parsed[2] not in LAYER_POINTS:
-        raise StrataError(f"there is no point {name!r}; the points are layers.N. and one of {', '.join(LAYER_POINTS)}")
-    if int(parsed[1]) >= config.layers:
-        raise StrataError(f"there is no point {name!r}: the layers are 0 to {config.layers - 1}")
-    if parsed[2] == "router" and config.moe is None:
-        raise StrataError(f"there is no point {name!r}: this model has no experts")
+def _names(layers: int, points: Iterable[str]) -> list[str]:
+    return [f"layers.{number}.{point}" for point in points for number in range(layers)]
+
+
+def _matching(config: ModelConfig, pattern: object) -> list[str]:
+    """The model's points that a user's name stands for: at least one."""
+    problem = f"the points are layers.N. and one of {', '.join(LAYER_POINTS)}"
+    if isinstance(pattern, str):
+        own = [point for point in LAYER_POINTS if config.moe or point not in _EXPERT_POINTS]
+        if found := fnmatch.filter(_names(config.layers, own), pattern):
+            return found
+        if fnmatch.filter(_names(config.layers, _EXPERT_POINTS), pattern):
+            problem = "this model has no experts"
+        elif (number := re.match(r"layers\.([0-9]{1,9})\.", pattern)) and int(number[1]) >= config.layers:
+            problem = f"the layers are 0 to {config.layers - 1}"
+    raise StrataError(f"there is no point {pattern!r}: {problem}")
+
+
+def _hooks_by_point(config: ModelConfig, hooks: Mapping[str, Hook]) -> dict[str, Hook]:
+    by_point: dict[str, Hook] = {}
+    for pattern, hook in hooks.items():
+        for name in _matching(config, pattern):
+            if not callable(hook):
+                raise StrataError(f"the hook at {pattern} must be a function of an array, not {hook!r}")
+            if name.endswith(CHOSEN):
+                raise StrataError(f"{name} can only be captured; a hook at the layer's router changes the choice")
+            if name in by_point:
+                raise StrataError(f"two hooks are at {name}, one of them as {pattern}; join them in one function")
+            by_point[name] = hook
+    return by_point
 
 
 def point_shape(config: ModelConfig, name: str) -> tuple[int, ...]:
     """Of one row."""
-    if name.endswith("router"):
-        assert config.moe is not None
-        return (config.moe.experts,)
-    return (config.streams, config.width) if name.endswith("residual") and config.hyper else (config.width,)
+    shapes: dict[str, tuple[int, ...]] = {"residual": (config.streams, config.width)} if config.hyper else {}
+    if moe := config.moe:
+        shapes |= {"router": (moe.experts,), CHOSEN: (moe.used,), "experts.weights": (moe.used,)}
+        shapes |= {"experts.output": (moe.used, config.width)}
+    return shapes.get(name.split(".", 2)[2], (config.width,))
+
+
+def point_type(name: str) -> type:
+    return np.int32 if name.endswith(CHOSEN) else np.float32
 
 
 @dataclass(frozen=True)
@@ -69,13 +104,8 @@ class Points:
             raise StrataError(f"hooks must map the names of points to functions, not be {hooks!r}")
         if capture is not None and (isinstance(capture, str) or not isinstance(capture, Iterable)):
             raise StrataError(f"capture must be a list of the names of points, not {capture!r}")
-        hooks, names = dict(hooks or {}), [] if capture is None else list(capture)
-        for name in (*hooks, *names):
-            _check_name(config, name)
-        for name, hook in hooks.items():
-            if not callable(hook):
-                raise StrataError(f"the hook at {name} must be a function of an array, not {hook!r}")
-        return cls(tuple(sorted(hooks.items())), tuple(sorted(set(names))))
+        captured = {name for pattern in ([] if capture is None else capture) for name in _matching(config, pattern)}
+        return cls(tuple(sorted(_hooks_by_point(config, hooks or {}).items())), tuple(sorted(captured)))
 
     def __bool__(self) -> bool:
         return bool(self.hooks or self.capture)
@@ -121,7 +151,7 @@ class Tap:
             wide = value.astype(jnp.float32)
             value = hook(wide) if rows.chunk and not invariant.value else by_tile(hook, wide)
         if name in self._capture:
-            self.captured[name] = value.astype(jnp.float32)
+            self.captured[name] = value.astype(point_type(name))
         return value
 
 

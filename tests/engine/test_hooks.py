@@ -66,12 +66,14 @@ def test_with_a_hook_tokens_are_the_same_with_drafts_on_and_off(flash, engine, s
 def test_every_point_agrees_with_the_called_model(tiny_model):
     path = tiny_model("tiny-qwen3moe", f32=True, layers=2)
     names = [f"layers.0.{point}" for point in LAYER_POINTS]
-    hooks = dict.fromkeys(names, lambda x: x + jnp.sin(x))
+    hooks = {name: lambda x: x + jnp.sin(x) for name in names if not name.endswith("chosen")}
+    hooks["layers.0.experts.weights"] = lambda weights: weights - 0.3  # of either sign
     hooks["layers.0.router"] = lambda logits: logits.at[..., :8].set(-jnp.inf)
     with load(path, **PLAIN) as engine:
         result = engine.generate(PROMPT[:20], hooks=hooks, capture=names, record=True, max_new_tokens=4)
     logits, captured = load_model(path)(np.array(PROMPT[:20] + result.tokens[:-1]), hooks=hooks, capture=names)
     chex.assert_trees_all_close(result.captured, captured, atol=1e-4)
+    chex.assert_trees_all_equal_dtypes(result.captured, captured)
     assert result.tokens == logits[19:].argmax(-1).tolist() and result.prompt_experts[:, 0].min() == 8
     assert json.loads(json.dumps(result.as_json(), allow_nan=False))["captured"]["layers.0.router"][0][0] is None
 

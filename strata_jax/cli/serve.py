@@ -10,8 +10,7 @@ from strata_jax.cli.flags import Given, chosen
 from strata_jax.errors import StrataError
 from strata_jax.server import access
 from strata_jax.server.options import RESERVED_VARIABLES, ServerOptions
-from strata_jax.text import read_prompt_file
-from strata_jax.text.sandbox import Template
+from strata_jax.text.template_files import TemplateSources, read_template_file
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +27,11 @@ def _template_variables(given: Given) -> dict[str, Any]:
     return variables
 
 
-def _template_source(given: Given) -> str | None:
-    if "chat_template" not in given:
-        return None
+def _template_sources(given: Given) -> TemplateSources | None:
     try:
-        source = read_prompt_file(given["chat_template"])
-        Template(source)
+        return read_template_file(given["chat_template"]) if "chat_template" in given else None
     except StrataError as error:
         raise StrataError(f"--chat-template: {error}") from error
-    if not source.strip():
-        raise StrataError(f"--chat-template: {given['chat_template']} is empty")
-    return source
 
 
 def run(given: Given) -> None:
@@ -52,15 +45,15 @@ def _serve(given: Given) -> None:
     options = ServerOptions.of(**{"api_key": os.environ.get("STRATA_API_KEY") or None} | chosen(given, ServerOptions))
     sampling = session.reply_options(given)
     variables = _template_variables(given) | session.template_variables(given)
-    template_source = _template_source(given)
+    template_sources = _template_sources(given)
     with access.listen(options) as listener:  # before loading, so that a port in use is a quick refusal
         try:
             from strata_jax.server.running import Server
         except ModuleNotFoundError as error:
             raise StrataError(f"the server needs {error.name}: pip install 'strata-jax[server]'") from error
         with session.loaded(given) as engine:
-            if template_source is not None:
-                engine.template = engine.template.with_source(template_source)
+            if template_sources is not None:
+                engine.template = engine.template.with_source(*template_sources)
             for name in variables:
                 if not engine.template.mentions(name):
                     logger.warning("the chat template has no variable %s, so that setting has no effect", name)

@@ -6,6 +6,7 @@ caller's are marked before the template runs; the tokenizer then passes over mar
 
 import dataclasses
 import functools
+import heapq
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +14,9 @@ from typing import Any, Self
 
 from strata_jax.checkpoint.vocabulary import Vocabulary
 from strata_jax.errors import StrataError
+from strata_jax.text.interruption import stop_if_abandoned
 from strata_jax.text.messages import Message, check_tools, function_of, normalize_messages
-from strata_jax.text.sandbox import Template
+from strata_jax.text.sandbox import Template, TemplateRefusal
 from strata_jax.text.tokenizer import AS_TEXT, Tokenizer, any_of, require_unicode
 
 type Messages = Sequence[Mapping[str, Any]]
@@ -25,6 +27,8 @@ _WRAPPING = re.compile(r"(\A\s*<tool_response>|</tool_response>\s*(?:<tool_respo
 # Of a message, these are shown by every template, left out on purpose, or mean nothing to a model.
 _EXPECTED_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "cache_control"}
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_READ_FIELD = re.compile(r"""message(?:\.|\[['"])(\w+)""")
+_MOST_FIELDS_NAMED = 3
 _PROBE = re.compile(r"@@(\d+)@@")
 
 
@@ -55,10 +59,15 @@ class ChatTemplate:
             variable in (each or "") for each in (self._vocabulary.chat_template, self._vocabulary.tool_template)
         )
 
-    def with_source(self, source: str) -> Self:
+    @property
+    def source(self) -> str | None:
+        return self._vocabulary.chat_template
+
+    def with_source(self, source: str, tool_source: str | None = None) -> Self:
         """Another template for the same model. It also replaces the one that some models have for tools."""
-        Template(source)  # so that a bad one is refused now
-        vocabulary = dataclasses.replace(self._vocabulary, chat_template=source, tool_template=None)
+        for each in filter(None, (source, tool_source)):
+            Template(each)  # so that a bad one is refused now
+        vocabulary = dataclasses.replace(self._vocabulary, chat_template=source, tool_template=tool_source)
         return type(self)(vocabulary, self._tokenizer)
 
     def nearest_effort(self, effort: str) -> str:
@@ -129,17 +138,20 @@ class ChatTemplate:
                 **{name: self._tokenizer.token_text(id) for name, id in named.items() if id is not None},
                 **self._control_and_tags.mark(variables),
                 "tools": self._control_and_tags.mark(tools or None),
-                "messages": [self._mark_message(message) for message in numbered.values()],
+                "messages": [self._mark_message(each.message) for each in numbered],
             }
         except RecursionError:
             raise StrataError("the messages, tools or template variables are nested too deeply") from None
         text = template.render(context)
-        _check_nothing_is_dropped(template, context, list(numbered))
-        fields = {field for message in numbered.values() for field, value in message.items() if value}
-        for field in fields - _EXPECTED_FIELDS:
-            if not re.search(rf"""message(\.|\[['"]){re.escape(str(field))}\b""", self._vocabulary.chat_template or ""):
-                _warn_once(f"this model's chat template does not read the field {field!r:.60} of a message")
+        _check_nothing_is_dropped(template, context, [each.number for each in numbered])
+        self._warn_of_unread({str(field) for each in numbered for field, value in each.message.items() if value})
         return text
+
+    def _warn_of_unread(self, fields: set[str]) -> None:
+        if unread := fields - _EXPECTED_FIELDS - set(_READ_FIELD.findall(self.source or "")):
+            named = ", ".join(f"{field!r:.60}" for field in heapq.nsmallest(_MOST_FIELDS_NAMED, unread))
+            others = f" and {len(unread) - _MOST_FIELDS_NAMED:,} more" if len(unread) > _MOST_FIELDS_NAMED else ""
+            _warn_once(f"this model's chat template does not read the field {named}{others} of a message")
 
     def _mark_message(self, message: Message) -> Message:
         # The model itself wrote <think> and <tool_call> as tokens, and templates look for them in its old replies.
@@ -179,6 +191,7 @@ class _Marker:
         raise StrataError(f"a chat template takes only JSON values, not a {type(value).__name__}")
 
     def _mark_text(self, text: str) -> str:
+        stop_if_abandoned()
         require_unicode(text)
         text = self._whole.sub(lambda match: AS_TEXT.join(match[0]) + AS_TEXT, text)
         # What the template writes next could complete a spelling: it puts ">" after a function named "<|im_end|".
@@ -210,4 +223,4 @@ def _check_nothing_is_dropped(template: Template, context: dict[str, Any], indic
     shown = set(_PROBE.findall(template.render(context | {"messages": messages, "tools": tools})))
     for number, name in enumerate(labels):
         if str(number) not in shown:
-            raise StrataError(f"this model's chat template has no place for {name}, so the model would not see that")
+            raise TemplateRefusal(f"this model's chat template has no place for {name}, so the model would not see it")

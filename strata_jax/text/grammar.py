@@ -1,4 +1,4 @@
-"""Which tokens may come next in a reply that must be JSON of a given schema, or must make its calls rightly."""
+"""Which tokens may come next in a reply that must fit a JSON schema or a grammar, or must make its calls rightly."""
 
 import math
 import re
@@ -20,7 +20,8 @@ _TOKEN_TRIES: weakref.WeakKeyDictionary[Tokenizer, dict[int, Any]] = weakref.Wea
 class Grammar:
     """One reply's place in a JSON schema. With `after_reasoning`, the schema holds only from </think> on.
 
-    With `calls`, the reply may or must call functions in place of that; and without a schema, it may be any text.
+    `gbnf`, a grammar in llama.cpp's notation, can take the schema's place. With `calls`, the reply may or must call
+    functions instead; and without a schema or a grammar, it may be any text.
     """
 
     def __init__(
@@ -31,17 +32,19 @@ class Grammar:
         *,
         after_reasoning: bool = False,
         calls: Calls | None = None,
+        gbnf: str | None = None,
     ) -> None:
+        self._subject = "JSON schema" if gbnf is None else "grammar"
         try:
             import llguidance
         except ImportError as error:
-            raise StrataError("a JSON schema needs llguidance: pip install 'strata-jax[server]'") from error
+            raise StrataError(f"a {self._subject} needs llguidance: pip install 'strata-jax[server]'") from error
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_ids = [id for id in tokenizer.end_ids if id < vocab_size]
         if not self._end_ids:
-            raise StrataError("a JSON schema needs a model with a tokenizer and an end token")
-        lark = reply_grammar(json_schema, calls, after_reasoning=after_reasoning)
+            raise StrataError(f"a {self._subject} needs a model with a tokenizer and an end token")
+        lark = reply_grammar(json_schema, gbnf, calls, after_reasoning=after_reasoning)
 
         tries = _TOKEN_TRIES.setdefault(tokenizer, {})
         if vocab_size not in tries:
@@ -62,13 +65,11 @@ class Grammar:
         allowed[[*self._end_ids, *self._overshooting(self._reasoning_tail)]] = False
         return np.packbits(allowed, bitorder="little").view(np.uint32)
 
-    def allowed(self) -> NDArray[np.bool_]:
-        """A mask over the vocabulary. End tokens are in it only where the value is complete."""
-        bits = self._allowed_bits().view(np.uint8)
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-
     def look_ahead(self, drafts: Sequence[int]) -> NDArray[np.uint32]:
-        """The allowed tokens as packed bits: now, and after each draft up to the first that cannot be continued."""
+        """The allowed tokens as packed bits: now, and after each draft up to the first that cannot be continued.
+
+        End tokens are among them only where the reply is complete.
+        """
         masks, reasoning_tail, matched = [self._allowed_bits()], self._reasoning_tail, 0
         for id in drafts:
             if id in self._end_ids or not masks[-1][id // 32] >> id % 32 & 1:
@@ -103,7 +104,7 @@ class Grammar:
         if self._matcher.is_error():
             # The rest of llguidance's message points into the Lark text, which the user never wrote.
             reason = re.sub(r"^at \d+\(\d+\): |\n\s*\d+ \|.*", "", self._matcher.get_error(), flags=re.DOTALL)
-            raise StrataError(f"the JSON schema cannot be followed: {' '.join(reason.split()):.300}")
+            raise StrataError(f"the {self._subject} cannot be followed: {' '.join(reason.split()):.300}")
 
 
 class _Tokens:

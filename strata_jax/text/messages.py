@@ -1,31 +1,81 @@
 """Checks OpenAI-shaped messages and gives them the shape that chat templates expect."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from strata_jax.errors import StrataError
+from strata_jax.text.interruption import stop_if_abandoned
 
 type Message = dict[str, Any]
+
+MAX_MESSAGES = 20_000
+NO_RESULT = "(This call has no result.)"
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
-def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> dict[int, Message]:
-    """The messages by their index in the request.
+class Numbered(NamedTuple):
+    number: int  # the message's index in the request
+    message: Message
 
-    System messages at the start become one, a blank line between them, because most templates take only one.
-    """
+
+def check_count(count: int, what: str) -> None:
+    if count > MAX_MESSAGES:
+        raise StrataError(f"there are {count:,} {what}, and the limit is {MAX_MESSAGES:,}")
+
+
+def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Numbered]:
+    """System messages at the start become one, as most templates take only one. Results follow their calls' order."""
     if not isinstance(messages, list | tuple) or not messages:
         raise StrataError("messages must be a list with at least one message")
-    result: dict[int, Message] = {}
-    for index, given in enumerate(messages):
-        message = _message(given, f"messages[{index}]")
-        if len(result) == 1 and result[0]["role"] == message["role"] == "system":
-            result[0]["content"] += "\n\n" + message["content"]
-        else:
-            result[index] = message
-    return result
+    check_count(len(messages), "messages")
+    numbered = [Numbered(index, _message(given, f"messages[{index}]")) for index, given in enumerate(messages)]
+    if leading := list(itertools.takewhile(lambda each: each.message["role"] == "system", numbered)):
+        numbered[: len(leading)] = [_joined(leading)]
+    return _in_order_of_calls(numbered)
+
+
+def _joined(several: Sequence[Numbered]) -> Numbered:
+    content = "\n\n".join(each.message["content"] for each in several)
+    return Numbered(several[0].number, several[0].message | {"content": content})
+
+
+class _Call(NamedTuple):
+    id: str | None
+    results: list[Numbered]
+
+
+def _id_in(item: Mapping[str, Any], key: str) -> str | None:
+    return item[key] if isinstance(item.get(key), str) and item[key] else None
+
+
+def _in_order_of_calls(numbered: Sequence[Numbered]) -> list[Numbered]:
+    """Most templates show no ids, so the model pairs results with calls by position alone."""
+    turns: list[tuple[Numbered, list[_Call]]] = []
+    unanswered: dict[str | None, list[_Call]] = {}  # by id, the first last; some clients give every call one id
+    for each in numbered:
+        message = each.message
+        if message["role"] == "tool" and (waiting := unanswered.get(_id_in(message, "tool_call_id"))):
+            call = waiting.pop() if len(waiting) > 1 else waiting[0]
+            call.results.append(each)
+            continue
+        calls = [_Call(_id_in(call, "id"), []) for call in message.get("tool_calls", ())]
+        turns.append((each, calls))
+        unanswered |= {call.id: [] for call in calls if call.id}
+        for call in reversed(calls):
+            if call.id:
+                unanswered[call.id].append(call)
+
+    ordered = []
+    for turn, calls in turns:
+        ordered.append(turn)
+        answered = max((count for count, call in enumerate(calls, 1) if call.results), default=0)
+        for call in calls[:answered]:
+            stand_in = Numbered(turn.number, {"role": "tool", "tool_call_id": call.id, "content": NO_RESULT})
+            ordered.append(_joined(call.results) if call.results else stand_in)
+    return ordered
 
 
 def check_tools(tools: object) -> None:
@@ -44,6 +94,7 @@ def function_of(item: object, where: str) -> Mapping[str, Any]:
 
 
 def _message(given: object, where: str) -> Message:
+    stop_if_abandoned()
     if not isinstance(given, Mapping):
         raise StrataError(f"{where} must be an object with a role and content")
     role = given.get("role")

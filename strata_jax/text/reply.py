@@ -1,7 +1,9 @@
 """Splits a reply into reasoning, content and tool calls while it is being written."""
 
+import collections
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from strata_jax.text.messages import function_of
@@ -15,6 +17,12 @@ THINK, END_THINK = "<think>", "</think>"
 _SLIPPED_OPENINGS = [
     f"{CALL[:cut]}\n{body}" if cut else body for cut in range(len(CALL)) for body in (FUNCTION, '{"name":')
 ]
+_OPENING_TAGS = re.compile(rf"(?:\s*{CALL}){{1,4}}\s*")
+
+# These keep the time linear in the reply's length.
+_PIECE = 1024  # characters that the states are given at a time
+_LONG_BLANK = 64  # past this, a run of whitespace is gathered, and given to them in one piece
+_MOST_REREADINGS = 8  # of bad calls that are longer than a piece
 
 
 @dataclass(frozen=True)
@@ -52,8 +60,9 @@ class _OpenCall:
     opening: str  # with the whitespace before it
     tagged: bool  # whether <tool_call> opened it
     reader: CallReader
-    body: str = ""
-    sent: int | None = None  # characters of its arguments, once its start has been sent
+    in_list: bool = False  # Granite writes its calls as one JSON list
+    body: list[str] = field(default_factory=list)
+    started: bool = False  # whether its start has been sent
     end: CallEnd | None = None
 
 
@@ -71,24 +80,43 @@ class EventParser:
         self._in_reasoning = in_reasoning
         self._awaits_end_think = False  # as a call ended the reasoning
         self._call: _OpenCall | None = None
+        self._unread: collections.deque[str] = collections.deque()
+        self._blanks: list[str] = []
+        self._blank_length = 0  # of the run that the text so far ends with
         self._pending = ""
         self._events: list[ReplyEvent] = []
-        self._finished = False
+        self._ended = False
+        self._in_code = False  # between backticks, where the content only shows a call
+        self._rereadings = 0
 
     @property
     def in_reasoning(self) -> bool:
         return self._in_reasoning and self._state in (self._before_reasoning, self._reasoning)
 
     def push(self, text: str) -> list[ReplyEvent]:
-        self._pending += text
-        while state := self._state():
-            self._state = state
+        self._unread.extend(_pieces(text) or [""])
+        while self._unread:
+            self._read(self._unread.popleft())
         events, self._events = self._events, []
         return events
 
     def finish(self) -> list[ReplyEvent]:
-        self._finished = True
+        self._ended = True
         return self.push("")
+
+    @property
+    def _finished(self) -> bool:
+        return self._ended and not self._unread
+
+    def _read(self, piece: str) -> None:
+        self._blank_length = 0 if piece.strip() else self._blank_length + len(piece)
+        if self._blank_length > _LONG_BLANK and not self._finished:
+            self._blanks.append(piece)
+            return
+        self._pending += "".join([*self._blanks, piece])
+        self._blanks = []
+        while state := self._state():
+            self._state = state
 
     def _start(self) -> _State | None:
         """Some templates leave it to the model to open its reasoning."""
@@ -130,15 +158,25 @@ class EventParser:
     def _open_call(self) -> _State | None:
         """`_pending` starts with an opening and its padding."""
         body = self._pending.lstrip()
-        if tagged := body.startswith(CALL):
-            while body.startswith(CALL):
-                body = body.removeprefix(CALL).lstrip()
+        if tags := _OPENING_TAGS.match(body):
+            body = body[tags.end() :]
             if self._may_become(body, CALL):
                 return None
+            if body.startswith("["):
+                return self._open_listed_call(body[1:].lstrip(), otherwise=lambda: self._begin_call(body, tagged=True))
         elif not body.startswith((FUNCTION, "{")):
             body = body.partition("\n")[2]
+        return self._begin_call(body, tagged=bool(tags))
+
+    def _open_listed_call(self, body: str, *, otherwise: Callable[[], _State]) -> _State | None:
+        if self._may_become(body, "{"):
+            return None
+        return self._begin_call(body, tagged=True, in_list=True) if body.startswith("{") else otherwise()
+
+    def _begin_call(self, body: str, *, tagged: bool, in_list: bool = False) -> _State:
+        """`body` is the end of `_pending`."""
         reader = (JsonCallReader if body.startswith("{") else TaggedCallReader)(self._functions)
-        self._call = _OpenCall(self._pending[: len(self._pending) - len(body)], tagged, reader)
+        self._call = _OpenCall(self._pending[: len(self._pending) - len(body)], tagged, reader, in_list)
         self._pending = body
         return self._read_call
 
@@ -146,7 +184,7 @@ class EventParser:
         call = self._call
         assert call is not None
         text, self._pending = self._pending, ""
-        call.body += text
+        call.body.append(text)
         call.end = call.reader.push(text, final=self._finished)
         if call.end:
             self._pending = call.end.rest
@@ -162,31 +200,48 @@ class EventParser:
         if found and not call.tagged:  # it may be prose, unless all the rest is right
             if not call.end.closed and self._may_become(following, END_CALL):
                 return None
-            if found.name not in self._functions or not (call.end.closed or following.startswith(END_CALL)):
+            closed = call.end.closed or following.startswith(END_CALL)
+            plain_without_wrapper = isinstance(call.reader, TaggedCallReader) and not self._in_code
+            if found.name not in self._functions or not (closed or plain_without_wrapper):
                 found = None
         if found is None:
-            return self._abandon(call, call.body + self._pending[len(call.end.rest) :])
+            body = "".join(call.body)
+            return self._abandon(call, body[: len(body) - len(call.end.rest)])
         self._send_progress(call, found.name)
         self._events.append(found)
         self._awaits_end_think |= self._in_reasoning
         self._in_reasoning = False
-        return self._after_call
+        return self._after_listed_call if call.in_list else self._after_call
 
-    def _abandon(self, call: _OpenCall, text: str) -> _State:
+    def _abandon(self, call: _OpenCall, body: str) -> _State:
         """The opening is text after all. What follows it is read again, as it may hold a good call."""
-        if call.sent is not None:
+        if call.started:
             self._events.append(CallAbandoned())
-        self._pending = call.opening + text
+        text = call.opening + body + self._pending
         length = len(call.opening.rstrip()) if call.tagged else len(call.opening) + 1
+        if len(body) > _PIECE:
+            self._rereadings += 1
+            if self._rereadings > _MOST_REREADINGS:
+                length = len(call.opening + body)
+        self._pending = text[:length]
         self._emit(length, Reasoning if self._in_reasoning else Content)
+        self._unread.extendleft(reversed(_pieces(text[length:])))
         return self._reasoning if self._in_reasoning else self._content
 
     def _send_progress(self, call: _OpenCall, name: str) -> None:
-        if call.sent is None:
+        if not call.started:
             self._events.append(CallStart(name))
-        if text := call.reader.arguments[call.sent or 0 :]:
+            call.started = True
+        if text := call.reader.new_arguments():
             self._events.append(CallArguments(text))
-        call.sent = len(call.reader.arguments)
+
+    def _after_listed_call(self) -> _State | None:
+        text = self._pending.lstrip()
+        if text.startswith(","):
+            return self._open_listed_call(text[1:].lstrip(), otherwise=lambda: self._content)
+        if text.startswith("]"):
+            self._pending = text[1:]
+        return self._after_call if text else None
 
     def _after_call(self) -> _State | None:
         """Passes over a closing tag that is left, doubled or cut."""
@@ -217,7 +272,13 @@ class EventParser:
     def _emit(self, length: int, kind: type[Reasoning | Content]) -> None:
         if length:
             self._events.append(kind(self._pending[:length]))
+            if kind is Content and self._pending.count("`", 0, length) % 2:
+                self._in_code = not self._in_code
             self._pending = self._pending[length:]
+
+
+def _pieces(text: str) -> list[str]:
+    return [text[start : start + _PIECE] for start in range(0, len(text), _PIECE)]
 
 
 class ReplyParser:

@@ -14,12 +14,17 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from strata_jax.errors import StrataError
+from strata_jax.text.interruption import stop_if_abandoned
 from strata_jax.text.tokenizer import AS_TEXT
 
 MAX_SECONDS = 5.0  # of processor time, for one rendering
 MAX_LENGTH = 1 << 26  # of the output, and of any string or list made on the way
 _MAX_BITS = 4096  # of a product or a power
 _DEADLINE = "the deadline"  # a name that no template can spell
+
+
+class TemplateRefusal(StrataError):
+    """The template does not take these messages, though it may take others."""
 
 
 class Template:
@@ -43,7 +48,7 @@ class Template:
         except StrataError:
             raise
         except Exception as error:  # a template can raise whatever Python can
-            raise StrataError(f"the chat template failed: {type(error).__name__}: {_plain(error)}") from error
+            raise TemplateRefusal(f"the chat template failed: {type(error).__name__}: {_plain(error)}") from error
         return "".join(pieces)
 
 
@@ -91,6 +96,7 @@ class _GenerationTag(Extension):
 
 @jinja2.pass_context
 def _bounded(context: Context, value: Any) -> Any:
+    stop_if_abandoned()
     if time.thread_time() > context[_DEADLINE]:
         raise StrataError(f"the chat template ran for more than {MAX_SECONDS:g} seconds")
     if isinstance(value, str | list | tuple):
@@ -114,7 +120,7 @@ def _to_json(
 
 
 def _refuse(reason: object) -> NoReturn:
-    raise StrataError(f"the chat template refused the messages: {_plain(reason)}")
+    raise TemplateRefusal(f"the chat template refused the messages: {_plain(reason)}")
 
 
 def _strftime_now(format: str) -> str:

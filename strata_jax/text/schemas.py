@@ -1,7 +1,8 @@
 """What the parser and the grammar need to know of a JSON schema, and the limits on one that is enforced."""
 
 import json
-from collections.abc import Mapping
+import urllib.parse
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from strata_jax.errors import StrataError
@@ -14,16 +15,17 @@ MAX_INTERSECTIONS = 16  # and exponential in this, where patterns meet
 MAX_DEPTH = 100
 MAX_REFERENCE_DEPTH = 1_000  # llguidance follows references by recursion, on a stack that it does not guard
 
-JSON_TYPES = {
+_JSON_TYPES = {
     str: {"string"},
     bool: {"boolean"},
     int: {"integer", "number"},
-    float: {"integer", "number"},
+    float: {"number"},
     list: {"array"},
     dict: {"object"},
     type(None): {"null"},
 }
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+LARK = "x-lark"  # our own keyword: a string's grammar, in llguidance's Lark
 
 
 class BareString(NamedTuple):
@@ -33,6 +35,7 @@ class BareString(NamedTuple):
     min_length: int
     max_length: int | None
     nullable: bool
+    lark: str | None = None
 
 
 def at(value: Any, *keys: str) -> Any:
@@ -45,11 +48,19 @@ def listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _target(reference: str, root: Any) -> Any:
+    """What a JSON pointer into `root` leads to, or None."""
+    for step in urllib.parse.unquote(reference).split("/")[1:]:
+        members = {str(index): each for index, each in enumerate(root)} if isinstance(root, list) else root
+        root = at(members, step.replace("~1", "/").replace("~0", "~"))
+    return root
+
+
 def dereferenced(schema: Any, root: Any) -> Any:
     """The target of a schema that is only a reference; any other schema as it is."""
     reference = at(schema, "$ref")
     if isinstance(reference, str) and not schema.keys() - ANNOTATIONS - {"$ref", "$defs", "definitions"}:
-        return at(root, *reference.split("/")[1:]) or schema
+        return _target(reference, root) or schema
     return schema
 
 
@@ -62,21 +73,35 @@ def required_of(parameters: Any) -> list[str]:
     return [key for key in listed(at(dereferenced(parameters, parameters), "required")) if isinstance(key, str)]
 
 
-def types_of(schema: Any, root: Any) -> set[str]:
-    """The JSON types that `schema` names; none if it allows anything."""
-    types: set[str] = set()
+def parts_of(schema: Any, root: Any) -> Iterator[Mapping[str, Any]]:
+    """`schema`, and each schema that it applies, or may apply, to the same value."""
     followed: set[str] = set()
     pending = [schema]
     while pending:
         if not isinstance(schema := pending.pop(), Mapping):
             continue
-        types.update(name for name in listed(schema.get("type")) if isinstance(name, str))
-        for value in listed(schema.get("enum")) + listed(schema.get("const")):
-            types |= JSON_TYPES.get(type(value), set())
-        pending += [option for key in ("anyOf", "oneOf", "allOf") for option in listed(schema.get(key))]
+        yield schema
+        pending += [part for key in ("anyOf", "oneOf", "allOf", "then", "else") for part in listed(schema.get(key))]
+        if isinstance(dependent := schema.get("dependentSchemas"), Mapping):
+            pending += dependent.values()
         if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
             followed.add(reference)
-            pending.append(at(root, *reference.split("/")[1:]))
+            pending.append(_target(reference, root))
+
+
+def types_of_value(value: Any) -> set[str]:
+    return _JSON_TYPES.get(int if isinstance(value, float) and value.is_integer() else type(value), set())
+
+
+def types_of(schema: Any, root: Any) -> set[str]:
+    """The JSON types that `schema` names; none if it allows anything."""
+    types: set[str] = set()
+    for part in parts_of(schema, root):
+        types.update(name for name in listed(part.get("type")) if isinstance(name, str))
+        for value in listed(part.get("enum")) + ([part["const"]] if "const" in part else []):
+            types |= types_of_value(value)
+        if part.get("nullable") is True:  # OpenAPI's spelling
+            types.add("null")
     return types
 
 
@@ -92,6 +117,8 @@ def bare_string(schema: Any, root: Any) -> BareString | None:
     if keywords in ({"enum"}, {"const"}):
         values = listed(schema.get("enum", schema.get("const")))
         return BareString([value for value in values if value is not None], 0, None, nullable or None in values)
+    if keywords == {LARK} and isinstance(schema[LARK], str):
+        return BareString(None, 0, None, nullable, schema[LARK])
     if keywords <= {"minLength", "maxLength"} and all(type(schema[key]) is int for key in keywords):
         nullable = nullable or "null" in listed(schema["type"])
         return BareString(None, schema.get("minLength", 0), schema.get("maxLength"), nullable)

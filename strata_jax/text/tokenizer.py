@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import contextvars
 import functools
 import itertools
 import json
@@ -15,6 +16,7 @@ import tokenizers
 from strata_jax.checkpoint.vocabulary import CONTROL, USER_DEFINED, Vocabulary
 from strata_jax.errors import StrataError
 from strata_jax.text.formats import ORDINARY, SPACE, TokenTable, encoding_rules, token_table
+from strata_jax.text.interruption import stop_if_abandoned
 
 # Put inside a token's spelling, this keeps it text. It is a lone surrogate, which no valid text holds.
 AS_TEXT = "\udbff"
@@ -142,10 +144,11 @@ class Tokenizer:
 
     def _encode(self, text: str, added: re.Pattern[str]) -> list[int]:
         if len(text) > _LONG_TEXT:
-            return _LONG_TEXT_THREAD.submit(self._encode_here, text, added).result()
+            return _LONG_TEXT_THREAD.submit(contextvars.copy_context().run, self._encode_here, text, added).result()
         return self._encode_here(text, added)
 
     def _encode_here(self, text: str, added: re.Pattern[str]) -> list[int]:
+        stop_if_abandoned()
         encoder = self._encoder
         data = text.encode(errors="ignore")
         if lost := [byte for byte in self._bytes_without_token if byte in data]:
@@ -159,5 +162,6 @@ class Tokenizer:
             runs[index + 1] = runs[index + 1].lstrip() if right else runs[index + 1]
         ids = list(encoder.encode(runs[0]).ids)
         for id, run in zip(between, runs[1:], strict=True):
+            stop_if_abandoned()
             ids += [id, *encoder.encode(_NOT_THE_START + run).ids[1:]]
         return ids

@@ -27,16 +27,26 @@ class CallEnd(NamedTuple):
 
 
 class CallReader(abc.ABC):
-    """Reads one call while it is written. `name` and `arguments` hold what no later text can change."""
+    """Reads one call while it is written. `name` and `new_arguments` give what no later text can change."""
 
     def __init__(self, functions: Functions) -> None:
         self._functions = functions
         self.name: str | None = None
-        self.arguments = ""  # the beginning of a JSON object; all of it once the call has ended well
+        self._untaken: list[str] = []
+        self._written = 0  # characters of the arguments
 
     @abc.abstractmethod
     def push(self, text: str, *, final: bool) -> CallEnd | None:
         """None while the call goes on."""
+
+    def new_arguments(self) -> str:
+        """The next piece of a JSON object, which is complete once the call has ended well."""
+        pieces, self._untaken = self._untaken, []
+        return "".join(pieces)
+
+    def _write(self, arguments: str) -> None:
+        self._untaken.append(arguments)
+        self._written += len(arguments)
 
 
 class JsonCallReader(CallReader):
@@ -44,9 +54,9 @@ class JsonCallReader(CallReader):
 
     def __init__(self, functions: Functions) -> None:
         super().__init__(functions)
-        self._text = ""
+        self._characters: list[str] = []
         self._depth = 0
-        self._in_string = self._escaped = self._in_arguments = False
+        self._in_string = self._escaped = self._in_arguments = self._past_head = False
 
     def push(self, text: str, *, final: bool) -> CallEnd | None:
         for index, character in enumerate(text):
@@ -56,34 +66,36 @@ class JsonCallReader(CallReader):
                 if character < " ":  # models do write raw newlines in strings
                     character = json.dumps(character)[1:-1]
             elif character == "<":
-                return CallEnd(None)
+                return CallEnd(None, text[index:])
             else:
                 self._follow_structure(character)
-            self._text += character
+            self._characters.append(character)
             if self._in_arguments:
-                self.arguments += character
+                self._write(character)
             if not self._depth:
                 return CallEnd(self._call(), text[index + 1 :])
         return CallEnd(None) if final else None
 
     def _follow_structure(self, character: str) -> None:
         self._in_string = character == '"'
-        if character == "{" and self._depth == 1 and (head := _JSON_HEAD.fullmatch(self._text)):
-            self.name, self._in_arguments = head[1], True
+        if character == "{" and self._depth == 1 and not self._past_head:
+            self._past_head = True
+            if head := _JSON_HEAD.fullmatch("".join(self._characters)):
+                self.name, self._in_arguments = head[1], True
         self._depth += (character in "{[") - (character in "}]")
         if self._depth == 1:  # the closing brace is held back, so that a bad call never looks complete
             self._in_arguments = False
 
     def _call(self) -> ToolCall | None:
         try:
-            call = strict_json(self._text)
+            call = strict_json("".join(self._characters))
             name, arguments = call.get("name"), call.get("arguments", {})
             arguments = strict_json(arguments) if isinstance(arguments, str) else arguments
         except ValueError:
             return None
         if call.keys() - {"name", "arguments"} or not (isinstance(name, str) and name and isinstance(arguments, dict)):
             return None
-        self.arguments = self.arguments + "}" if self.name else to_json(arguments)
+        self._write("}" if self.name else to_json(arguments))
         return ToolCall(name, arguments)
 
 

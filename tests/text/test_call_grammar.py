@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import jsonschema
@@ -7,9 +8,8 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.text import Grammar, ReplyParser, ToolCall
 from strata_jax.text.lark import Calls
-from tests.text.vocabularies import tokenizer
+from tests.text.vocabularies import SIZE, allowed, tokenizer
 
-SIZE = 49_200
 PROPERTIES = {
     "city": {"type": "string", "minLength": 1, "maxLength": 4},
     "unit": {"$ref": "#/$defs/unit"},
@@ -36,7 +36,7 @@ def grammar(schema=None, *, reasoning=False, tagged=True, required=False, parall
 
 def accepts(grammar, text):
     for id in [*tokenizer("tagged").encode(text), 2]:
-        if not grammar.allowed()[id]:
+        if not allowed(grammar)[id]:
             return False
         grammar.advance(id)
     return True
@@ -48,7 +48,7 @@ def test_random_allowed_tokens_make_a_valid_call(seed, tagged):
     words, random, ids = tokenizer("tagged"), np.random.default_rng(seed), []
     forced = grammar(tagged=tagged, required=True)
     while not ids or ids[-1] not in words.end_ids:
-        ids.append(random.choice(np.flatnonzero(forced.allowed())))
+        ids.append(random.choice(np.flatnonzero(allowed(forced))))
         forced.advance(ids[-1])
     parser = ReplyParser(in_reasoning=False, tools=[WEATHER])
     [call] = parser.push(words.decode(ids)) + parser.finish()
@@ -67,6 +67,7 @@ def test_random_allowed_tokens_make_a_valid_call(seed, tagged):
         ({}, LOOSE.replace("run", "weather").removeprefix("<tool_call>"), False),
         ({}, f"{LOOSE}\n{LOOSE}", False),
         ({"parallel": True}, f"{LOOSE}\n{LOOSE}", True),
+        ({}, "<function=weather>\n</function>", False),
         ({"required": True}, "Just words.", False),
         ({"reasoning": True}, f"Hm.\n</think>\n\n{LOOSE}", True),
         ({"reasoning": True}, f"Hm.\n{LOOSE}", True),
@@ -81,6 +82,91 @@ def test_random_allowed_tokens_make_a_valid_call(seed, tagged):
 )
 def test_what_a_reply_may_be(rules, text, accepted):
     assert accepts(grammar(**rules), text) == accepted
+
+
+def written(arguments, tagged):
+    """A call of f, from pairs of a key and a value that is not a string."""
+    if tagged:
+        parameters = "".join(f"<parameter={key}>\n{json.dumps(value)}\n</parameter>\n" for key, value in arguments)
+        return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+    members = ", ".join(f'"{key}": {json.dumps(value)}' for key, value in arguments)
+    return f'<tool_call>\n{{"name": "f", "arguments": {{{members}}}}}\n</tool_call>'
+
+
+def takes(parameters, text, tagged):
+    calls = Calls([{"name": "f", "parameters": parameters, "strict": True}], tagged, required=True, parallel=False)
+    return accepts(Grammar(tokenizer("tagged"), SIZE, None, calls=calls), text)
+
+
+@pytest.mark.parametrize("tagged", [True, False])
+def test_parameters_come_in_any_order_once_each_and_with_the_required(tagged):
+    parameters = {"properties": {key: {"type": "integer"} for key in "abc"}, "required": ["b"]}
+    for keys in itertools.chain(*(itertools.product("abc", repeat=count) for count in range(4))):
+        right = "b" in keys and len(set(keys)) == len(keys)
+        assert takes(parameters, written([(key, 1) for key in keys], tagged), tagged) == right, keys
+
+
+@pytest.mark.parametrize("tagged", [True, False])
+def test_more_parameters_than_a_rule_has_bits(tagged):
+    keys = [f"p{number}" for number in range(68)]
+    parameters = {"properties": {key: {"type": "null"} for key in keys}, "required": keys[:66]}
+    given = [(key, None) for key in ["p67", *keys[63::-1], "p64", "p65"]]
+    assert takes(parameters, written(given, tagged), tagged)
+    assert not takes(parameters, written(given[:-1], tagged), tagged)
+
+
+@pytest.mark.parametrize(
+    ("text", "accepted"),
+    [("+a\n+b c\nEnd", True), ("+a\nEnd\n", True), ("+a\n", False), ("a\nEnd", False)],
+)
+def test_a_string_with_a_grammar_of_its_own(text, accepted):
+    lark = 'start: line+ "End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
+    parameters = {"properties": {"input": {"type": "string", "x-lark": lark}}, "required": ["input"]}
+    call = f"<tool_call>\n<function=f>\n<parameter=input>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert takes(parameters, call, tagged=True) == accepted
+
+
+@pytest.mark.parametrize("reasoning", ["", "Hm.</think>"])
+def test_with_no_function_to_call_only_text_is_left(reasoning):
+    def fits(text):
+        calls = Calls([], tagged=True, required=False, parallel=False)
+        return accepts(Grammar(tokenizer("tagged"), SIZE, None, after_reasoning=bool(reasoning), calls=calls), text)
+
+    assert fits(f"{reasoning}Just <b>words</b>.")
+    assert not any(map(fits, [reasoning + LOOSE, LOOSE, reasoning + LOOSE.replace("<tool_call>", "")]))
+
+
+LIST = 'root ::= item ("," item)*  # a comment\nitem ::= [a-z]{2} | "(" root ")"'
+
+
+@pytest.mark.parametrize("reasoning", ["", "Hm.</think>\n\n"])
+@pytest.mark.parametrize(("text", "accepted"), [("ab,(cd,ef)", True), ("ab,(cd", False), ("abc", False)])
+def test_gbnf(reasoning, text, accepted):
+    gbnf = Grammar(tokenizer("tagged"), SIZE, None, after_reasoning=bool(reasoning), gbnf=LIST)
+    assert accepts(gbnf, reasoning + text) == accepted
+
+
+def rule_chain(length):
+    return "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(length)) + f'r{length} ::= "b"'
+
+
+def test_a_chain_of_rules_is_followed_up_to_the_limit():
+    assert accepts(Grammar(tokenizer("tagged"), SIZE, None, gbnf=rule_chain(498)), "a" * 498 + "b")
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "cause"),
+    [
+        ('start ::= "a"', "No 'root' rule"),
+        ('root ::= "a', "not valid GBNF"),
+        ("root ::= " + "(" * 5000 + '"a"' + ")" * 5000, "not valid GBNF"),
+        (rule_chain(499), "500 rules"),
+    ],
+    ids=lambda each: each[:20],
+)
+def test_bad_gbnf_is_refused(gbnf, cause):
+    with pytest.raises(StrataError, match=cause):
+        Grammar(tokenizer("tagged"), SIZE, None, gbnf=gbnf)
 
 
 def chain(length, link):
@@ -99,7 +185,7 @@ LINKS = {
 @pytest.mark.parametrize("kind", LINKS)
 def test_a_chain_of_references_is_followed_up_to_the_limit(kind):
     link, longest = LINKS[kind]
-    assert Grammar(tokenizer("tagged"), SIZE, chain(longest, link)).allowed().any()
+    assert allowed(Grammar(tokenizer("tagged"), SIZE, chain(longest, link))).any()
     with pytest.raises(StrataError, match="too large"):
         Grammar(tokenizer("tagged"), SIZE, chain(1000, link))
 

@@ -1,7 +1,10 @@
+import contextvars
 import dataclasses
 import datetime
 import functools
 import json
+import re
+import threading
 
 import pytest
 from hypothesis import example, given
@@ -9,7 +12,8 @@ from hypothesis import strategies as st
 
 from strata_jax import StrataError
 from strata_jax.checkpoint.vocabulary import USER_DEFINED
-from strata_jax.text import ChatTemplate, Tokenizer, sandbox
+from strata_jax.text import ChatTemplate, Tokenizer, interruption, sandbox
+from strata_jax.text.messages import NO_RESULT
 from tests.text.vocabularies import GOLDEN, TAGS, seeded, tokenizer, vocabulary
 
 HI = {"role": "user", "content": "hi"}
@@ -85,6 +89,52 @@ def test_leading_system_messages_are_merged():
     assert "system\nBe brief.\n\nBe kind.<|im_end|>" in chat().render([SYSTEM, SYSTEM | {"content": "Be kind."}, HI])
 
 
+def results_as_shown(*turns):
+    """Each turn is the ids of an assistant's calls, or a result's id and text."""
+
+    def message(turn):
+        if isinstance(turn, tuple):
+            return {"role": "tool", "tool_call_id": turn[0], "content": turn[1]}
+        return {"role": "assistant", "tool_calls": [{"id": id, "function": {"name": "f"}} for id in turn]}
+
+    text = chat().render([HI, *(HI if turn is HI else message(turn) for turn in turns)])
+    return re.findall(r"<tool_response>\n(.*?)\n</tool_response>", text, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("turns", "shown"),
+    [
+        (["abc", ("c", "C"), ("a", "A"), ("b", "B")], ["A", "B", "C"]),
+        (["ab", ("b", "B"), HI, ("a", "A")], ["A", "B"]),
+        (["ab", ("b", "B"), "c", ("c", "C"), ("a", "A")], ["A", "B", "C"]),
+        (["abc", ("b", "B")], [NO_RESULT, "B"]),
+        (["ab", ("a", "A1"), ("a", "A2"), ("b", "B")], ["A1\n\nA2", "B"]),
+        (["ab", ("x", "X"), ("b", "B"), ("a", "A")], ["A", "B", "X"]),
+        (["ab", ("b", "B1"), ("a", "A1"), "ab", ("b", "B2"), ("a", "A2")], ["A1", "B1", "A2", "B2"]),
+        (["aa", ("a", "1"), ("a", "2")], ["1", "2"]),
+        (["ab", (None, "1"), (None, "2")], ["1", "2"]),
+    ],
+)
+def test_results_are_shown_in_the_order_of_their_calls(turns, shown):
+    assert results_as_shown(*turns) == shown
+
+
+def test_many_unread_fields_make_one_short_line(caplog):
+    chat().render([HI | {f"field{number}": 1 for number in range(2000)}])
+    [line] = caplog.messages
+    assert "'field0'" in line and "1,997 more" in line and len(line) < 200
+
+
+def test_abandoned_work_stops():
+    def work():
+        interruption.abandoned.set(left := threading.Event())
+        left.set()
+        chat().encode([HI])
+
+    with pytest.raises(interruption.Abandoned):
+        contextvars.copy_context().run(work)
+
+
 def test_a_later_system_message_gets_the_templates_reason():
     with pytest.raises(StrataError, match="only the first message may be a system message"):
         chat().encode([HI, SYSTEM, HI])
@@ -153,6 +203,7 @@ def test_helpers():
     ("messages", "cause"),
     [
         ([], "at least one"),
+        ([SYSTEM] * 20_001, "limit is 20,000"),
         ("hi", "must be a list"),
         (["hi"], r"messages\[0\] must be an object"),
         ([HI, {"role": "robot", "content": ""}], r"messages\[1\] has the role 'robot'"),

@@ -6,9 +6,8 @@ import pytest
 
 from strata_jax import StrataError
 from strata_jax.text import Grammar
-from tests.text.vocabularies import tokenizer
+from tests.text.vocabularies import SIZE, allowed, tokenizer
 
-SIZE = 49_200  # models pad their vocabularies
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"type": "integer", "minimum": 0, "maximum": 9}},
@@ -20,8 +19,8 @@ VALUE = '{"name": "é🦩",\n  "age": 3}'
 
 def follow(grammar, ids):
     for id in ids:
-        assert grammar.allowed()[id]
-        assert not grammar.allowed()[[0, 2]].any()
+        assert allowed(grammar)[id]
+        assert not allowed(grammar)[[0, 2]].any()
         grammar.advance(id)
 
 
@@ -31,7 +30,7 @@ def test_random_allowed_tokens_make_a_valid_value(seed):
     grammar = Grammar(tagged, SIZE, SCHEMA)
     while not ids or ids[-1] not in tagged.end_ids:
         assert len(ids) < 500
-        ids.append(random.choice(np.flatnonzero(grammar.allowed())))
+        ids.append(random.choice(np.flatnonzero(allowed(grammar))))
         grammar.advance(ids[-1])
     value = json.loads(tagged.decode(ids))
     assert value.keys() == {"name", "age"}
@@ -45,10 +44,10 @@ def test_looking_ahead_gives_each_drafts_mask_and_leaves_no_trace(reasoning):
     tagged = tokenizer("tagged")
     ids, wrong = tagged.encode(reasoning + VALUE), tagged.encode("}}}")[0]
     looking, stepping = (Grammar(tagged, SIZE, SCHEMA, after_reasoning=bool(reasoning)) for _ in range(2))
-    wanted = [stepping.allowed()]
+    wanted = [allowed(stepping)]
     for id in ids:
         stepping.advance(id)
-        wanted.append(stepping.allowed())
+        wanted.append(allowed(stepping))
 
     def looked(drafts):
         return np.unpackbits(looking.look_ahead(drafts).view(np.uint8), axis=1, count=SIZE, bitorder="little")
@@ -65,7 +64,7 @@ def test_looking_ahead_gives_each_drafts_mask_and_leaves_no_trace(reasoning):
 def test_only_end_tokens_follow_a_complete_value():
     grammar = Grammar(tokenizer("tagged"), SIZE, SCHEMA)
     follow(grammar, tokenizer("tagged").encode(VALUE))
-    mask = grammar.allowed()
+    mask = allowed(grammar)
     assert (mask.dtype, mask.shape, np.flatnonzero(mask).tolist()) == (np.bool_, (SIZE,), [0, 2])
 
 
@@ -81,11 +80,11 @@ def test_whitespace_cannot_go_on_for_ever():
 def test_reasoning_is_free_until_it_is_closed(model):
     encode = tokenizer(model).encode
     grammar = Grammar(tokenizer(model), SIZE, SCHEMA, after_reasoning=True)
-    assert np.flatnonzero(~grammar.allowed()).tolist() == [0, 2]
+    assert np.flatnonzero(~allowed(grammar)).tolist() == [0, 2]
     follow(grammar, encode("Any words.\n</think>"))
-    assert not grammar.allowed()[encode("Sure")[0]]
+    assert not allowed(grammar)[encode("Sure")[0]]
     follow(grammar, encode("\n\n" + VALUE))
-    assert np.flatnonzero(grammar.allowed()).tolist() == [0, 2]
+    assert np.flatnonzero(allowed(grammar)).tolist() == [0, 2]
 
 
 def test_no_token_runs_from_the_closing_tag_into_unchecked_text():
@@ -93,7 +92,7 @@ def test_no_token_runs_from_the_closing_tag_into_unchecked_text():
     grammar = Grammar(smollm, SIZE, SCHEMA, after_reasoning=True)
     follow(grammar, smollm.encode("</think"))
     (overshooting,) = smollm.encode("></")
-    assert not grammar.allowed()[overshooting]
+    assert not allowed(grammar)[overshooting]
 
 
 @pytest.mark.parametrize(

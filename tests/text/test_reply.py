@@ -93,6 +93,40 @@ def test_a_malformed_call_is_content_and_spares_the_next(body):
     assert parse([text + call()]) == [Content(text), ToolCall("f", {})]
 
 
+BARE = "<function=f>\n<parameter=count>\n1\n</parameter>\n</function>"
+LISTED = '{"name": "f", "arguments": {"count": 1}}'
+ONE = ToolCall("f", {"count": 1})
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (BARE, [ONE]),
+        (f"On `it`.\n{BARE}\n{BARE}\nDone.", [Content("On `it`."), ONE, ONE, Content("Done.")]),
+        (f"```\n{BARE}\n```", None),
+        (BARE.replace("=f", "=g"), None),
+        (f"<tool_call>[{LISTED}]", [ONE]),
+        (f"<tool_call>\n[\n  {LISTED},\n  {LISTED}\n]\n</tool_call>", [ONE, ONE]),
+        (f'<tool_call>[{LISTED}, {{"name": 1}}]', [ONE, Content(', {"name": 1}]')]),
+        (call(count=1).replace("</function>", "<parameter=count>\n1\n</parameter>\n</function>"), [ONE]),
+        (call(count=1).replace("</function>", "<parameter=count>\n2\n</parameter>\n</function>"), None),
+    ],
+)
+def test_calls_in_looser_forms(text, parts):
+    assert parse([text]) == parse(text) == (parts or [Content(text)])
+
+
+@pytest.mark.parametrize("run", [" " * 3000, "\n</tool_call>" * 40 + "x", "<function=" + "a" * 3000], ids=len)
+def test_long_runs_stay_as_they_are(run):
+    assert parse(f"a{run}b") == [Content(f"a{run}b")]
+    assert parse(call(text=f"a{run}b")) == [ToolCall("f", {"text": f"a{run}b"})]
+
+
+def test_a_reply_that_repeats_a_bad_call_loses_no_text():
+    text = "<tool_call>\n<function=f>\n<parameter=text>\nand again\n" * 100
+    assert parse([text]) == [Content(text)]
+
+
 def test_a_call_cut_off_before_its_functions_end_is_content():
     text = "Hm.\n" + call(text="x")
     for cut in range(1, len(text)):
@@ -121,6 +155,7 @@ FRAGMENTS = [
     *TAGS,
     call(count=1),
     '{"name": "f"}',
+    *"[],`",
     "<",
     "</",
     "<tool",

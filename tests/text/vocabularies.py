@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 import hypothesis
+import numpy as np
 
 from strata_jax.checkpoint.vocabulary import CONTROL, USER_DEFINED, Vocabulary
 from strata_jax.text import Tokenizer
@@ -14,12 +15,18 @@ from strata_jax.text import Tokenizer
 HERE = Path(__file__).parent
 GOLDEN = json.loads((HERE / "golden.json").read_text())
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+SIZE = 49_200  # of the logits; models pad their vocabularies
 MODELS = {
     "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"),
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "refact"),
 }
 
 seeded = hypothesis.settings(derandomize=True, database=None, deadline=None, max_examples=150)
+
+
+def allowed(grammar):
+    """A mask over the vocabulary."""
+    return np.unpackbits(grammar.look_ahead([])[0].view(np.uint8), count=SIZE, bitorder="little").view(np.bool_)
 
 
 def hub_text(repo, name):

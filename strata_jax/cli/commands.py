@@ -6,7 +6,7 @@ from typing import NamedTuple
 from strata_jax.flag_parser import FLAGFILE_HELP, help_row
 from strata_jax.flags import Flag, Kind, flags_of
 from strata_jax.options import GenerateOptions, InspectOptions, LoadOptions
-from strata_jax.server.options import ServerOptions
+from strata_jax.server.options import DEFAULT_BATCH, ServerOptions
 
 
 class Command(NamedTuple):
@@ -91,7 +91,9 @@ COMMANDS = {
                 Flag("chat_template", "A Jinja file to use in place of the model's own chat template."),
                 Flag("template_variables", "A JSON object of variables for the template. A request's own win."),
             ],
-            "Loading": _LOADING,
+            "Loading": [
+                flag._replace(default=str(DEFAULT_BATCH)) if flag.name == "batch" else flag for flag in _LOADING
+            ],
         },
     ),
     "inspect": Command(

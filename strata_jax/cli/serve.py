@@ -9,7 +9,7 @@ from strata_jax.cli import session
 from strata_jax.cli.flags import Given, chosen
 from strata_jax.errors import StrataError
 from strata_jax.server import access
-from strata_jax.server.options import RESERVED_VARIABLES, ServerOptions
+from strata_jax.server.options import DEFAULT_BATCH, RESERVED_VARIABLES, ServerOptions
 from strata_jax.text.template_files import TemplateSources, read_template_file
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ def run(given: Given) -> None:
 
 
 def _serve(given: Given) -> None:
+    given = {"batch": DEFAULT_BATCH} | given
     options = ServerOptions.of(**{"api_key": os.environ.get("STRATA_API_KEY") or None} | chosen(given, ServerOptions))
     sampling = session.reply_options(given)
     variables = _template_variables(given) | session.template_variables(given)

@@ -8,9 +8,16 @@ from strata_jax.server.anthropic_requests import MessagesRequest, turn_request
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Json, Reply, Served
 from strata_jax.server.tickets import Ticket
-from strata_jax.server.turns import Block, BlockDelta, BlockEvent, BlockStart, prepare_turns, prompt_ids, updates
+from strata_jax.server.turn_requests import prompt_of
+from strata_jax.server.turns import Block, BlockDelta, BlockEvent, BlockStart, prepare_turns, updates
 
-_STOP_REASONS = {"end": "end_turn", "calls": "tool_use", "stop_string": "stop_sequence", "length": "max_tokens"}
+_STOP_REASONS = {
+    "end": "end_turn",
+    "calls": "tool_use",
+    "stop_string": "stop_sequence",
+    "length": "max_tokens",
+    "context": "model_context_window_exceeded",
+}
 _DELTAS = {  # the type, and the field that has the text
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -20,7 +27,7 @@ _SIGNATURE = "unsigned"  # clients send back only reasoning that has a signature
 
 
 def count_tokens(body: Json, served: Served) -> Json:
-    return {"input_tokens": len(prompt_ids(turn_request(MessagesRequest.of(body), served), served))}
+    return {"input_tokens": len(prompt_of(turn_request(MessagesRequest.of(body), served), served).ids)}
 
 
 def _content(block: Block, *, empty: bool = False) -> Json:
@@ -49,9 +56,9 @@ def _block_events(event: BlockEvent) -> list[Json]:
 class MessagesReply(Reply):
     def __init__(self, body: Json, served: Served) -> None:
         request = MessagesRequest.of(body)
-        [self._turn] = prepare_turns(turn_request(request, served), served)
+        [self._turn] = prepare_turns(turn_request(request, served), served, served.scope(request))
         self._heading = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "model": served.name}
-        super().__init__(stream=request.stream, places=1, first_work=[self._turn.submit])
+        super().__init__(request, places=1, first_work=[self._turn.submit])
 
     def _ending(self) -> Json:
         return {"stop_reason": _STOP_REASONS.get(self._turn.stop_reason or ""), "stop_sequence": self._turn.stop_string}
@@ -67,15 +74,26 @@ class MessagesReply(Reply):
         }
 
     async def events(self, ticket: Ticket) -> AsyncIterator[Json]:
-        yield {"type": "message_start", "message": self.whole()}
+        yield {"type": "message_start", "message": self._message()}
         async for update in updates([self._turn], ticket):
             for event in update.events:
                 for each in _block_events(event):
                     yield each
-        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {
+            "type": "message_delta",
+            "delta": self._ending(),
+            "usage": self._usage(),
+            "timings": self.meter.timings(),
+        }
         yield {"type": "message_stop"}
 
     def whole(self) -> Json:
+        return self._message() | {"timings": self.meter.timings()}
+
+    def idle_event(self) -> Json:
+        return {"type": "ping"}
+
+    def _message(self) -> Json:
         content = list(map(_content, self._turn.blocks))
         return self._heading | {"role": "assistant", "content": content, **self._ending(), "usage": self._usage()}
 

@@ -1,18 +1,24 @@
 """A request to Anthropic's /v1/messages, as a `TurnRequest`."""
 
+import json
+import re
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from strata_jax.server.errors import ApiError
-from strata_jax.server.history import History, function_tool
+from strata_jax.server.history import History, function_tool, stand_in_for
 from strata_jax.server.replies import Json, Served
 from strata_jax.server.requests import Effort, SamplingRequest, StrictObject, typed
-from strata_jax.server.turns import TurnRequest
+from strata_jax.server.turn_requests import TurnRequest
+from strata_jax.text.messages import check_count
+from strata_jax.text.schemas import at
 from strata_jax.text.tool_calls import to_json
 
 # Claude Code's first system block. It is meant for Anthropic's accounts, and as it varies it would defeat reuse.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_SESSION_SUFFIX = re.compile(r"_session_[0-9A-Za-z-]*\Z")
+_ATTACHMENTS = {"image": "a picture", "document": "a document"}
 
 
 class _Block(StrictObject):
@@ -37,6 +43,10 @@ class ToolResult(_Block):
     tool_use_id: str
     content: str | list[Any] = ""
     is_error: bool = False
+
+
+class ToolReference(_Block):
+    tool_name: str
 
 
 class Tool(StrictObject):
@@ -83,7 +93,7 @@ class ContextManagement(StrictObject):
 
 
 class MessagesRequest(SamplingRequest):
-    WITHOUT_EFFECT = frozenset({"cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed"})
+    WITHOUT_EFFECT = frozenset({"cache_control", "diagnostics", "inference_geo", "service_tier", "speed"})
     NEUTRAL: ClassVar[Json] = {"mcp_servers": []}
     SPELLINGS: ClassVar[dict[str, str]] = {"stop_sequences": "stop"}
 
@@ -96,6 +106,18 @@ class MessagesRequest(SamplingRequest):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older place of output_config.format
     context_management: ContextManagement = ContextManagement()
+    metadata: Json = {}
+
+    def named_users(self) -> set[str]:
+        """Without the session, which Claude Code adds as a suffix or as a field of JSON, so that sessions share."""
+        user = str(self.metadata.get("user_id") or "")
+        try:
+            fields = json.loads(user)
+        except (ValueError, RecursionError):
+            fields = None
+        if not isinstance(fields, dict):
+            return {_SESSION_SUFFIX.sub("", user)}
+        return {json.dumps({key: fields[key] for key in sorted(fields) if not key.endswith("session_id")})}
 
 
 def _blocks[T: StrictObject](content: str | list[Any], kinds: dict[str, type[T]], where: str) -> list[T]:
@@ -107,12 +129,27 @@ def _texts(content: str | list[Any], where: str) -> list[str]:
     return [block.text for block in _blocks(content, {"text": Text}, where)]
 
 
+def _part_of_result(part: Any, where: str) -> str:
+    if attachment := _ATTACHMENTS.get(str(at(part, "type"))):
+        return stand_in_for(attachment)
+    kinds: dict[str, type[Text | ToolReference]] = {"text": Text, "tool_reference": ToolReference}
+    block = typed(part, kinds, where)
+    # The prompt has every tool's definition, also that of one whose loading is deferred.
+    return block.text if isinstance(block, Text) else f"The tool {block.tool_name} can now be called."
+
+
+def _result(content: str | list[Any], where: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(_part_of_result(part, f"{where}.{index}") for index, part in enumerate(content))
+
+
 def _add_user_message(history: History, content: str | list[Any], where: str) -> None:
     texts = []
     kinds: dict[str, type[_Block]] = {"text": Text, "tool_result": ToolResult}
     for index, block in enumerate(_blocks(content, kinds, where)):
         if isinstance(block, ToolResult):
-            result = "\n\n".join(_texts(block.content, f"{where}.{index}.content"))
+            result = _result(block.content, f"{where}.{index}.content")
             history.add_result(block.tool_use_id, f"Error: {result}" if block.is_error else result)
         elif isinstance(block, Text):
             texts.append(block.text)
@@ -132,6 +169,7 @@ def _add_assistant_message(history: History, content: str | list[Any], where: st
 
 
 def _messages(request: MessagesRequest) -> list[Json]:
+    check_count(len(request.messages), "messages")
     history = History()
     for text in _texts(request.system, "system"):
         if not (text.startswith(_BILLING_HEADER) and "\n" not in text.strip()):
@@ -169,9 +207,6 @@ def turn_request(request: MessagesRequest, served: Served) -> TurnRequest:
         thinking = bool(served.template_variables.get("enable_thinking"))
     else:
         thinking = request.thinking.type != "disabled"
-    reply_start = ""
-    if messages and messages[-1].keys() == {"role", "content"} and messages[-1]["role"] == "assistant":
-        reply_start, thinking = messages.pop()["content"], False
     output_format = request.output_config.format or request.output_format
     return TurnRequest(
         messages=messages,
@@ -183,6 +218,6 @@ def turn_request(request: MessagesRequest, served: Served) -> TurnRequest:
         thinking=thinking,
         effort=request.output_config.effort,
         reasoning_budget=request.thinking.budget_tokens if request.thinking else None,
-        reply_start=reply_start,
+        continues=True,
         options=request.sampling() | {"max_new_tokens": request.max_tokens},
     )

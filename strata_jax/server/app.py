@@ -1,34 +1,58 @@
 """The routes."""
 
-import asyncio
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
+from typing import Annotated
 
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
 
 from strata_jax.server import access, anthropic, page, tokens
 from strata_jax.server.body import parse_body, read_body
 from strata_jax.server.chat import ChatReply
 from strata_jax.server.completions import CompletionReply
 from strata_jax.server.errors import ApiError
-from strata_jax.server.exchange import CLIENT_LEFT, Exchange, error_response, json_response
+from strata_jax.server.exchange import Computation, Exchange, error_response, json_response
 from strata_jax.server.metrics import Metrics
 from strata_jax.server.options import ServerOptions
+from strata_jax.server.properties import properties
 from strata_jax.server.replies import Json, Reply, Served
+from strata_jax.server.request_log import RequestLog
 from strata_jax.server.response_store import ResponseStore
 from strata_jax.server.responses import ResponsesReply
 from strata_jax.server.tickets import TicketOffice
 
+_LACKING = {  # what other servers have, by path
+    "embeddings": ["/v1/embeddings", "/embeddings", "/embedding", "/v2/embed", "/pooling"],
+    "reranking": ["/v1/rerank", "/v2/rerank", "/rerank", "/v1/reranking", "/reranking", "/score", "/v1/score"],
+    "audio": ["/v1/audio/{_:path}", "/v1/realtime{_:path}"],
+    "image generation": ["/v1/images/{_:path}"],
+    "moderation": ["/v1/moderations"],
+    "files": ["/v1/files{_:path}", "/v1/uploads{_:path}", "/v1/vector_stores{_:path}"],
+    "batches": ["/v1/batches{_:path}", "/v1/messages/batches{_:path}"],
+    "stored conversations; use previous_response_id": ["/v1/conversations{_:path}"],
+    "such operation on responses": ["/v1/responses/compact", "/v1/responses/input_tokens", "/v1/responses/{_}/{__}"],
+    "native endpoints of llama.cpp's for text; use /v1/completions": ["/completion", "/completions", "/infill"],
+    "control of slots or adapters": ["/slots{_:path}", "/lora-adapters"],
+}
+
 
 def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: ServerOptions) -> FastAPI:
-    async def check_access(request: Request) -> None:
-        access.check_request(request.headers, options)
+    async def admit(request: Request) -> Served:
+        return dataclasses.replace(served, owner=access.check_request(request.headers, options))
 
-    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(check_access)])
+    admitted = Depends(admit)
+    app, guarded, store = FastAPI(openapi_url=None), APIRouter(dependencies=[admitted]), ResponseStore()
+    generating: dict[str, Callable[[Json, Served], Reply]] = {
+        "/v1/chat/completions": ChatReply,
+        "/v1/completions": CompletionReply,
+        "/v1/responses": functools.partial(ResponsesReply, store=store),
+        "/v1/messages": anthropic.MessagesReply,
+    }
     model = {
         "id": served.name,
         "object": "model",
@@ -37,47 +61,50 @@ def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: Se
         "max_model_len": served.engine.plan.max_context,
     }
 
-    def count(status: int) -> None:
-        metrics.requests.labels(status).inc()
-
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
-        count(error.status)
-        return error_response(error, request.url.path)
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path:.200}"
-        return error_response(ApiError(error.status_code, message), request.url.path)
-
-    async def body_of(request: Request) -> bytearray:
-        try:
-            return await read_body(request, options.max_body)
-        except ClientDisconnect:
-            raise ApiError(CLIENT_LEFT, "the body was cut off") from None
+        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+        return error_response(ApiError(error.status_code, message), request.scope)
 
     def generating_route(path: str, prepare: Callable[[Json, Served], Reply]) -> None:
         @guarded.post(path)
-        async def answer(request: Request) -> Response:
-            body = await body_of(request)
-            return Exchange(office, lambda: prepare(parse_body(body), served), count)
+        async def answer(request: Request, served: Annotated[Served, admitted]) -> Response:
+            body = await read_body(request, options.max_body)
+            return Exchange(office, lambda: prepare(parse_body(body), served))
 
     def tokenizing_route(path: str, compute: Callable[[Json, Served], Json]) -> None:
         @guarded.post(path)
         async def answer(request: Request) -> Response:
-            body = await body_of(request)
-            try:
-                return await asyncio.to_thread(lambda: json_response(compute(parse_body(body), served)))
-            except Exception as error:
-                raise ApiError.of(error) from None
+            body = await read_body(request, options.max_body)
+            return Computation(lambda: compute(parse_body(body), served))
 
-    generating_route("/v1/chat/completions", ChatReply)
-    generating_route("/v1/completions", CompletionReply)
-    generating_route("/v1/responses", functools.partial(ResponsesReply, store=ResponseStore()))
-    generating_route("/v1/messages", anthropic.MessagesReply)
+    def lacking_route(path: str, what: str) -> None:
+        @guarded.api_route(path, methods=["GET", "POST", "DELETE"])
+        async def answer() -> Response:
+            raise ApiError(501, f"this server has no {what}", code="not_implemented")
+
+    for path, prepare in generating.items():
+        generating_route(path, prepare)
     tokenizing_route("/v1/messages/count_tokens", anthropic.count_tokens)
     tokenizing_route("/tokenize", tokens.tokenize)
     tokenizing_route("/detokenize", tokens.detokenize)
+    for what, paths in _LACKING.items():
+        for path in paths:
+            lacking_route(path, what)
+
+    @guarded.get("/v1/responses/{id}")
+    async def retrieve_response(id: str, request: Request, served: Annotated[Served, admitted]) -> Response:
+        if request.query_params.get("stream", "false") != "false":
+            raise ApiError(400, "a stored response cannot be streamed again", param="stream")
+        return Computation(lambda: store.response(served.owner, id))
+
+    @guarded.delete("/v1/responses/{id}")
+    async def delete_response(id: str, served: Annotated[Served, admitted]) -> Response:
+        return Computation(lambda: store.delete(served.owner, id))
 
     @app.get("/")
     async def show_page() -> Response:
@@ -86,6 +113,10 @@ def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: Se
     @guarded.get("/stats")
     async def report_stats() -> Response:
         return json_response(page.stats(served))
+
+    @guarded.get("/props")
+    async def report_properties() -> Response:
+        return json_response(properties(served))
 
     @guarded.get("/v1/models")
     async def list_models() -> Response:
@@ -108,5 +139,19 @@ def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: Se
             return json_response({"status": "engine stopped"}, 503)
         return json_response({"status": "ok"})
 
+    def count(path: str, status: int) -> None:
+        if path in generating:
+            metrics.requests.labels(status).inc()
+
     app.include_router(guarded)
+    if options.cors_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.cors_origin,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+    app.add_middleware(RequestLog, on_end=count)
     return app

@@ -15,11 +15,14 @@ class ChoicesReply(Reply):
     ID_PREFIX: ClassVar[str]
 
     def __init__(self, model: str, request: OpenAIRequest, places: int, first_work: list[Submit]) -> None:
-        super().__init__(stream=request.stream, places=places, first_work=first_work)
+        super().__init__(request, places=places, first_work=first_work)
         self._heading = {"id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     def envelope(self, kind: str, choices: list[Json]) -> Json:
         return self._heading | {"object": kind, "choices": choices}
+
+    def timed(self, envelope: Json) -> Json:
+        return envelope | {"timings": self.meter.timings()}
 
     def error_event(self, error: ApiError) -> Json:
         return error.as_json()

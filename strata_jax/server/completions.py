@@ -2,16 +2,17 @@
 
 import asyncio
 import functools
+import io
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from strata_jax import Engine, Finished, Result, Score, Token
+from strata_jax import Engine, Finished, Handle, Result, Score, Token
 from strata_jax.server.choices import ChoicesReply, usage
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Json, Served, finite
 from strata_jax.server.requests import Alternatives, OpenAIRequest
 from strata_jax.server.tickets import Submit, Ticket
-from strata_jax.text import TextStream, Tokenizer
+from strata_jax.text import Grammar, TextStream, Tokenizer
 
 _DEFAULT_LENGTH = 16  # OpenAI's
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -35,8 +36,18 @@ def _echoed(tokenizer: Tokenizer, prompt: Prompt, ids: list[int]) -> list[str]:
     return pieces
 
 
+def _generate(engine: Engine, ids: list[int], gbnf: str | None, **options: Any) -> Handle[Result]:
+    grammar = None if gbnf is None else Grammar(engine.tokenizer, engine.config.vocab, None, gbnf=gbnf)
+    return engine.submit(ids, grammar=grammar, **options)
+
+
+def _score(engine: Engine, ids: list[int], logprobs: int, *, on_event: Any, **_: Any) -> Handle[Score]:
+    """A score reports no progress."""
+    return engine.submit_score(ids, logprobs=logprobs, on_event=on_event)
+
+
 class TextChoice:
-    """`opening`, `push` and `closing` each give a part for a stream."""
+    """`opening`, `push` and `nothing` each give a part for a stream."""
 
     def __init__(
         self, generation: Submit, request: CompletionRequest, engine: Engine, prompt: Prompt, ids: list[int]
@@ -44,13 +55,13 @@ class TextChoice:
         self.generation = generation
         self.scoring: Submit | None = None  # to be run first
         self.score: Score | None = None  # its result, before `opening`
-        self.result = Result()  # the generation's, before `closing`
+        self.result = Result()  # the generation's, once it has ended
         self._request, self._tokenizer, self._prompt, self._ids = request, engine.tokenizer, prompt, ids
         self._pieces = _echoed(engine.tokenizer, prompt, self._ids) if request.echo else []
-        self._text = ""
+        self._text = io.StringIO(newline="")
         self._rows: list[tuple[Any, ...]] = []
         if request.echo and request.logprobs is not None and len(self._ids) > 1:
-            self.scoring = functools.partial(engine.submit_score, ids, logprobs=request.logprobs)
+            self.scoring = functools.partial(_score, engine, ids, request.logprobs)
 
     def _row(self, id: int, logprob: float | None, alternatives: Sequence[tuple[int, float]], offset: int) -> tuple:
         spell = self._tokenizer.token_text
@@ -68,29 +79,30 @@ class TextChoice:
     def opening(self) -> Json | None:
         if not self._request.echo:
             return None
-        self._text = self._prompt if isinstance(self._prompt, str) else "".join(self._pieces)
+        text = self._prompt if isinstance(self._prompt, str) else "".join(self._pieces)
+        self._text.write(text)
         if self._request.logprobs is not None:
             self._rows.append(self._row(self._ids[0], None, (), 0))
         if score := self.score:
             offset = 0
             for number, id in enumerate(self._ids[1:]):
-                offset = min(offset + len(self._pieces[number]), len(self._text))
+                offset = min(offset + len(self._pieces[number]), len(text))
                 alternatives = score.top_logprobs[number] if score.top_logprobs else ()
                 self._rows.append(self._row(id, score.logprobs[number], alternatives, offset))
-        return self._part(self._text, self._rows)
+        return self._part(text, self._rows)
 
     def push(self, token: Token) -> Json | None:
         rated = self._request.logprobs is not None
-        rows = [self._row(token.id, token.logprob, token.alternatives, len(self._text))] if rated else []
+        rows = [self._row(token.id, token.logprob, token.alternatives, self._text.tell())] if rated else []
         self._rows += rows
-        self._text += token.text
+        self._text.write(token.text)
         return self._part(token.text, rows) if token.text or rated else None
 
-    def closing(self) -> Json:
+    def nothing(self) -> Json:
         return self._part("", [])
 
     def whole(self) -> Json:
-        return self._part(self._text, self._rows)
+        return self._part(self._text.getvalue(), self._rows)
 
 
 def _prompts(given: Any) -> list[Prompt]:
@@ -112,8 +124,9 @@ class CompletionReply(ChoicesReply):
         served.check_length(max(map(len, encoded)))
         given = request.sampling() | {"max_new_tokens": request.max_tokens, "logprobs": request.logprobs}
         settings = served.settings(given, request.n, _DEFAULT_LENGTH)
+        generate = functools.partial(_generate, engine, gbnf=request.grammar, scope=served.scope(request))
         self._choices = [
-            TextChoice(functools.partial(engine.submit, ids, **options), request, engine, prompt, ids)
+            TextChoice(functools.partial(generate, ids, **options), request, engine, prompt, ids)
             for prompt, ids in zip(prompts, map(engine.encode, encoded), strict=True)
             for options in settings
         ]
@@ -151,11 +164,16 @@ class CompletionReply(ChoicesReply):
             choice = choices[index]
             if isinstance(event, Finished):
                 choice.result = event.result
-            if part := (choice.closing() if isinstance(event, Finished) else choice.push(event)):
+                yield self.timed(self._around({index: choice.nothing()}))
+            elif part := choice.push(event):
                 yield self._around({index: part})
         if self._request.stream_options.include_usage:
-            yield self._around({}) | {"usage": self._usage()}
+            yield self.timed(self._around({})) | {"usage": self._usage()}
+
+    def idle_event(self) -> Json:
+        running = [index for index, choice in enumerate(self._choices) if not choice.result.finish_reason]
+        return self._around({index: self._choices[index].nothing() for index in running[:1]})
 
     def whole(self) -> Json:
         parts = {index: choice.whole() for index, choice in enumerate(self._choices)}
-        return self._around(parts) | {"usage": self._usage()}
+        return self.timed(self._around(parts)) | {"usage": self._usage()}

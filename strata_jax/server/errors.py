@@ -7,9 +7,16 @@ from strata_jax.errors import StrataError
 
 logger = logging.getLogger(__name__)
 
+CLIENT_LEFT = 499  # nginx's status for it
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    501: {"X-Should-Retry": "false"},  # the official clients retry any 5xx
+}
 
 
 class ApiError(Exception):
@@ -34,6 +41,17 @@ class ApiError(Exception):
 
     def as_anthropic_json(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        # By these words a client knows that it should compact its history.
-        preface = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        return {"type": "error", "error": {"type": kind, "message": f"{preface}{self}"}}
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+
+class ContextExceeded(ApiError):
+    """In each protocol's own words, as by those a client knows that it should compact its history."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        limit = f"This model's maximum context length is {context} tokens."
+        message = f"{limit} However, your request has {tokens} tokens, which exceeds the context window."
+        super().__init__(400, message, code="context_length_exceeded")
+        self._anthropic_message = f"prompt is too long: {tokens} tokens > {context} maximum"
+
+    def as_anthropic_json(self) -> dict[str, Any]:
+        return ApiError(self.status, self._anthropic_message).as_anthropic_json()

@@ -1,6 +1,5 @@
 """What /metrics reports, for Prometheus."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from strata_jax import Engine, Result
-
-logger = logging.getLogger(__name__)
 
 _SUMMED = {  # fields of Result
     "prompt_tokens": "Tokens in prompts, reused ones included.",
@@ -38,7 +35,6 @@ class Metrics(Collector):
         registry.register(self)
 
     def record(self, result: Result) -> None:
-        logger.info("%s: %s", result.finish_reason, result.summary())
         self._replies.labels(result.finish_reason).inc()
         self._generated.inc(len(result.tokens))
         for name, counter in self._sums.items():

@@ -1,6 +1,7 @@
 """What every endpoint that generates has in common: the server's defaults, and the shape of a reply."""
 
 import abc
+import json
 import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any, ClassVar
 
 from strata_jax import Engine
 from strata_jax.options import GenerateOptions
-from strata_jax.server.errors import ApiError
+from strata_jax.server.errors import ApiError, ContextExceeded
+from strata_jax.server.meter import Meter
+from strata_jax.server.requests import SamplingRequest
 from strata_jax.server.tickets import Submit, Ticket
 
 type Json = dict[str, Any]
@@ -29,6 +32,11 @@ class Served:
     sampling: Json
     template_variables: Json
     most_choices: int
+    owner: str = ""  # of the request: stands for its API key
+
+    def scope(self, request: SamplingRequest) -> str:
+        """Only requests that agree in all this reuse each other's tokens, which would confirm a guess at a prompt."""
+        return json.dumps([self.owner, sorted(request.named_users() - {""}), request.cache_salt])
 
     def settings(self, given: Json, count: int, default_length: int) -> list[Json]:
         """The engine's options for `count` replies, with consecutive seeds."""
@@ -39,8 +47,7 @@ class Served:
 
     def check_length(self, tokens: int) -> None:
         if tokens > (context := self.engine.plan.max_context):
-            message = f"the prompt has {tokens} tokens, past this server's maximum context length of {context}"
-            raise ApiError(400, message, code="context_length_exceeded")
+            raise ContextExceeded(tokens, context)
 
     def check_choices(self, count: int) -> None:
         if count > self.most_choices:
@@ -53,8 +60,9 @@ class Reply(abc.ABC):
 
     NAMED_EVENTS: ClassVar[bool] = True  # each event has a name, and no [DONE] ends the stream
 
-    def __init__(self, *, stream: bool, places: int, first_work: list[Submit]) -> None:
-        self.stream, self.places = stream, places
+    def __init__(self, request: SamplingRequest, *, places: int, first_work: list[Submit]) -> None:
+        self.stream, self.places, self.meter = request.stream, places, Meter()
+        self.reports_progress, self.times_tokens = request.return_progress, request.timings_per_token
         self.first_work = first_work  # submitted before a stream begins, so that a refusal can have its status
 
     @abc.abstractmethod
@@ -62,6 +70,10 @@ class Reply(abc.ABC):
 
     @abc.abstractmethod
     def whole(self) -> Json: ...
+
+    @abc.abstractmethod
+    def idle_event(self) -> Json:
+        """One that adds nothing to the reply."""
 
     @abc.abstractmethod
     def error_event(self, error: ApiError) -> Json: ...

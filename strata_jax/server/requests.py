@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from strata_jax.errors import StrataError
 from strata_jax.options import GenerateOptions
 from strata_jax.server.errors import ApiError
+from strata_jax.text.interruption import stop_if_abandoned
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
@@ -73,6 +74,7 @@ class StrictObject(BaseModel):
 
 def typed[T: StrictObject](given: Any, kinds: dict[str, type[T]], where: str, default: str | None = None) -> T:
     """An object of the class that its `type` names."""
+    stop_if_abandoned()
     kind = (given.get("type") or default) if isinstance(given, dict) else None
     if not isinstance(kind, str) or kind not in kinds:
         message = f"{where} has the type {kind!r:.60}, which is not supported; these are: {', '.join(kinds)}"
@@ -95,6 +97,12 @@ class SamplingRequest(StrictObject):
     seed: int | None = None
     stop: Stops | None = None
     ignore_eos: bool | None = None
+    cache_salt: str = ""  # vLLM's
+    return_progress: bool = False  # llama.cpp's
+    timings_per_token: bool = False  # likewise
+
+    def named_users(self) -> set[str]:
+        return set()
 
     def sampling(self) -> dict[str, Any]:
         """The keywords for the engine that the client gave."""
@@ -114,11 +122,18 @@ OPENAI_WITHOUT_EFFECT = frozenset(
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
-        "safety_identifier",
         "service_tier",
-        "user",
     }
 )
+
+
+class OpenAISamplingRequest(SamplingRequest):
+    user: str = ""
+    safety_identifier: str = ""
+
+    def named_users(self) -> set[str]:
+        return {self.user, self.safety_identifier}
+
 
 type ToolChoice = Literal["auto", "none", "required"]
 
@@ -137,7 +152,7 @@ def _as_openai_writes_biases(given: Any) -> Any:
         raise ValueError("must map token ids to numbers") from None
 
 
-class OpenAIRequest(SamplingRequest):
+class OpenAIRequest(OpenAISamplingRequest):
     """Of chat and text completions."""
 
     WITHOUT_EFFECT = OPENAI_WITHOUT_EFFECT | {"store", "id_slot"}
@@ -150,6 +165,7 @@ class OpenAIRequest(SamplingRequest):
         "cache_prompt": True,
         "dry_multiplier": 0,
         "dynatemp_range": 0,
+        "grammar": "",
         "mirostat": 0,
         "repeat_last_n": -1,
         "typical_p": 1,
@@ -165,4 +181,5 @@ class OpenAIRequest(SamplingRequest):
     n: int = Field(1, ge=1)
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Length = None
+    grammar: str | None = None  # in GBNF
     logit_bias: Annotated[dict[str, float], BeforeValidator(_as_openai_writes_biases)] | None = None

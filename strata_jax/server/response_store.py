@@ -1,31 +1,81 @@
-"""The conversations that `previous_response_id` can continue. They are in memory, and the least recently used go."""
+"""Responses that can be fetched, continued or referred to. They are in memory, and the least recently used go.
+
+Each is known only to the API key that made it.
+"""
 
 import collections
 import json
 import threading
+from typing import Any, NamedTuple
 
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Json
 
-MAX_RESPONSES, MAX_BYTES = 256, 64 << 20
+MAX_RESPONSES, MAX_ITEMS = 256, 50_000
+MAX_BYTES = 64 << 20  # of responses, and again of items
+
+
+class _Key(NamedTuple):
+    owner: str
+    id: str
+
+
+class _Shelf:
+    def __init__(self) -> None:
+        self._texts: collections.OrderedDict[_Key, str] = collections.OrderedDict()  # JSON, in ASCII
+        self._bytes = 0
+        self._lock = threading.RLock()
+
+    def put(self, key: _Key, value: Any, most: int) -> None:
+        text = json.dumps(value)
+        with self._lock:
+            self._texts[key] = text
+            self._bytes += len(text)
+            while len(self._texts) > most or self._bytes > MAX_BYTES:
+                self.remove(next(iter(self._texts)))
+
+    def get(self, key: _Key) -> str | None:
+        with self._lock:
+            if key in self._texts:
+                self._texts.move_to_end(key)
+            return self._texts.get(key)
+
+    def remove(self, key: _Key) -> None:
+        with self._lock:
+            self._bytes -= len(self._texts.pop(key, ""))
 
 
 class ResponseStore:
     def __init__(self) -> None:
-        self._conversations: collections.OrderedDict[str, str] = collections.OrderedDict()  # as JSON, in ASCII
-        self._lock = threading.Lock()
+        # Items are kept apart, as a client that refers to them needs those of its whole session.
+        self._responses, self._items = _Shelf(), _Shelf()
 
-    def put(self, id: str, messages: list[Json]) -> None:
-        text = json.dumps(messages)
-        with self._lock:
-            self._conversations[id] = text
-            while len(self._conversations) > MAX_RESPONSES or sum(map(len, self._conversations.values())) > MAX_BYTES:
-                self._conversations.popitem(last=False)
+    def put(self, owner: str, response: Json, messages: list[Json]) -> None:
+        """`messages` are the conversation up to the response's end."""
+        self._responses.put(_Key(owner, response["id"]), {"response": response, "messages": messages}, MAX_RESPONSES)
+        for item in response["output"]:
+            self._items.put(_Key(owner, item["id"]), item, MAX_ITEMS)
 
-    def get(self, id: str) -> list[Json]:
-        with self._lock:
-            if id not in self._conversations:
-                message = f"the response {id!r:.60} is not stored, or no longer; send the whole conversation as input"
-                raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found")
-            self._conversations.move_to_end(id)
-            return json.loads(self._conversations[id])
+    def messages(self, owner: str, id: str) -> list[Json]:
+        if (text := self._responses.get(_Key(owner, id))) is None:
+            message = f"the previous response is not stored, or no longer: {id!r:.60}; send the whole conversation"
+            raise ApiError(400, message, param="previous_response_id", code="previous_response_not_found")
+        return json.loads(text)["messages"]
+
+    def response(self, owner: str, id: str) -> Json:
+        if (text := self._responses.get(_Key(owner, id))) is None:
+            raise ApiError(404, f"the response is not stored, or no longer: {id!r:.60}", code="response_not_found")
+        return json.loads(text)["response"]
+
+    def item_text(self, owner: str, id: str) -> str:
+        """As JSON."""
+        if (text := self._items.get(_Key(owner, id))) is None:
+            message = f"the item is not stored, or no longer: {id!r:.60}; send the item itself"
+            raise ApiError(404, message, param="input", code="item_not_found")
+        return text
+
+    def delete(self, owner: str, id: str) -> Json:
+        for item in self.response(owner, id)["output"]:
+            self._items.remove(_Key(owner, item["id"]))
+        self._responses.remove(_Key(owner, id))
+        return {"id": id, "object": "response", "deleted": True}

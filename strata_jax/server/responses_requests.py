@@ -1,22 +1,30 @@
 """A request to OpenAI's /v1/responses, as a `TurnRequest`."""
 
+import json
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
+from strata_jax.server.custom_tools import CustomTool, as_arguments
 from strata_jax.server.errors import ApiError
-from strata_jax.server.history import History, function_tool
+from strata_jax.server.history import History, function_tool, stand_in_for
 from strata_jax.server.replies import Json
 from strata_jax.server.requests import (
     OPENAI_WITHOUT_EFFECT,
     Effort,
     Length,
-    SamplingRequest,
+    OpenAISamplingRequest,
     StrictObject,
     ToolChoice,
     typed,
 )
-from strata_jax.server.turns import TurnRequest
+from strata_jax.server.turn_requests import TurnRequest
+from strata_jax.text.messages import check_count
+from strata_jax.text.schemas import at
+
+_MAX_REFERRED_CHARACTERS = 64 << 20  # or a small request could name one large item many times
+_ATTACHMENTS = {"input_image": "a picture", "input_file": "a file"}
 
 
 class FunctionName(NamedTuple):
@@ -27,6 +35,12 @@ class FunctionName(NamedTuple):
     def flat(self) -> str:
         """As the model sees it; templates have no namespaces."""
         return f"{self.namespace}.{self.name}" if self.namespace else self.name
+
+
+class Offered(NamedTuple):
+    name: FunctionName
+    function: Json  # as the template takes it
+    is_custom: bool
 
 
 class _Item(StrictObject):
@@ -55,6 +69,13 @@ class FunctionCall(_Item):
     name: str
     namespace: str | None = None
     arguments: str
+
+
+class CustomCall(_Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
 
 
 class FunctionOutput(_Item):
@@ -104,7 +125,7 @@ class TextConfig(StrictObject):
     format: TextFormat = TextFormat(type="text")
 
 
-class ResponsesRequest(SamplingRequest):
+class ResponsesRequest(OpenAISamplingRequest):
     # max_tool_calls counts only hosted tools. With truncation, a prompt past the context is still refused.
     WITHOUT_EFFECT = OPENAI_WITHOUT_EFFECT | {"client_metadata", "max_tool_calls", "stream_options", "truncation"}
     NEUTRAL: ClassVar[Json] = {"background": False, "context_management": [], "top_logprobs": 0}
@@ -128,6 +149,8 @@ _ITEMS: dict[str, type[_Item]] = {
     "reasoning": Reasoning,
     "function_call": FunctionCall,
     "function_call_output": FunctionOutput,
+    "custom_tool_call": CustomCall,
+    "custom_tool_call_output": FunctionOutput,
 }
 _PARTS = dict.fromkeys(["input_text", "output_text", "reasoning_text", "summary_text", "text"], TextPart)
 
@@ -138,8 +161,33 @@ def _text(content: str | list[Any], where: str) -> str:
     return "\n\n".join(typed(part, _PARTS, f"{where}.{index}").text for index, part in enumerate(content))
 
 
-def add_items(history: History, items: str | list[Any]) -> None:
-    for index, given in enumerate([{"role": "user", "content": items}] if isinstance(items, str) else items):
+def _result(output: str | list[Any], where: str) -> str:
+    def shown(part: Any) -> Any:
+        attachment = _ATTACHMENTS.get(str(at(part, "type")))
+        return {"type": "text", "text": stand_in_for(attachment)} if attachment else part
+
+    return _text(output if isinstance(output, str) else list(map(shown, output)), where)
+
+
+def _is_reference(item: Any) -> bool:
+    return isinstance(at(item, "id"), str) and (
+        item.get("type") == "item_reference" or not any(item.get(key) for key in item.keys() - {"id"})
+    )
+
+
+def input_items(request: ResponsesRequest, stored_text: Callable[[str], str]) -> list[Any]:
+    """With the stored item in place of each reference."""
+    if isinstance(request.input, str):
+        return [{"role": "user", "content": request.input}]
+    check_count(len(request.input), "items")
+    texts = {index: stored_text(item["id"]) for index, item in enumerate(request.input) if _is_reference(item)}
+    if sum(map(len, texts.values())) > _MAX_REFERRED_CHARACTERS:
+        raise ApiError(400, f"the items referred to have over {_MAX_REFERRED_CHARACTERS:,} characters", param="input")
+    return [json.loads(texts[index]) if index in texts else item for index, item in enumerate(request.input)]
+
+
+def add_items(history: History, items: list[Any]) -> None:
+    for index, given in enumerate(items):
         where = f"input.{index}"
         match item := typed(given, _ITEMS, where, default="message"):
             case Message():
@@ -152,27 +200,35 @@ def add_items(history: History, items: str | list[Any]) -> None:
                 history.add_reasoning(text)
             case FunctionCall():
                 history.add_call(item.call_id, FunctionName(item.name, item.namespace).flat, item.arguments)
+            case CustomCall():
+                history.add_call(item.call_id, FunctionName(item.name, item.namespace).flat, as_arguments(item.input))
             case FunctionOutput():
-                history.add_result(item.call_id, _text(item.output, f"{where}.output"))
+                history.add_result(item.call_id, _result(item.output, f"{where}.output"))
 
 
-def functions_of(request: ResponsesRequest) -> dict[FunctionName, Json]:
-    functions = {}
+def offered_tools(request: ResponsesRequest) -> dict[str, Offered]:
+    """By the name that the model sees."""
+    offered = {}
 
-    def add(function: Function, namespace: str | None = None, preface: str = "") -> None:
-        name, description = FunctionName(function.name, namespace), f"{preface}\n\n{function.description}".strip()
-        functions[name] = function_tool(name.flat, description, function.parameters, strict=function.strict)
+    def add(tool: Function | CustomTool, namespace: str | None = None, preface: str = "") -> None:
+        name, description = FunctionName(tool.name, namespace), f"{preface}\n\n{tool.description}".strip()
+        if isinstance(tool, CustomTool):
+            function = tool.as_function(name.flat, description)
+        else:
+            function = function_tool(name.flat, description, tool.parameters, strict=tool.strict)
+        offered[name.flat] = Offered(name, function, is_custom=isinstance(tool, CustomTool))
 
-    kinds: dict[str, type[StrictObject]] = {"function": Function, "namespace": Namespace}
+    callable_kinds: dict[str, type[Function | CustomTool]] = {"function": Function, "custom": CustomTool}
+    kinds: dict[str, type[Function | CustomTool | Namespace]] = {**callable_kinds, "namespace": Namespace}
     for index, given in enumerate(request.tools):
         tool = typed(given, kinds, f"tools.{index}")
-        if isinstance(tool, Function):
+        if not isinstance(tool, Namespace):
             add(tool)
-        elif isinstance(tool, Namespace):
-            for number, member in enumerate(tool.tools):
-                function = typed(member, {"function": Function}, f"tools.{index}.tools.{number}")
-                add(function, tool.name, preface="" if number else tool.description)
-    return functions
+            continue
+        for number, member in enumerate(tool.tools):
+            function = typed(member, callable_kinds, f"tools.{index}.tools.{number}")
+            add(function, tool.name, preface="" if number else tool.description)
+    return offered
 
 
 def turn_request(request: ResponsesRequest, messages: list[Json], tools: list[Json]) -> TurnRequest:
@@ -181,7 +237,11 @@ def turn_request(request: ResponsesRequest, messages: list[Json], tools: list[Js
     wanted, choice = request.text.format, request.tool_choice
     if (wanted.type == "json_schema") != (wanted.schema_ is not None):
         raise ApiError(400, "schema and the type json_schema go together", param="text.format")
-    named = typed(choice, {"function": NamedChoice}, "tool_choice") if isinstance(choice, dict) else None
+    named = (
+        typed(choice, {"function": NamedChoice, "custom": NamedChoice}, "tool_choice")
+        if isinstance(choice, dict)
+        else None
+    )
     instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
     return TurnRequest(
         messages=instructions + messages,

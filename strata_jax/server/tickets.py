@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from strata_jax import Finished, Handle, Result, Token
+from strata_jax import Engine, Finished, Handle, Result, Token
+from strata_jax.engine.results import Progress
+from strata_jax.errors import StrataError
 from strata_jax.server.errors import ApiError
 from strata_jax.server.memory import return_free_memory
+from strata_jax.server.meter import Meter
 
-type Submit = Callable[..., Handle[Any]]  # `Engine.submit` or `submit_score`, with all but `on_event` given
+type Submit = Callable[..., Handle[Any]]  # as `Engine.submit`, with all but `on_event` and `on_progress` given
 
 IDLE_SECONDS = 1
 
@@ -20,22 +24,30 @@ class Numbered(NamedTuple):
     event: Token | Finished
 
 
+class _Posted(NamedTuple):
+    number: int
+    event: Progress | Token | Finished
+    at: float
+
+
 class Ticket:
     def __init__(self, office: "TicketOffice") -> None:
         self.places = 0
+        self.meter = Meter()
+        self.on_progress: Callable[[], Awaitable[None]] | None = None  # awaited by `events`, after the meter has it
         self._office, self._loop = office, asyncio.get_running_loop()
-        self._events: asyncio.Queue[Numbered | ApiError] = asyncio.Queue()
+        self._events: asyncio.Queue[_Posted | ApiError] = asyncio.Queue()
         self._handles: dict[int, Handle[Any]] = {}  # of the last `submit`
         self._running = 0  # of those, the ones whose end `events` has not given
         self._cancelled = False
 
-    def post(self, event: Numbered | ApiError) -> None:
+    def post(self, event: _Posted | ApiError) -> None:
         """From any thread."""
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
             self._loop.call_soon_threadsafe(self._receive, event)
 
-    def _receive(self, item: Numbered | ApiError) -> None:
-        if isinstance(item, Numbered) and isinstance(item.event, Finished) and isinstance(item.event.result, Result):
+    def _receive(self, item: _Posted | ApiError) -> None:
+        if isinstance(item, _Posted) and isinstance(item.event, Finished) and isinstance(item.event.result, Result):
             self.places -= 1  # now, as the client may be slow to read the reply
         self._events.put_nowait(item)
 
@@ -46,10 +58,10 @@ class Ticket:
             raise ApiError(429, message, code="queue_full")
         self.places = places
 
-    def _on_event(self, number: int, event: Token | Finished) -> None:
+    def _on_event(self, number: int, event: Progress | Token | Finished) -> None:
         if isinstance(event, Finished) and isinstance(event.result, Result):
             self._office.on_result(event.result)
-        self.post(Numbered(number, event))
+        self.post(_Posted(number, event, time.perf_counter()))
 
     async def submit(self, requests: Sequence[Submit]) -> None:
         self._handles = {}
@@ -58,6 +70,7 @@ class Ticket:
     async def submit_again(self, number: int, request: Submit) -> None:
         """The sequel of a request that has ended. It is not turned away, even if the queue has filled meanwhile."""
         self.places += 1
+        self.meter.begin(number, time.perf_counter())
         await self._submit({number: request})
 
     async def _submit(self, requests: dict[int, Submit]) -> None:
@@ -65,14 +78,19 @@ class Ticket:
 
         def submit_all() -> None:
             for number, submit in requests.items():
-                handle = submit(on_event=functools.partial(self._on_event, number))
+                listener = functools.partial(self._on_event, number)
+                handle = submit(on_event=listener, on_progress=listener)
                 self._handles[number] = handle
                 if self._cancelled:  # the client has left meanwhile
                     handle.cancel()
                     return self.cancel()
 
         self._running += len(requests)
-        await asyncio.to_thread(submit_all)
+        try:
+            await asyncio.to_thread(submit_all)
+        except StrataError:
+            self._office.check_engine()  # then it was no mistake of the client's
+            raise
 
     async def events(self) -> AsyncIterator[Numbered]:
         """Of what was last submitted, until all of it has ended."""
@@ -80,11 +98,17 @@ class Ticket:
             item = await self._events.get()
             if isinstance(item, ApiError):
                 raise item
+            self.meter.note(item.number, item.event, item.at)
+            if isinstance(item.event, Progress):
+                if self.on_progress:
+                    await self.on_progress()
+                continue
             if isinstance(item.event, Finished):
                 self._running -= 1
                 if item.event.error:
+                    self._office.check_engine()
                     raise ApiError.of(item.event.error, mistake=503)
-            yield item
+            yield Numbered(item.number, item.event)
 
     def cancel_one(self, number: int) -> None:
         self._handles[number].cancel()
@@ -97,10 +121,14 @@ class Ticket:
 
 
 class TicketOffice:
-    def __init__(self, capacity: int, on_result: Callable[[Result], None]) -> None:
-        self.capacity, self.on_result = capacity, on_result
+    def __init__(self, engine: Engine, capacity: int, on_result: Callable[[Result], None]) -> None:
+        self._engine, self.capacity, self.on_result = engine, capacity, on_result
         self.tickets: set[Ticket] = set()
         self._idle_timer: asyncio.TimerHandle | None = None
+
+    def check_engine(self) -> None:
+        if failure := self._engine.stats().failure:
+            raise ApiError(503, f"the engine has stopped: {failure}")
 
     def end_all(self, error: ApiError) -> None:
         """Each request answers with this error, and so cancels its work."""
@@ -110,6 +138,7 @@ class TicketOffice:
     @contextlib.contextmanager
     def ticket(self) -> Iterator[Ticket]:
         """However the block ends, the request's work stops by the next step or chunk."""
+        self.check_engine()
         ticket = Ticket(self)
         ticket.hold(1)
         self.tickets.add(ticket)

@@ -6,37 +6,21 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from strata_jax import Finished, Handle, Result, Token
+from strata_jax.errors import StrataError
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Json, Served
 from strata_jax.server.tickets import Ticket
+from strata_jax.server.turn_requests import CLOSE_REASONING, Prompt, TurnRequest, prompt_of, shown_tools
 from strata_jax.text import Content, Grammar, Reasoning, ToolCall
 from strata_jax.text.lark import Calls
 from strata_jax.text.messages import function_of
-from strata_jax.text.reply import END_THINK, CallAbandoned, CallArguments, CallStart, EventParser, ReplyEvent
+from strata_jax.text.reply import CallAbandoned, CallArguments, CallStart, EventParser, ReplyEvent
+from strata_jax.text.tool_calls import CALL
 
-_CLOSE_REASONING = f"\n{END_THINK}\n\n"
+_GRANITE_CALL = "<|tool_call|>"  # a control token, which has no text of its own
 
 type BlockKind = Literal["reasoning", "text", "call"]
-type StopReason = Literal["end", "calls", "stop_string", "length"]
-
-
-@dataclass(frozen=True)
-class TurnRequest:
-    """What a client asks of the assistant's next turn. None leaves the choice to the server."""
-
-    messages: Any  # in the shape of OpenAI's chat, as are the tools; the template checks both
-    tools: list[Any] = field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    tool_name: str | None = None  # the one function that must be called
-    parallel_calls: bool = True
-    json_schema: Json | None = None
-    thinking: bool | None = None
-    effort: str | None = None
-    reasoning_budget: int | None = None
-    template_variables: Json = field(default_factory=dict)
-    reply_start: str = ""  # text that the reply continues
-    options: Json = field(default_factory=dict)  # for `Engine.submit`
-    count: int = 1  # of alternative turns
+type StopReason = Literal["end", "calls", "stop_string", "length", "context"]
 
 
 @dataclass(eq=False)
@@ -44,9 +28,14 @@ class Block:
     kind: BlockKind
     index: int
     name: str = ""  # of a call's function
-    text: str = ""  # for a call, its arguments as JSON
+    pieces: list[str] = field(default_factory=list)
     abandoned: bool = False  # a call that was never completed; a text block follows with what was written
     id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments as JSON."""
+        return "".join(self.pieces)
 
 
 class BlockStart(NamedTuple):
@@ -73,32 +62,11 @@ class Update(NamedTuple):
     token: Token | None = None
 
 
-def _offered_tools(request: TurnRequest) -> list[Any]:
-    return [] if request.tool_choice == "none" else request.tools
-
-
-def _variables(request: TurnRequest, served: Served) -> Json:
-    variables, template = dict(served.template_variables), served.engine.template
-    if request.effort is not None:
-        variables["enable_thinking"] = request.effort != "none"
-        if request.effort != "none":
-            variables["reasoning_effort"] = template.nearest_effort(request.effort)
-    if request.thinking is not None:
-        variables["enable_thinking"] = request.thinking
-    if request.reasoning_budget == 0:
-        variables["enable_thinking"] = False
-    return variables | request.template_variables
-
-
-def prompt_ids(request: TurnRequest, served: Served) -> list[int]:
-    engine = served.engine
-    ids = engine.template.encode(request.messages, tools=_offered_tools(request), **_variables(request, served))
-    return ids + (engine.template.encode_reply(request.reply_start) if request.reply_start else [])
-
-
 def _functions(request: TurnRequest) -> list[Json]:
     """Those that may be called. A forced call is held to its schema, as a strict one is."""
-    functions = [dict(function_of(tool, f"tools[{index}]")) for index, tool in enumerate(_offered_tools(request))]
+    if request.tool_choice == "none":
+        return []
+    functions = [dict(function_of(tool, f"tools[{index}]")) for index, tool in enumerate(request.tools)]
     if request.tool_choice != "required":
         return functions
     forced = [each | {"strict": True} for each in functions if request.tool_name in (None, each["name"])]
@@ -111,19 +79,21 @@ def _functions(request: TurnRequest) -> list[Json]:
 class Turn:
     """One reply. It takes a second request to the engine if its reasoning has to be closed."""
 
-    def __init__(self, request: TurnRequest, served: Served, prompt: list[int], options: Json) -> None:
+    def __init__(self, request: TurnRequest, served: Served, prompt: Prompt, options: Json) -> None:
         self._request, self._engine, self._options = request, served.engine, options
         self._functions = _functions(request)
-        self._ids = list(prompt)
-        self._parser = EventParser(
-            in_reasoning=served.engine.template.starts_in_reasoning(prompt), tools=self._functions
-        )
+        sees_forbidden_tools = request.tool_choice == "none" and bool(shown_tools(request, served))
+        self._masks_calls = sees_forbidden_tools and not options.get("ignore_eos")  # which no grammar can go with
+        self._ids, self._answer_start = list(prompt.ids), prompt.answer_start
+        in_reasoning = not prompt.answer_start and served.engine.template.starts_in_reasoning(prompt.ids)
+        self._parser = EventParser(in_reasoning=in_reasoning, tools=self._functions)
+        self._call_token = served.engine.tokenizer.control_tokens.get(_GRANITE_CALL) if self._functions else None
         self._open: Block | None = None
         self._satisfied = False  # it has the one call that it may make
         self._over_budget = False
         self._has_closed_reasoning = False
         self._blocks: list[Block] = []
-        self.prompt_tokens = len(prompt)
+        self.prompt_tokens = len(prompt.ids)
         self.reused_tokens = self.generated_tokens = self.reasoning_tokens = 0
         self.result = Result()  # of the last request to the engine
         self.stop_reason: StopReason | None = None
@@ -137,33 +107,42 @@ class Turn:
     def wants_tokens(self) -> bool:
         return not (self._satisfied or self._over_budget)
 
-    def submit(self, **listener: Any) -> Handle[Result]:
-        engine, request = self._engine, self._request
-        grammar = None
-        if request.json_schema is not None or any(function.get("strict") for function in self._functions):
-            if request.reply_start:
-                raise ApiError(400, "a reply that is held to a schema cannot continue an assistant's message")
-            calls = Calls(
-                self._functions,
-                tagged=engine.template.mentions("<function="),
-                required=request.tool_choice == "required",
-                parallel=request.parallel_calls and request.tool_name is None,
-            )
-            grammar = Grammar(
-                engine.tokenizer,
-                engine.config.vocab,
-                request.json_schema,
-                after_reasoning=self._parser.in_reasoning,
-                calls=calls if self._functions else None,
-            )
+    def submit(self, **listeners: Any) -> Handle[Result]:
         options = self._options | {"max_new_tokens": self._options["max_new_tokens"] - self.generated_tokens}
-        return engine.submit(self._ids, grammar=grammar, **listener, **options)
+        return self._engine.submit(self._ids, grammar=self._grammar(), **listeners, **options)
+
+    def _grammar(self) -> Grammar | None:
+        engine, request = self._engine, self._request
+        has_format = request.json_schema is not None or request.gbnf is not None
+        if not (has_format or self._masks_calls or any(function.get("strict") for function in self._functions)):
+            return None
+        calls = Calls(
+            self._functions,
+            tagged=engine.template.mentions("<function="),
+            required=request.tool_choice == "required",
+            parallel=request.parallel_calls and request.tool_name is None,
+        )
+        grammar = Grammar(
+            engine.tokenizer,
+            engine.config.vocab,
+            request.json_schema,
+            gbnf=request.gbnf,
+            after_reasoning=self._parser.in_reasoning,
+            calls=calls if self._functions or self._masks_calls else None,
+        )
+        if has_format or calls.required:  # any other reply begins with free text
+            try:
+                for id in self._answer_start:
+                    grammar.advance(id)
+            except StrataError:
+                raise ApiError(400, "the assistant's last message does not begin what the reply is held to") from None
+        return grammar
 
     def push(self, token: Token) -> list[BlockEvent]:
         self._ids.append(token.id)
         self.generated_tokens += 1
         self.reasoning_tokens += self._parser.in_reasoning
-        events = self._record(self._parser.push(token.text))
+        events = self._record(self._parser.push(token.text + CALL * (token.id == self._call_token)))
         budget = self._request.reasoning_budget
         if budget is not None and self._parser.in_reasoning and self.reasoning_tokens >= budget:
             self._over_budget = bool(token.text)  # not inside a character
@@ -176,20 +155,22 @@ class Turn:
             self.reused_tokens = end.result.reused_tokens
         reason: str = end.reason
         if self._over_budget and (reason == "cancelled" or len(end.result.tokens) > self.generated_tokens):
-            closing = self._engine.template.encode_reply(_CLOSE_REASONING)
+            closing = self._engine.template.encode_reply(CLOSE_REASONING)
             if len(self._ids) + len(closing) < self._engine.plan.max_context:
                 self._ids += closing
                 self._over_budget, self._has_closed_reasoning = False, True
-                return self._record(self._parser.push(_CLOSE_REASONING))
-            reason = "length"
+                return self._record(self._parser.push(CLOSE_REASONING))
+            reason = "context"
+        elif reason == "length" and self.generated_tokens < self._options["max_new_tokens"]:
+            reason = "context"
         events = self._record(self._parser.finish()) + self._close_block()
         has_calls = any(block.kind == "call" for block in self.blocks)
-        if self._satisfied or (has_calls and reason != "length"):
+        if self._satisfied or (has_calls and reason not in ("length", "context")):
             self.stop_reason = "calls"
         elif reason == "stop_string":
             self.stop_reason, self.stop_string = "stop_string", end.stop_string
         else:
-            self.stop_reason = "end" if reason == "eos" else "length"
+            self.stop_reason = "end" if reason == "eos" else "context" if reason == "context" else "length"
         return events
 
     def _close_block(self) -> list[BlockEvent]:
@@ -205,7 +186,7 @@ class Turn:
     def _extend_block(self, kind: BlockKind, text: str) -> list[BlockEvent]:
         events = [] if self._open and self._open.kind == kind else self._start_block(kind)
         assert self._open is not None
-        self._open.text += text
+        self._open.pieces.append(text)
         return [*events, BlockDelta(self._open, text)]
 
     def _record(self, parsed: Iterable[ReplyEvent]) -> list[BlockEvent]:
@@ -231,12 +212,12 @@ class Turn:
         return events
 
 
-def prepare_turns(request: TurnRequest, served: Served) -> list[Turn]:
+def prepare_turns(request: TurnRequest, served: Served, scope: str) -> list[Turn]:
     served.check_choices(request.count)
-    ids = prompt_ids(request, served)
-    served.check_length(len(ids))
+    prompt = prompt_of(request, served)
+    served.check_length(len(prompt.ids))
     settings = served.settings(request.options, request.count, served.engine.plan.max_context)
-    return [Turn(request, served, ids, options) for options in settings]
+    return [Turn(request, served, prompt, options | {"scope": scope}) for options in settings]
 
 
 async def updates(turns: Sequence[Turn], ticket: Ticket) -> AsyncIterator[Update]:

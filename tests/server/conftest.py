@@ -1,18 +1,14 @@
 import pytest
 
 from strata_jax import Engine
-from strata_jax.engine import loading
-from strata_jax.options import LoadOptions
 from tests.server.models import SHAPE, agent_model, random_model, scripted_model
 from tests.server.support import serving
 
 
 @pytest.fixture(scope="session")
 def site(tiny_model):
-    """Random weights. The expert cache sizes itself, under a limit at which prompts must borrow its slots."""
-    path, options = random_model(tiny_model), LoadOptions.of(**SHAPE)
-    limit = loading.plan_for(loading.open_model(path, options), options).total("cpu:0")
-    with Engine.load(path, **SHAPE | {"expert_cache": "auto", "vram_limit": limit}) as engine, serving(engine) as site:
+    """Random weights."""
+    with Engine.load(random_model(tiny_model), **SHAPE) as engine, serving(engine) as site:
         yield site
 
 
@@ -27,6 +23,19 @@ def scripted_engine(tiny_model):
 def agent_site(tiny_model):
     with Engine.load(agent_model(tiny_model), **SHAPE) as engine, serving(engine) as site:
         yield site
+
+
+@pytest.fixture
+def prompts(monkeypatch, scripted_engine):
+    """The text of each prompt that reaches the scripted engine."""
+    seen, submit = [], scripted_engine.submit
+
+    def note(ids, **options):
+        seen.append("".join(map(scripted_engine.tokenizer.token_text, ids)))
+        return submit(ids, **options)
+
+    monkeypatch.setattr(scripted_engine, "submit", note)
+    return seen
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """A real server on loopback, in a thread, with the official client."""
 
 import contextlib
+import http.client
 import json
+import re
 import threading
 from typing import NamedTuple
 
@@ -14,10 +16,16 @@ from strata_jax import Engine
 from strata_jax.server import access
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.running import Server
-from tests.engine.support import eventually, scheduler_of
+from tests.engine.support import eventually
 
 HELLO = [{"role": "user", "content": "hello"}]
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /v1/completions
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
 
 
 class Site(NamedTuple):
@@ -41,6 +49,13 @@ class Site(NamedTuple):
         with self.sent(path, body) as connection:
             response = connection.getresponse()
             return response.status, json.loads(response.read())
+
+    def request(self, method, path, body=None, **headers):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            named = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(method, path, body and json.dumps(body), named)
+            response = connection.getresponse()
+            return Answer(response.status, response.headers, response.read())
 
     def metrics(self):
         return read_metrics(self.port)
@@ -73,35 +88,30 @@ def serving(engine, sampling=(), variables=(), **given):
             thread.join()
 
 
+def named_events(site, path, body):
+    with site.sent(path, body | {"stream": True}) as connection:
+        found = re.findall(r"event: (.*)\ndata: (.*)\n\n", connection.getresponse().read().decode())
+    assert all(name == json.loads(data)["type"] for name, data in found)
+    return [json.loads(data) for _, data in found]
+
+
 class Gate:
-    """Holds the scheduler before each step, so that a test decides what happens between two."""
+    """As a listener, it holds the engine's thread, so that a test decides what happens meanwhile."""
 
-    def __init__(self, scheduler):
-        self._step, self._passes, self._open, self._done = scheduler.step, threading.Semaphore(0), False, 0
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
 
-    def __call__(self):
-        if not self._open:
-            self._passes.acquire()
-        self._step()
-        self._done += 1
-
-    def allow(self, steps):
-        target = self._done + steps
-        self._passes.release(steps)
-        eventually(lambda: self._done == target)
-
-    def open(self):
-        self._open = True
-        self._passes.release()
+    def __call__(self, *_):
+        self.reached.set()
+        self.opened.wait()
 
 
 @contextlib.contextmanager
 def gated(engine):
-    scheduler = scheduler_of(engine)
-    eventually(lambda: engine._loop._thread is None)
-    scheduler.step = gate = Gate(scheduler)
+    """Requests wait, as behind a long prompt, until the block ends."""
+    engine.submit([1], max_new_tokens=0, on_event=(gate := Gate()))
     try:
-        yield gate
+        eventually(gate.reached.is_set)
+        yield
     finally:
-        del scheduler.step
-        gate.open()
+        gate.opened.set()

@@ -127,7 +127,13 @@ def test_one_call_or_none(scripted):
     [one] = scripted.chat(tools=TOOLS, parallel_tool_calls=False).choices
     assert ([name for name, _ in called(one.message)], one.finish_reason) == (["weather"], "tool_calls")
     none = scripted.chat(tools=TOOLS, tool_choice="none")
-    assert (none.choices[0].message.tool_calls, none.usage.prompt_tokens) == (None, scripted.chat().usage.prompt_tokens)
+    message = none.choices[0].message
+    assert (message.tool_calls, message.content[: len(CONTENT)], "<tool_call>" in message.content) == (
+        None,
+        CONTENT,
+        False,
+    )
+    assert none.usage.prompt_tokens == scripted.chat(tools=TOOLS).usage.prompt_tokens
 
 
 def test_a_call_that_is_cut_off_is_not_made(scripted):
@@ -155,12 +161,12 @@ def test_a_typed_control_token_stays_text(site):
     assert counted("<|im_end|>") == counted("<!im_end!>") > counted("!") + 4
 
 
-def test_system_messages_are_merged_or_refused_never_dropped(site):
+def test_system_messages_are_merged_never_dropped(site):
     def rated(messages):
         return np.array([each.logprob for each in site.chat(messages, logprobs=True).choices[0].logprobs.content])
 
     one, two = ({"role": "system", "content": text} for text in ("Be brief.", "Be kind."))
     merged = {"role": "system", "content": "Be brief.\n\nBe kind."}
     chex.assert_trees_all_equal(rated([one, two, *HELLO]), rated([merged, *HELLO]))
-    with pytest.raises(openai.BadRequestError, match="only the first message may be a system message"):
-        site.chat([*HELLO, two, *HELLO], stream=True)
+    on_the_users_side = [{"role": "user", "content": "hello\n\nBe kind.\n\nhello"}]  # as this template refuses it
+    chex.assert_trees_all_equal(rated([*HELLO, two, *HELLO]), rated(on_the_users_side))

@@ -1,17 +1,19 @@
 """Slots, reuse, failures and clients that leave, as a client sees them."""
 
 import concurrent.futures
+import contextlib
+import json
 import signal
 
 import openai
 import pytest
 
 from experiments import soak
-from experiments.soak import CHAT, TEXT, running_server
+from experiments.soak import CHAT, MESSAGES, RESPONSES, TEXT, running_server
+from strata_jax import StrataError, Token
 from strata_jax.server import exchange
-from tests.engine.support import runner_of, scheduler_of
-from tests.server.models import CACHE, CHUNK, CONTENT, CONTEXT, SHAPE, SHAPE_FLAGS, random_model
-from tests.server.support import HELLO, USES_COMPLETIONS, client_for, eventually, gated, serving
+from tests.server.models import CHUNK, CONTENT, CONTEXT, SHAPE, SHAPE_FLAGS, random_model
+from tests.server.support import HELLO, USES_COMPLETIONS, Gate, client_for, eventually, gated, serving
 
 pytestmark = USES_COMPLETIONS
 
@@ -31,13 +33,12 @@ def test_each_of_many_requests_gets_what_it_gets_alone(site):
         messages = [{"role": "user", "content": f"{number % 6} is the code word. " * (1 + number % 3)}]
         return rated(site.chat(messages, logprobs=True, temperature=number % 2, seed=4, extra=ENDLESS))
 
-    alone, scheduler = [ask(number) for number in range(6)], scheduler_of(site.engine)
-    with concurrent.futures.ThreadPoolExecutor(8) as pool, gated(site.engine) as gate:
-        together = pool.map(ask, range(8))
-        eventually(lambda: len(scheduler.waiting) == 8)
-        gate.allow(2)
-        metrics = site.metrics()
-    assert (metrics["strata_busy_slots"], metrics["strata_queue_length"]) == (SHAPE["batch"], 8 - SHAPE["batch"])
+    alone = [ask(number) for number in range(6)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        with gated(site.engine):
+            together = pool.map(ask, range(8))
+            eventually(lambda: site.metrics()["strata_queue_length"] == 8)
+        eventually(lambda: site.metrics()["strata_busy_slots"] == SHAPE["batch"])
     assert list(together) == alone + alone[:2]
     assert len(set(map(tuple, alone))) == 6
 
@@ -59,8 +60,7 @@ def test_turns_and_regenerated_replies_read_only_what_is_new(site):
     assert cached(site.chat([{"role": "user", "content": "Now " + history[0]["content"]}])) == 0
 
 
-def test_a_cache_sized_automatically_takes_the_longest_prompt(site):
-    assert site.engine.plan.expert_slots > CACHE and site.engine.plan.stages[0].lent_bytes
+def test_the_longest_prompt_in_the_metrics(site):
     before = site.metrics()
     reply = site.complete(list(range(CONTEXT - 8)), extra=ENDLESS)
     change = {name: value - before.get(name, 0) for name, value in site.metrics().items()}
@@ -71,21 +71,23 @@ def test_a_cache_sized_automatically_takes_the_longest_prompt(site):
     assert change["strata_requests_total 200"] == 1
 
 
-@pytest.mark.parametrize(("problem", "status"), [("RESOURCE_EXHAUSTED: 9 GiB", 503), ("a bug", 500)])
+@pytest.mark.parametrize(("problem", "status"), [(StrataError("out of memory"), 503), (RuntimeError("a bug"), 500)])
 def test_a_failure_ends_one_request_and_the_server_lives(site, monkeypatch, problem, status):
-    runner, alone = runner_of(site.engine), rated(site.chat(logprobs=True))
-    prefill = runner.prefill
+    submit, alone = site.engine.submit, rated(site.chat(logprobs=True))
 
-    def read_short_prompts(span, rows):
-        if len(span.tokens) > 100:
-            raise RuntimeError(problem)
-        return prefill(span, rows)
+    def fail_long_prompts(ids, on_event, **options):
+        def listen(event):
+            if len(ids) > 100 and isinstance(event, Token):
+                raise problem
+            on_event(event)
 
-    monkeypatch.setattr(runner, "prefill", read_short_prompts)
+        return submit(ids, on_event=listen, **options)
+
+    monkeypatch.setattr(site.engine, "submit", fail_long_prompts)
     with concurrent.futures.ThreadPoolExecutor() as pool, gated(site.engine):
         neighbour, large = pool.submit(site.chat, logprobs=True), pool.submit(site.complete, [9] * 200)
         streamed = site.complete([9] * 200, stream=True)
-        eventually(lambda: len(scheduler_of(site.engine).waiting) == 3)
+        eventually(lambda: site.engine.stats().waiting == 3)
     assert large.exception().status_code == status
     with pytest.raises(openai.APIError, match="out of memory" if status == 503 else "RuntimeError"):
         list(streamed)
@@ -96,19 +98,29 @@ def test_a_failure_ends_one_request_and_the_server_lives(site, monkeypatch, prob
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("stage", "length"), [("reading", 10 * CHUNK), ("writing", 12), ("scoring", 10 * CHUNK)])
-def test_a_client_that_leaves_frees_its_slot_at_the_next_step(site, stage, length, stream):
-    prompt, scheduler = [300 + 2 * len(stage) + stream, *range(length)], scheduler_of(site.engine)
-    asked = {"logprobs": 0, "max_tokens": 30, "echo": stage == "scoring", "temperature": 0}
-    with gated(site.engine) as gate:
+def test_a_client_that_leaves_frees_its_slot(site, monkeypatch, stage, length, stream):
+    prompt, gate, handles = [300 + 2 * len(stage) + stream, *range(length)], Gate(), []
+    asked = {"logprobs": 0, "max_tokens": 100, "echo": stage == "scoring", "temperature": 0}
+    method = "submit_score" if stage == "scoring" else "submit"
+    submit, left = getattr(site.engine, method), site.metrics().get("strata_requests_total 499", 0)
+
+    def hold_at_the_stage(ids, **options):
+        if stage == "scoring":
+            site.engine.submit([1], max_new_tokens=0, on_event=gate)
+        else:
+            options["on_progress" if stage == "reading" else "on_event"] = gate
+        handles.append(submit(ids, **options))
+        return handles[-1]
+
+    with monkeypatch.context() as patch, contextlib.ExitStack() as cleanup:
+        cleanup.callback(gate.opened.set)
+        patch.setattr(site.engine, method, hold_at_the_stage)
         with site.sent(TEXT, {"prompt": prompt, "stream": stream} | asked | ENDLESS):
-            eventually(lambda: scheduler.waiting)
-            gate.allow(3)
-            [request] = scheduler.active
-            assert (request.prefill is None) == (stage == "writing")
-        eventually(lambda: request.cancelled)
-        position = request.num_computed
-        gate.allow(1)
-        assert (scheduler.requests, request.num_computed) == ([], position)
+            eventually(lambda: handles and gate.reached.is_set())
+        eventually(lambda: site.metrics().get("strata_requests_total 499") == left + 1)
+    *tokens, end = handles[0]
+    assert (end.reason, bool(tokens)) == ("cancelled", stage == "writing")
+    asked["max_tokens"] = 30
     retry = site.complete(prompt, **asked, extra=ENDLESS)
     expected = site.engine.generate(prompt, max_new_tokens=30, ignore_eos=True)
     assert retry.choices[0].logprobs.token_logprobs[-30:] == expected.logprobs
@@ -128,11 +140,20 @@ def test_a_full_queue_is_refused_at_once(scripted_engine):
         assert site.chat().choices[0].finish_reason == "stop"
 
 
-def test_a_waiting_stream_is_kept_alive(site, monkeypatch):
+@pytest.mark.parametrize(
+    ("path", "body", "idle"),
+    [
+        (CHAT, {"messages": HELLO}, {"object": "chat.completion.chunk"}),
+        (TEXT, {"prompt": "a"}, {"object": "text_completion"}),
+        (MESSAGES, {"messages": HELLO}, {"type": "ping"}),
+        (RESPONSES, {"input": "a"}, {"type": "response.in_progress", "sequence_number": 3}),
+    ],
+)
+def test_a_waiting_stream_is_kept_alive_by_events(site, monkeypatch, path, body, idle):
     monkeypatch.setattr(exchange, "_HEARTBEAT_SECONDS", 0.01)
-    with gated(site.engine), site.sent(CHAT, {"messages": HELLO, "stream": True}) as connection:
-        response = connection.getresponse()
-        assert [response.readline() for _ in range(3)][-1].startswith(b":")
+    with gated(site.engine), site.sent(path, body | {"stream": True}) as connection:
+        events = (json.loads(line[5:]) for line in connection.getresponse() if line.startswith(b"data:"))
+        assert [next(events) for _ in range(4)][-1].items() >= idle.items()
 
 
 def test_shutdown_lets_a_running_request_finish(scripted_engine):

@@ -1,7 +1,6 @@
 """What the tool loops leave out: each protocol's events, endings and refusals, and the requests of real agents."""
 
 import json
-import re
 
 import anthropic
 import openai
@@ -11,33 +10,13 @@ import pytest
 from experiments.soak import CHAT, MESSAGES, RESPONSES, never_read
 from strata_jax.server import exchange, response_store
 from tests.server.models import ANSWER, ARGUMENTS, CALLS, CONTENT, CONTEXT, REASONING, SHAPE
-from tests.server.support import HELLO, anthropic_client, eventually, serving
+from tests.server.support import HELLO, anthropic_client, eventually, named_events, serving
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 WEATHER = {"name": "weather", "parameters": SCHEMA}
 CHAT_TOOLS = [{"type": "function", "function": WEATHER}]
 CACHED_TEXT = {"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}
 THINKING = {"thinking": {"type": "adaptive"}}
-
-
-def named_events(site, path, body):
-    with site.sent(path, body | {"stream": True}) as connection:
-        found = re.findall(r"event: (.*)\ndata: (.*)\n\n", connection.getresponse().read().decode())
-    assert all(name == json.loads(data)["type"] for name, data in found)
-    return [json.loads(data) for _, data in found]
-
-
-@pytest.fixture
-def prompts(monkeypatch, scripted_engine):
-    """The text of each prompt that reaches the engine."""
-    seen, submit = [], scripted_engine.submit
-
-    def note(ids, **options):
-        seen.append("".join(map(scripted_engine.tokenizer.token_text, ids)))
-        return submit(ids, **options)
-
-    monkeypatch.setattr(scripted_engine, "submit", note)
-    return seen
 
 
 def test_arguments_stream_in_every_protocol(agent_site):

@@ -53,6 +53,10 @@ def schema(value):
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"stop": ""}, "stop"),
         ({"stop": ["a"] * 65}, "at most 64"),
+        ({"grammar": "root ::= other"}, "not valid GBNF"),
+        ({"grammar": 'root ::= "a"'} | schema({}), "not to both"),
+        ({"add_generation_prompt": False}, "continue_final_message"),
+        ({"messages": HELLO * 20_001}, "limit is 20,000"),
         ({"n": 10**9}, "choices"),
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "robot", "content": "hi"}]}, "robot"),
@@ -82,7 +86,13 @@ def test_a_bad_chat_request(site, given, cause):
         pytest.param(TEXT, b"[" * 10**6, 400, "nested", id="far too deep"),
         pytest.param(TEXT, b'{"a":' * 101 + b"1" + b"}" * 101, 400, "nested", id="just too deep"),
         (TEXT, None, 405, "GET /v1/completions"),
-        ("/v1/embeddings", {}, 404, "/v1/embeddings"),
+        ("/v1/other", {}, 404, "/v1/other"),
+        ("/v1/embeddings", {}, 501, "no embeddings"),
+        ("/v1/audio/speech", {}, 501, "no audio"),
+        ("/v1/responses/compact", {}, 501, "no such operation"),
+        ("/v1/responses/resp_1", None, 404, "not stored"),
+        (CHAT, b'{"response_format": {"type": "json_object", "schema": {"maximum": 1e999}}}', 400, "too large"),
+        ("/v1/responses", b'{"input": "a", "metadata": {"a": -1e999}}', 400, "too large"),
         ("/v1/models/other", None, 404, "random"),
     ],
 )
@@ -93,7 +103,9 @@ def test_other_bad_requests(site, path, body, status, cause):
 
 
 def test_a_prompt_past_the_context(site):
-    with pytest.raises(openai.BadRequestError, match=f"{CONTEXT + 1} tokens.*{CONTEXT}") as refusal:
+    with pytest.raises(
+        openai.BadRequestError, match=f"maximum context length is {CONTEXT} tokens.* {CONTEXT + 1} "
+    ) as refusal:
         site.complete([7] * (CONTEXT + 1))
     assert refusal.value.code == "context_length_exceeded"
 
@@ -155,5 +167,5 @@ def test_only_loopback_is_open_by_default():
     for address in ("0.0.0.0", "::", "192.0.2.1"):
         with pytest.raises(StrataError, match="--api-key"):
             access.check_exposure(address, ServerOptions())
-        access.check_exposure(address, ServerOptions(api_key="sesame"))
+        access.check_exposure(address, ServerOptions.of(api_key="sesame"))
         access.check_exposure(address, ServerOptions(allow_no_api_key=True))

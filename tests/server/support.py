@@ -16,7 +16,7 @@ from strata_jax import Engine
 from strata_jax.server import access
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.running import Server
-from tests.engine.support import eventually
+from tests.engine.support import eventually, scheduler_of  # noqa: F401 (the page's tests take it from here)
 
 HELLO = [{"role": "user", "content": "hello"}]
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /v1/completions

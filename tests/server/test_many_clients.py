@@ -34,11 +34,9 @@ def test_each_of_many_requests_gets_what_it_gets_alone(site):
         return rated(site.chat(messages, logprobs=True, temperature=number % 2, seed=4, extra=ENDLESS))
 
     alone = [ask(number) for number in range(6)]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        with gated(site.engine):
-            together = pool.map(ask, range(8))
-            eventually(lambda: site.metrics()["strata_queue_length"] == 8)
-        eventually(lambda: site.metrics()["strata_busy_slots"] == SHAPE["batch"])
+    with concurrent.futures.ThreadPoolExecutor(8) as pool, gated(site.engine):
+        together = pool.map(ask, range(8))
+        eventually(lambda: site.metrics()["strata_queue_length"] == 8)
     assert list(together) == alone + alone[:2]
     assert len(set(map(tuple, alone))) == 6
 
@@ -117,6 +115,7 @@ def test_a_client_that_leaves_frees_its_slot(site, monkeypatch, stage, length, s
         patch.setattr(site.engine, method, hold_at_the_stage)
         with site.sent(TEXT, {"prompt": prompt, "stream": stream} | asked | ENDLESS):
             eventually(lambda: handles and gate.reached.is_set())
+            assert site.metrics()["strata_busy_slots"] == (stage != "scoring")
         eventually(lambda: site.metrics().get("strata_requests_total 499") == left + 1)
     *tokens, end = handles[0]
     assert (end.reason, bool(tokens)) == ("cancelled", stage == "writing")

@@ -1,18 +1,74 @@
-"""Repairs JAX's cache of compiled programs.
+"""Chooses the folder of JAX's cache of compiled programs, and repairs it.
 
 JAX writes an entry in place and never writes it again, so one that a full disk cut off would stay for good.
 """
 
 import contextlib
 import logging
+import os
+import stat
+import tempfile
 import time
 from pathlib import Path
 
+import jax
 from jax._src.compilation_cache import decompress_executable  # only JAX knows which compression it chose
+from jax.experimental.compilation_cache import compilation_cache
+
+from strata_jax.errors import StrataError
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_WRITE = 0.5  # an entry younger than this may still be in another process's hands
+
+
+def use_compilation_cache(choice: str | os.PathLike[str]) -> None:
+    """The setting is JAX's, and so the whole process's. `auto` leaves a folder that was already chosen."""
+    if choice == "off":
+        return _turn_off()
+    already = jax.config.jax_compilation_cache_dir if choice == "auto" else None
+    if already and ("://" in already or not jax.config.jax_enable_compilation_cache):  # a bucket has its own rules
+        return
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata-jax" / "programs"
+    folder = Path(already or default) if choice == "auto" else Path(choice).expanduser()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fault = _fault_of(folder)
+    except OSError as error:
+        if choice != "auto":
+            raise StrataError(f"--compilation-cache {folder}: {error.strerror}") from error
+        fault = f"it cannot be made ({error.strerror})"
+    if fault:
+        logger.warning("not using %s for compiled programs: %s; --compilation-cache names another", folder, fault)
+        return _turn_off()
+    drop_damaged_entries(folder)
+    if already:
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if choice != "auto":
+        jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()
+
+
+def _turn_off() -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX reads these settings once
+
+
+def _fault_of(folder: Path) -> str | None:
+    """Whoever can write there can run code in this process."""
+    status = folder.stat()
+    shared_with_a_group = status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid()
+    if status.st_mode & stat.S_IWOTH or shared_with_a_group:
+        return "other users can write there (chmod go-w mends that)"
+    if status.st_uid not in (0, os.geteuid()):
+        return "it belongs to another user"
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return f"it cannot be written ({error.strerror})"
+    return None
 
 
 def drop_damaged_entries(folder: str | Path) -> None:

@@ -2,11 +2,18 @@
 
 import collections
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from strata_jax.engine.loop import EngineLoop
 from strata_jax.engine.request import Request
 from strata_jax.engine.results import Event, Finished, Result, Token
 from strata_jax.errors import StrataError
+
+
+def _raise(error: BaseException) -> NoReturn:
+    if isinstance(error, StopIteration | StopAsyncIteration):  # a loop would take it for its own end
+        raise RuntimeError(f"a drafter or a listener raised {type(error).__name__}") from error
+    raise error
 
 
 class Handle[R](Iterator[Event]):
@@ -45,7 +52,7 @@ class Handle[R](Iterator[Event]):
         self._wait(lambda: self._request.done)
         assert self._request.finished is not None
         if self._request.finished.error:
-            raise self._request.finished.error
+            _raise(self._request.finished.error)
         if self._request.result is None:
             raise StrataError("the request was cancelled, or the engine closed, before it had a result")
         return self._request.result
@@ -58,7 +65,7 @@ class Handle[R](Iterator[Event]):
         if isinstance(event, Finished):
             self._exhausted = True
             if event.error:
-                raise event.error
+                _raise(event.error)
         return event
 
 

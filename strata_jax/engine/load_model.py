@@ -7,7 +7,7 @@ from typing import Any
 
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.checkpoint.layout import TABLE
-from strata_jax.engine.loading import use_compilation_cache
+from strata_jax.compilation_cache import use_compilation_cache
 from strata_jax.errors import StrataError
 from strata_jax.files import user_path
 from strata_jax.model import Loader, Model, Source

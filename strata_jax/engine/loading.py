@@ -6,14 +6,12 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
-from strata_jax.compilation_cache import drop_damaged_entries
+from strata_jax.compilation_cache import use_compilation_cache
 from strata_jax.errors import StrataError
 from strata_jax.model import Model
 from strata_jax.model.patches import forget_traces_if_patched
@@ -65,32 +63,6 @@ def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
     if options.expert_policy != "auto" and plan.expert_policy is None:
         logger.info("--expert-policy has no effect, as all experts fit on the device")
     return plan
-
-
-def use_compilation_cache(choice: Any) -> None:
-    """The setting is JAX's, and so the whole process's. `auto` leaves a folder that was already chosen."""
-    if choice == "off":
-        jax.config.update("jax_enable_compilation_cache", False)
-        compilation_cache.reset_cache()  # JAX reads these settings once
-        return
-    if choice == "auto" and jax.config.jax_compilation_cache_dir:
-        drop_damaged_entries(jax.config.jax_compilation_cache_dir)
-        return
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata-jax" / "programs"
-    folder = default if choice == "auto" else Path(choice).expanduser()
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # whoever can write there can run code here
-    except OSError as error:
-        if choice != "auto":
-            raise StrataError(f"--compilation-cache {folder}: {error.strerror}") from error
-        logger.warning("compiled programs will not be kept: cannot make %s (%s)", folder, error.strerror)
-        return
-    drop_damaged_entries(folder)
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if choice != "auto":
-        jax.config.update("jax_enable_compilation_cache", True)
-    compilation_cache.reset_cache()
 
 
 def profile_order(checkpoint: Checkpoint, options: LoadOptions, plan: Plan) -> Order:

@@ -4,12 +4,13 @@ Ctrl-C reaches only the thread that waits, so it ends that thread's own requests
 """
 
 import atexit
+import functools
 import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
+from strata_jax.engine import host_threads
 from strata_jax.engine.request import Request
 from strata_jax.engine.scheduler import Scheduler
 from strata_jax.errors import StrataError
@@ -19,7 +20,6 @@ from strata_jax.runtime.model_runner import ModelRunner
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.05  # after which the thread frees the device and ends, so that a dropped engine can be collected
-_HOST_THREADS = 32  # more than the slots, as a cancelled request's drafter may still be running
 
 _OPEN: weakref.WeakSet["EngineLoop"] = weakref.WeakSet()
 
@@ -29,13 +29,14 @@ def _stop_all() -> None:
     """A thread that is inside XLA while Python shuts down would crash the process."""
     for loop in list(_OPEN):
         loop.stop()
+    host_threads.await_running_jobs()
 
 
 class EngineLoop:
     def __init__(self, runner: ModelRunner, options: LoadOptions) -> None:
         self._ours = threading.local()  # has the attribute `inside` on the threads that run users' functions
-        self._host_threads = ThreadPoolExecutor(_HOST_THREADS, "strata-jax host", setattr, (self._ours, "inside", True))
-        self.scheduler = Scheduler(runner, options, self._host_threads)
+        threads = host_threads.HostThreads(functools.partial(setattr, self._ours, "inside", True))
+        self.scheduler = Scheduler(runner, options, threads)
         self._changed = threading.Condition()
         self._awaited: list[Callable[[], object]] = []
         self._thread: threading.Thread | None = None
@@ -108,4 +109,3 @@ class EngineLoop:
                 request.cancelled = True
             self._wake()
             self._changed.wait_for(lambda: self._thread is None)
-        self._host_threads.shutdown(wait=False, cancel_futures=True)

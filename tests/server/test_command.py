@@ -71,3 +71,21 @@ def test_another_template_and_its_variables(tiny_model, tmp_path, monkeypatch):
 def test_a_bad_template_flag_is_refused_before_loading(capsys, flag, cause):
     assert main(["serve", "--model=absent.gguf", "--port=0", flag]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_full_standard_output_is_one_message():
+    with open("/dev/full", "w") as full:
+        ended = subprocess.run([sys.executable, "-m", "strata_jax", "--help"], stdout=full, stderr=subprocess.PIPE)
+    assert (ended.returncode, ended.stderr) == (2, b"strata-jax: cannot write the output: No space left on device\n")
+
+
+def test_two_slots_unless_told_otherwise(monkeypatch):
+    def load(_, **options):
+        batches.append(int(options["batch"]))
+        raise KeyboardInterrupt
+
+    batches = []
+    monkeypatch.setattr(Engine, "load", load)
+    for flags in ([], ["--batch=1"]):
+        main(["serve", "--model=any", "--port=0", *flags])
+    assert batches == [2, 1]

@@ -180,3 +180,8 @@ def test_the_command_under_a_short_soak_and_then_sigterm(tiny_model, tmp_path, m
         assert server.process.wait(60) == 0
     assert profile.exists()
     assert "Traceback" not in "".join(server.log)
+
+
+def test_a_drafters_stop_iteration_is_an_error_and_not_the_end_of_a_stream(site):
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(site.engine.stream([5, 6, 7], drafter=lambda _: next(iter([])), max_new_tokens=8, ignore_eos=True))

@@ -78,7 +78,8 @@ class LocalFile:
 
     def gather(self, offsets: np.ndarray, count: int) -> np.ndarray:
         out = np.empty((len(offsets), count), np.uint8)
-        addresses = offsets + self._address
+        mapped = self._mapped  # held, since two threads that come first each make a map, and only one is kept
+        addresses = offsets + mapped.ctypes.data
         done = 0
         for first in range(0, len(offsets), _ROWS_IN_A_CALL):
             batch = slice(first, first + _ROWS_IN_A_CALL)
@@ -95,10 +96,6 @@ class LocalFile:
             raise StrataError(f"cannot map {self._path}: {error}") from error
         pages.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch 128 kB for a 90-byte row
         return np.frombuffer(pages, np.uint8)
-
-    @functools.cached_property
-    def _address(self) -> int:
-        return self._mapped.ctypes.data
 
     def _check(self, complete: bool = True) -> None:
         now = os.fstat(self._descriptor)

@@ -10,6 +10,8 @@ import numpy as np
 
 from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.config import ModelConfig
+from strata_jax.checkpoint.fields import Fields
+from strata_jax.checkpoint.gguf_file import GgufFile
 from strata_jax.checkpoint.quants import quantize
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.checkpoint.vocabulary import Vocabulary
@@ -35,6 +37,13 @@ class LowRank(NamedTuple):
     scale: float
 
 
+class StoredFolder(NamedTuple):
+    """What saving a Hugging Face model needs besides its trunk."""
+
+    settings: Fields  # from config.json
+    draft: Mapping[str, Tensor]  # its own MTP layer, if any; names without "blk.L."
+
+
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str
@@ -44,6 +53,7 @@ class Checkpoint:
     draft: DraftCheckpoint | None = None
     sampling: dict[str, float] = field(default_factory=dict)  # the publisher's, as options of `Engine.generate`
     adapter: Mapping[str, LowRank] = field(default_factory=dict, repr=False)  # by the names in `tensors`
+    stored: GgufFile | StoredFolder | None = field(default=None, repr=False)  # as the files have it, for saving
 
     @property
     def call_format(self) -> str | None:

@@ -5,6 +5,8 @@ The gguf package's reader takes many seconds over a large vocabulary and refuses
 
 import re
 import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -24,8 +26,13 @@ _LEAST_READ = 1 << 16
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Metadata(Fields):
+    types: Mapping[str, tuple[int, ...]]  # GGUF's id of each value's type, and then for a list that of its items
+
+
 class GgufFile(NamedTuple):
-    metadata: Fields
+    metadata: Metadata
     tensors: dict[str, Tensor]  # under the names that the file gives them
 
 
@@ -139,7 +146,7 @@ class _Header:
         self.read_to(self.position)
         return struct.unpack_from("<" + layout, self.data, start)
 
-    def parse(self) -> tuple[Fields, list[_Entry]]:
+    def parse(self) -> tuple[Metadata, list[_Entry]]:
         if self.scalar("4s") != b"GGUF":
             raise StrataError("not a GGUF file: it does not start with 'GGUF'")
         version = self.scalar("I")
@@ -148,11 +155,12 @@ class _Header:
         if version not in (2, 3):
             raise StrataError(f"GGUF version {version} is not supported (little-endian versions 2 and 3 are)")
         tensors, keys = self.count("tensors", _MAX_ENTRIES), self.count("metadata keys", _MAX_ENTRIES)
-        metadata = {}
+        values, types = {}, {}
         for _ in range(keys):
-            key = self.string()
-            metadata[key] = self.value(key, self.scalar("I"))
-        return Fields(metadata), [self.entry() for _ in range(tensors)]
+            key, start, kind = self.string(), self.position, self.scalar("I")
+            values[key] = self.value(key, kind)
+            types[key] = struct.unpack_from("<2I" if kind == _ARRAY else "<I", self.data, start)
+        return Metadata(values, types=types), [self.entry() for _ in range(tensors)]
 
     def scalar(self, code: str) -> Any:
         return self.unpack(code)[0]

@@ -9,7 +9,7 @@ from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
 from strata_jax.checkpoint.fields import Fields
 from strata_jax.checkpoint.gguf_config import config_from_gguf
-from strata_jax.checkpoint.gguf_file import model_name, read_shards
+from strata_jax.checkpoint.gguf_file import GgufFile, model_name, read_shards
 from strata_jax.checkpoint.gguf_tensors import layer_of, normalise
 from strata_jax.checkpoint.gguf_vocabulary import vocabulary_from_gguf
 from strata_jax.checkpoint.keys import check_keys
@@ -33,6 +33,7 @@ def open_gguf(folder: Folder, name: str, source: str, type: str | None) -> tuple
     check_keys(metadata, architecture.name)
     if metadata.get(f"{architecture.name}.ple.layers") and _TABLE not in stored:
         stored |= _separate_table(folder, name, metadata)
+    whole = GgufFile(metadata, stored)
     if any(tensor.startswith("mtp.") for tensor in stored):
         logger.info("the file's mtp.* tensors are not used, as it does not say how they are stored; --mtp takes a head")
         stored = {key: tensor for key, tensor in stored.items() if not key.startswith("mtp.")}
@@ -45,6 +46,7 @@ def open_gguf(folder: Folder, name: str, source: str, type: str | None) -> tuple
         tensors=layout.checked_trunk(trunk, config),
         vocabulary=vocabulary_from_gguf(metadata, config.vocab, architecture.reply.end_tokens),
         sampling=_sampling(metadata.under("general.sampling.")),
+        stored=whole,
     )
     return checkpoint, draft_layer(metadata, tensors, config, source)
 

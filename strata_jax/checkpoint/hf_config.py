@@ -99,15 +99,19 @@ def _recurrent_layers(keys: Fields, hybrid: bool) -> tuple[bool, ...]:
     return tuple(kind == "linear_attention" for kind in kinds)
 
 
+def rope_settings(keys: Fields) -> Fields:
+    """Older files keep them at the top level and in rope_scaling, where the method may be called "type"."""
+    older = dict(keys.child("rope_scaling").values)
+    if "type" in older:
+        older.setdefault("rope_type", older["type"])
+    return Fields({**keys.values, **keys.child("rope_parameters").values, **older})
+
+
 def _attention(keys: Fields, architecture: Architecture) -> tuple[AttentionConfig, int]:
     """Also returns the context that RoPE's scaling reaches."""
     heads = keys.integer("num_attention_heads")
     head_dim = keys.integer("head_dim", max(1, keys.integer("hidden_size") // heads))
-    # Older files keep RoPE's settings at the top level and in rope_scaling, where the method may be called "type".
-    older = dict(keys.child("rope_scaling").values)
-    if "type" in older:
-        older.setdefault("rope_type", older["type"])
-    rope_keys = Fields({**keys.values, **keys.child("rope_parameters").values, **older})
+    rope_keys = rope_settings(keys)
     rope_dims = int(head_dim * min(rope_keys.number("partial_rotary_factor", 1.0), 2))
     base = rope_keys.number("rope_theta", 10000.0)
     scaling = _rope_scaling(rope_keys, rope_dims, base)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.config import ModelConfig
-from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
+from strata_jax.checkpoint.contents import Checkpoint, DraftLayer, StoredFolder
 from strata_jax.checkpoint.fields import Fields, parse_json, read_json
 from strata_jax.checkpoint.hf_config import architecture_of, config_from_hf, text_settings, token_ids
 from strata_jax.checkpoint.hf_tensors import draft_from_hf, quantized, trunk_from_hf
@@ -45,14 +45,15 @@ def open_folder(folder: Path, weights: Folder, name: str, type: str | None) -> t
         tensors.pop("output", None)
     elif "output" not in tensors:
         raise StrataError("tensor lm_head is missing, and tie_word_embeddings is not set")
+    draft = quantized(draft_from_hf(stored, config), type)
     checkpoint = Checkpoint(
         name=name,
         config=config,
         tensors=quantized(tensors, type),
         vocabulary=_vocabulary(folder, config, settings, generation),
         sampling=_sampling(generation),
+        stored=StoredFolder(settings, draft),
     )
-    draft = quantized(draft_from_hf(stored, config), type)
     return checkpoint, DraftLayer(draft, name) if draft else None
 
 

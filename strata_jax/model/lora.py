@@ -50,8 +50,11 @@ class Site(NamedTuple):
         """The matrix, or the adapter around it."""
         return getattr(self.owner, self.path.rpartition(".")[2])
 
+    def put(self, occupant: nnx.Module) -> None:
+        setattr(self.owner, self.path.rpartition(".")[2], occupant)
+
     def adapt(self, a: Any, b: Any, scale: float) -> None:
-        setattr(self.owner, self.path.rpartition(".")[2], LoRA(self.linear, a, b, scale))
+        self.put(LoRA(self.linear, a, b, scale))
 
 
 def _sites_in(module: nnx.Module, path: str, prefix: str) -> Iterator[Site]:
@@ -115,12 +118,34 @@ def attach(decoder: Decoder, adapter: Mapping[str, LowRank], first_layer: int = 
             site.adapt(*factors)
 
 
+def is_plain_adapter(module: Any) -> bool:
+    """A subclass may compute anything."""
+    return type(module) in (LoRA, nnx.LoRA)
+
+
+def merged_values(adapter: Any) -> Annotated[Array, "out in"]:
+    """The one matrix that does what an adapter and its base do."""
+    update = jnp.matmul(adapter.lora_a[...], adapter.lora_b[...], precision=lax.Precision.HIGHEST)
+    return adapter.base_module.values() + getattr(adapter, "scale", 1.0) * update.T
+
+
+def merge_adapters(decoder: Decoder) -> list[str]:
+    adapted = [site for site in sites(decoder) if site.occupant is not site.linear]
+    for site in adapted:  # before any is merged, so that a refusal leaves the model as it was
+        if not is_plain_adapter(site.occupant):
+            raise StrataError(f"cannot merge {site.path}: a {type(site.occupant).__name__} may not be a plain LoRA")
+    for site in adapted:
+        site.linear.set_values(merged_values(site.occupant))
+        site.put(site.linear)
+    return [site.path for site in adapted]
+
+
 def adapters_of(decoder: Decoder) -> dict[str, LowRank]:
     """On the host, by their matrices' names in the checkpoint."""
     adapted = {site.tensor: site.occupant for site in sites(decoder) if site.occupant is not site.linear}
     for path, module in nnx.iter_modules(decoder):
         if isinstance(module, LoRA | nnx.LoRA) and (
-            type(module) not in (LoRA, nnx.LoRA) or not any(module is each for each in adapted.values())
+            not is_plain_adapter(module) or not any(module is each for each in adapted.values())
         ):
             where = ".".join(map(str, path))
             raise StrataError(f"cannot save the adapter at {where}: PEFT has one plain LoRA directly around a matrix")

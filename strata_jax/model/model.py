@@ -1,5 +1,6 @@
 """The whole model as a function from token ids to logits."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -16,9 +17,12 @@ from jax import Array
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import Checkpoint, NgramConfig, Tensor
 from strata_jax.checkpoint.adapter import write_adapter
+from strata_jax.checkpoint.gguf_writer import SAVED_MODEL, unedited_file, with_edits, write_gguf
 from strata_jax.errors import StrataError
-from strata_jax.model import lora
+from strata_jax.files import check_output
+from strata_jax.model import lora, saving
 from strata_jax.model.decoder import Decoder, Embedding, Head
+from strata_jax.model.meshes import over_mesh
 from strata_jax.model.ngram import table_rows_on_host
 from strata_jax.model.points import Hook, Points, checked_result
 from strata_jax.model.residual import Residual
@@ -27,6 +31,7 @@ from strata_jax.model.weights import Source
 from strata_jax.model.whole_sequences import run_layers
 
 FLOAT_PARAMS = nnx.All(nnx.Param, lambda _, param: jnp.issubdtype(param.dtype, jnp.floating))
+_SAVED_TYPES = {"none": None, "q8_0": "Q8_0"}
 
 
 @dataclass(frozen=True)
@@ -70,19 +75,8 @@ class Model(Decoder):
         A hook takes and returns such an array: float32[*batch, length, ..., width]. points.py lists the names.
         """
         ids = _checked_ids(ids, self.config.vocab)
-        points = Points.of(self.config, hooks, capture)
-
-        def by_position(rows: Array) -> Array:
-            return rows.reshape(*ids.shape, *rows.shape[1:])
-
-        def on_rows(name: str, hook: Hook) -> Hook:
-            return lambda rows: checked_result(name, hook(by_position(rows)), by_position(rows)).reshape(rows.shape)
-
-        points = Points(tuple((name, on_rows(name, hook)) for name, hook in points.hooks), points.capture)
-        residual, step = _embed(self.embedding, ids.reshape(-1, ids.shape[-1]), table=self.origin.table)
-        residual, captured = run_layers(self.layers, residual, step, points)
-        logits = by_position(_logits(self.tied_head(), residual))
-        return logits if capture is None else (logits, jax.tree.map(by_position, captured))
+        logits, captured = over_mesh(_forward, self, ids, Points.of(self.config, hooks, capture))
+        return logits if capture is None else (logits, captured)
 
     def tied_head(self) -> Head:
         """The head, with the embedding as its output matrix if it has none of its own."""
@@ -125,6 +119,41 @@ class Model(Decoder):
             raise StrataError("this model has no adapters to save; add_lora makes some")
         write_adapter(folder, self.origin.checkpoint, adapter, self.origin.name)
 
+    def merge_lora(self) -> list[str]:
+        """Add each adapter to its matrix, which becomes float32, and remove it. Returns the matrices' paths."""
+        return lora.merge_adapters(self)
+
+    def save(self, path: str | os.PathLike[str], *, quantize: str = "none") -> None:
+        """Write the model as one GGUF, with its adapters merged. Untouched tensors keep their bytes.
+
+        Args:
+            path: a new file, or one that `save` wrote. It appears whole or not at all.
+            quantize: none or q8_0; what an edited matrix becomes if its own type cannot hold it. With none, F32.
+        """
+        if quantize not in _SAVED_TYPES:
+            raise StrataError(f"quantize is {quantize!r}; the choices are {', '.join(_SAVED_TYPES)}")
+        check_output(path, SAVED_MODEL)
+        checkpoint = dataclasses.replace(self.origin.checkpoint, vocabulary=self.tokenizer.gguf_vocabulary())
+        if self.config != checkpoint.config:
+            raise StrataError("cannot save this model: its config is no longer that of its files")
+        unedited = unedited_file(checkpoint)
+        unloaded = Model(self.origin, Source(checkpoint.tensors))
+        edited = saving.edited_tensors(self, unloaded, checkpoint, _SAVED_TYPES[quantize])
+        write_gguf(path, with_edits(unedited, checkpoint.config, edited))
+
+
+def _forward(model: Model, ids: Array, points: Points) -> tuple[Array, dict[str, Array]]:
+    def by_position(rows: Array) -> Array:
+        return rows.reshape(*ids.shape, *rows.shape[1:])
+
+    def on_rows(name: str, hook: Hook) -> Hook:
+        return lambda rows: checked_result(name, hook(by_position(rows)), by_position(rows)).reshape(rows.shape)
+
+    points = Points(tuple((name, on_rows(name, hook)) for name, hook in points.hooks), points.capture)
+    residual, step = _embed(model.embedding, ids.reshape(-1, ids.shape[-1]), table=model.origin.table)
+    residual, captured = run_layers(model.layers, residual, step, points)
+    return jax.tree.map(by_position, (_logits(model.tied_head(), residual), captured))
+
 
 def _checked_ids(ids: Any, vocab: int) -> Any:
     try:
@@ -134,9 +163,9 @@ def _checked_ids(ids: Any, vocab: int) -> Any:
     if not ids.ndim or not ids.size or not np.issubdtype(ids.dtype, np.integer):
         raise StrataError(f"ids must be integers [batch, length], not {ids.dtype}{list(ids.shape)}")
     if not isinstance(ids, jax.core.Tracer):
-        values = np.asarray(ids)
-        if (outside := values[(values < 0) | (values >= vocab)]).size:
-            raise StrataError(f"the id {outside[0]} is outside the vocabulary, 0 to {vocab - 1}")
+        for extreme in (int(ids.min()), int(ids.max())):  # other hosts may hold some of the ids
+            if not 0 <= extreme < vocab:
+                raise StrataError(f"the id {extreme} is outside the vocabulary, 0 to {vocab - 1}")
     return ids.astype(np.int32)
 
 

@@ -4,6 +4,7 @@ The rules cover ordinary text only. `Tokenizer` cuts out the added tokens itself
 whether a spelling such as <|im_end|> is meant as that token.
 """
 
+import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -84,6 +85,57 @@ def encoding_rules(vocabulary: Vocabulary, table: TokenTable) -> Json:
     raise StrataError(
         f"the tokenizer model {vocabulary.model!r} is not supported (gpt2 and llama are); give the prompt as token ids"
     )
+
+
+def in_gguf_fields(vocabulary: Vocabulary) -> Vocabulary:
+    """The same tokenizer without a tokenizer.json. One that a GGUF would make encode differently is refused."""
+    if vocabulary.tokenizer_json is None:
+        return vocabulary
+    table, described = token_table(vocabulary), json.loads(vocabulary.tokenizer_json)
+    model, normalizers = described["model"], [step["type"] for step in _steps(described.get("normalizer"))]
+    rule = _split_rule_of(_steps(described.get("pre_tokenizer")), whole_words=bool(model.get("ignore_merges")))
+    pre = next((name for name, known in _SPLIT_RULES.items() if dataclasses.replace(known, nfc=False) == rule), None)
+    obstacles = {
+        "it is not byte-level BPE": model.get("type") != "BPE" or not table.byte_level,
+        "it rewrites text": normalizers not in ([], ["NFC"]),
+        "GGUF has no name for its split rule": pre is None,
+        "some of its added tokens swallow whitespace": any(map(any, table.strips.values())),
+    }
+    if obstacle := next(filter(obstacles.get, obstacles), None):
+        raise StrataError(f"this model's tokenizer.json cannot be put in a GGUF: {obstacle}")
+    return dataclasses.replace(
+        vocabulary,
+        tokenizer_json=None,
+        model="gpt2",
+        pre=str(pre),
+        tokens=table.spellings,
+        token_types=table.kinds,
+        merges=[merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]],
+        nfc=bool(normalizers),
+    )
+
+
+def _steps(stage: Json | None) -> list[Json]:
+    """Of a normalizer or a pre-tokenizer."""
+    if stage is None:
+        return []
+    return stage.get("normalizers") or stage.get("pretokenizers") or [stage]
+
+
+def _split_rule_of(steps: list[Json], *, whole_words: bool) -> _SplitRule | None:
+    match steps:
+        case [{"type": "Digits", "individual_digits": True}, *rest] if rule := _split_rule_of(
+            rest, whole_words=whole_words
+        ):
+            return dataclasses.replace(rule, digits_first=True)
+        case [{"type": "ByteLevel", "add_prefix_space": False} as step] if step.get("use_regex", True):
+            return _SplitRule(whole_words=whole_words)
+        case [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+        ]:
+            return _SplitRule(pattern.replace(r"?\p{L}+", r"?[\p{L}]+"), whole_words=whole_words)
+    return None
 
 
 def _table_from_json(described: Json) -> TokenTable:

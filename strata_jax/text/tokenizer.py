@@ -15,7 +15,7 @@ import tokenizers
 
 from strata_jax.checkpoint.vocabulary import CONTROL, USER_DEFINED, Vocabulary
 from strata_jax.errors import StrataError
-from strata_jax.text.formats import ORDINARY, SPACE, TokenTable, encoding_rules, token_table
+from strata_jax.text.formats import ORDINARY, SPACE, TokenTable, encoding_rules, in_gguf_fields, token_table
 from strata_jax.text.interruption import stop_if_abandoned
 
 # Put inside a token's spelling, this keeps it text. It is a lone surrogate, which no valid text holds.
@@ -93,6 +93,10 @@ class Tokenizer:
         r"""A token's printable spelling. Parts of a character appear as \xNN, and a token without text as [id]."""
         spelling = self._table.spellings[id] if 0 <= id < len(self._table.spellings) else ""
         return self.token_bytes(id).decode(errors="backslashreplace") or spelling or f"[{id}]"
+
+    def gguf_vocabulary(self) -> Vocabulary:
+        """As a GGUF would describe this tokenizer."""
+        return in_gguf_fields(self._vocabulary)
 
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:

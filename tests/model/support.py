@@ -1,6 +1,8 @@
 """What the tests of the Flax model share."""
 
 import functools
+import json
+import shutil
 
 import chex
 import jax
@@ -34,6 +36,15 @@ def through_layers(decoder, residual, states, cache, step):
 
 def golden(name):
     return np.load(GOLDEN / f"{name}.npz")
+
+
+def variant(name, folder):
+    """A golden, and the folder that it was computed from."""
+    wanted = golden(f"hf-{name}")
+    shutil.copytree(GOLDEN / f"hf-{wanted['base']}", folder, dirs_exist_ok=True)
+    settings = json.loads((folder / "config.json").read_text()) | json.loads(str(wanted["changes"]))
+    (folder / "config.json").write_text(json.dumps(settings))
+    return wanted, folder
 
 
 def assert_close(logits, wanted):

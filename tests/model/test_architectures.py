@@ -2,8 +2,6 @@
 
 import ast
 import itertools
-import json
-import shutil
 from pathlib import Path
 
 import chex
@@ -15,28 +13,14 @@ from strata_jax import Engine
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.checkpoint.architectures import ARCHITECTURES
 from tests.checkpoint.files import GOLDEN, load_gguf, save_gguf, values_of
+from tests.model.support import FLOAT32, assert_close, variant
 
-FLOAT32 = {"kv": "f32", "kernels": "reference", "main_device": "cpu:0", "max_context": 96, "prefill": 48}
-FLOAT32 |= {"suffix_draft": 0, "reuse": False}
 SAMPLED = {"max_new_tokens": 24, "ignore_eos": True, "temperature": 1.0, "seed": 7}
-
-
-def assert_close(logits, wanted):
-    chex.assert_trees_all_close(logits, wanted, atol=1e-4, rtol=0)
-
-
-def variant(name, folder):
-    """A golden, and the folder that it was computed from."""
-    golden = np.load(GOLDEN / f"hf-{name}.npz")
-    shutil.copytree(GOLDEN / f"hf-{golden['base']}", folder, dirs_exist_ok=True)
-    settings = json.loads((folder / "config.json").read_text()) | json.loads(str(golden["changes"]))
-    (folder / "config.json").write_text(json.dumps(settings))
-    return golden, folder
 
 
 @pytest.fixture(scope="module", params=["qwen3", "qwen3moe", "qwen3next", "qwen4", "qwen4moe"])
 def loaded(request):
-    with Engine.load(GOLDEN / f"hf-{request.param}", batch=2, spec=4, **FLOAT32) as engine:
+    with Engine.load(GOLDEN / f"hf-{request.param}", **FLOAT32 | {"batch": 2, "spec": 4}) as engine:
         yield engine, np.load(GOLDEN / f"hf-{request.param}.npz")
 
 
@@ -68,7 +52,7 @@ def test_drafts_and_neighbours_change_no_bit(loaded):
 @pytest.mark.parametrize("name", ["qwen3", "qwen3moe", "qwen3next", "yarn"])
 def test_a_converted_file_equals_llama_cpp(name):
     golden = np.load(GOLDEN / f"converted-{name}.npz")
-    with Engine.load(GOLDEN / f"converted-{name}.gguf", batch=2, spec=4, **FLOAT32) as engine:
+    with Engine.load(GOLDEN / f"converted-{name}.gguf", **FLOAT32 | {"batch": 2, "spec": 4}) as engine:
         assert_close(engine.logits(golden["ids"]), golden["logits"])
         if name == "qwen3next":
             assert_close(engine.draft_logits(golden["ids"]), golden["draft_logits"])
@@ -88,7 +72,7 @@ def test_a_converted_file_equals_its_folder(name, caplog):
 def test_other_settings_equal_transformers(tmp_path, name):
     golden, folder = variant(name, tmp_path)
     assert np.abs(golden["logits"] - np.load(GOLDEN / f"hf-{golden['base']}.npz")["logits"]).max() > 0.01
-    with Engine.load(folder, spec=1, **FLOAT32) as engine:
+    with Engine.load(folder, **FLOAT32) as engine:
         assert_close(engine.logits(golden["ids"]), golden["logits"])
 
 

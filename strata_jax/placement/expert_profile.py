@@ -24,9 +24,9 @@ def read_profile(path: str | os.PathLike[str], layers: int, experts: int) -> Ord
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise StrataError(f"{path} is not an expert profile")
     if stored.get("version") != VERSION:
-        raise StrataError(f"{path} has format version {stored.get('version')}; this release reads version {VERSION}")
+        raise StrataError(f"{path} has format version {stored.get('version')!r}; this release reads version {VERSION}")
     if (stored.get("layers"), stored.get("experts")) != (layers, experts):
-        made_for = f"{stored.get('layers')} layers of {stored.get('experts')} experts"
+        made_for = f"{stored.get('layers')!r} layers of {stored.get('experts')!r} experts"
         raise StrataError(f"{path} was made for {made_for}; this model has {layers} of {experts}")
     order = stored.get("order")
     for pair in order if isinstance(order, list) else [order]:

@@ -143,6 +143,7 @@ def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: Se
         if path in generating:
             metrics.requests.labels(status).inc()
 
+    app.mount("/page", page.Assets())
     app.include_router(guarded)
     if options.cors_origin:
         app.add_middleware(

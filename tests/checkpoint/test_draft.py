@@ -3,9 +3,10 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_jax import Engine
 from strata_jax.checkpoint import dequantize, open_checkpoint, quantize, sidecar, write_draft_head
 from strata_jax.errors import StrataError
+from strata_jax.runners.draft_training.agreement import first_draft_logits, load_head
+from strata_jax.runners.draft_training.replies import Conversation
 from strata_jax.runners.synth_gguf import generate, random_blocks
 from tests.checkpoint.files import (
     GOLDEN,
@@ -158,19 +159,15 @@ def test_a_head_of_another_geometry_is_refused(small, other):
         open_checkpoint(small("tiny-qwen35moe"), mtp=small(**{"preset": "tiny-qwen35moe", "mtp": "only"} | other))
 
 
-def test_a_pruned_model_drafts_with_all_the_experts_of_the_original_head(tmp_path, small):
-    """Their order cannot matter. It would if the head kept to the first four."""
-    model = small("tiny-qwen35moe", mtp="none", experts=4)
-    metadata, arrays = load_gguf(small("tiny-qwen35moe", mtp="only", experts=8))
-    routed = [name for name in arrays if name.endswith(("_exps.weight", "ffn_gate_inp.weight"))]
-    drafts = []
-    for order in (range(8), range(7, -1, -1), [0, 1, 2, 3, 0, 1, 2, 3]):
-        head = save_gguf(tmp_path / "h.gguf", metadata, arrays | {name: arrays[name][list(order)] for name in routed})
-        with Engine.load(model, mtp=head, max_context=64, prefill=16, suffix_draft=0) as engine:
-            rounds = engine.generate([5, 6, 7], max_new_tokens=6, ignore_eos=True, record=True).record
-        drafts.append([probability for each in rounds for probability in each.probabilities])
-    whole, reversed_, first_four = drafts
-    assert reversed_ == pytest.approx(whole, rel=1e-3) and first_four != pytest.approx(whole, rel=1e-3)
+def test_a_pruned_model_drafts_with_all_the_experts_of_the_original_head(small):
+    """A head reads none of the model's experts, so it must give what it gave beside the whole model."""
+    sidecar_path = small("tiny-qwen35moe", mtp="only", experts=8)
+    hidden, tokens = np.random.default_rng(0).standard_normal((8, 1, 64), np.float32), np.arange(8, dtype=np.int32)
+    logits = []
+    for experts in (8, 4):
+        model = open_checkpoint(small("tiny-qwen35moe", mtp="none", experts=experts), mtp=sidecar_path)
+        logits.append(first_draft_logits(load_head(model), Conversation(tokens, hidden, tokens, 1)))
+    chex.assert_trees_all_equal(*logits)
 
 
 def test_a_path_without_a_head_is_refused(tmp_path, small):

@@ -16,7 +16,7 @@ from strata_jax import Engine
 from strata_jax.server import access
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.running import Server
-from tests.engine.support import eventually, scheduler_of  # noqa: F401 (the page's tests take it from here)
+from tests.engine.support import eventually
 
 HELLO = [{"role": "user", "content": "hello"}]
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /v1/completions
@@ -73,7 +73,7 @@ def anthropic_client(port, api_key="unused"):
 
 @contextlib.contextmanager
 def serving(engine, sampling=(), variables=(), **given):
-    options = ServerOptions.of(port=0, **given)
+    options = ServerOptions.of(**{"port": 0} | given)
     server = Server(engine, options, dict(sampling), dict(variables))
     with access.listen(options) as listener:
         port = listener.getsockname()[1]

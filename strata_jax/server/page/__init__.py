@@ -1,41 +1,44 @@
 """The page at /, and the figures that it shows."""
 
-import base64
 import dataclasses
-import functools
-import hashlib
-import importlib.resources
+from pathlib import Path
+from typing import Any
 
 from fastapi import Response
+from fastapi.staticfiles import StaticFiles
 
 from strata_jax.server.replies import Json, Served
 
-
-def _source_hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-
-
-@functools.cache
-def _page() -> tuple[str, str]:
-    """One document, and a policy under which it runs only its own script and reaches only this server."""
-    folder = importlib.resources.files(__name__)
-    html, style, script = (folder.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
-    html = html.replace("<style></style>", f"<style>{style}</style>")
-    html = html.replace("<script></script>", f"<script>{script}</script>")
-    policy = [
-        "default-src 'none'",
-        f"script-src {_source_hash(script)}",
-        f"style-src {_source_hash(style)}",
-        "connect-src 'self'",
-        "img-src data:",
-        "frame-ancestors 'none'",
-    ]
-    return html, "; ".join(policy)
+_FOLDER = Path(__file__).parent
+# Whatever a reply holds, the page runs only its own files and reaches only this server.
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src data:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+)
+_CHECK_FOR_CHANGES = {"Cache-Control": "no-cache"}  # or after an upgrade a browser would mix old modules with new
 
 
 def response() -> Response:
-    html, policy = _page()
-    return Response(html, media_type="text/html", headers={"Content-Security-Policy": policy})
+    headers = _CHECK_FOR_CHANGES | {"Content-Security-Policy": "; ".join(_POLICY)}
+    return Response((_FOLDER / "page.html").read_bytes(), media_type="text/html", headers=headers)
+
+
+class Assets(StaticFiles):
+    """The page's modules and styles."""
+
+    def __init__(self) -> None:
+        super().__init__(directory=_FOLDER / "static", follow_symlink=True)  # some installers link a package's files
+
+    def file_response(self, *arguments: Any, **keywords: Any) -> Response:
+        answer = super().file_response(*arguments, **keywords)
+        answer.headers.update(_CHECK_FOR_CHANGES)
+        return answer
 
 
 def stats(served: Served) -> Json:

@@ -7,6 +7,7 @@ import pytest
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+NEEDS_TOKENIZERS = [pytest.mark.hub(repo, "tokenizer.json") for repo in (SMOLLM, GRANITE)]
 
 
 @functools.cache

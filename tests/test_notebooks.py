@@ -7,23 +7,26 @@ import nbclient
 import nbformat
 import pytest
 
+from tests.hub import GRANITE
+
 DOCS = Path(__file__).parents[1] / "docs"
-NOTEBOOKS = [
-    "placement.ipynb",
-    "kernels-and-traces.ipynb",
-    "first-generation.ipynb",
-    "logit-lens.ipynb",
-    "lora.ipynb",
-    "policy-and-drafter.ipynb",
-]
-SLOW = {"kernels-and-traces.ipynb", "first-generation.ipynb", "lora.ipynb"}
+SLOW = pytest.mark.slow
+NOTEBOOKS = {
+    "placement.ipynb": [],
+    "kernels-and-traces.ipynb": [SLOW],
+    "policy-and-drafter.ipynb": [SLOW],
+    "first-generation.ipynb": [SLOW, pytest.mark.hub],
+    "logit-lens.ipynb": [pytest.mark.hub],
+    "lora.ipynb": [SLOW, pytest.mark.hub],
+    "expert-ablation.ipynb": [SLOW, pytest.mark.hub(GRANITE)],
+}
 
 
 def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
-@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in NOTEBOOKS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks) for name, marks in NOTEBOOKS.items()])
 def test_a_notebook_runs_and_draws_its_plots(name):
     notebook = nbformat.read(DOCS / name, as_version=4)
     stored = pictures(notebook)

@@ -8,6 +8,7 @@ from strata_jax.runners.draft_training.prompts import HELD_OUT
 
 
 @pytest.mark.slow
+@pytest.mark.hub
 def test_smollm2_drafts_with_the_packaged_head_by_default():
     """The head is also a file of format version 1, which every later release must read."""
     assert sum(path.stat().st_size for path in PACKAGED_HEADS.iterdir()) <= 8e6

@@ -55,6 +55,7 @@ class EngineWithoutAModel:
 
 @pytest.mark.parametrize("slots", [1, 4])
 @pytest.mark.parametrize("keep_reasoning", [True, False])
+@pytest.mark.hub(name="tokenizer.json")
 def test_the_default_memory_is_enough_at_full_size(slots, keep_reasoning):
     engine = EngineWithoutAModel(slots)
     rows = replay(engine, list(session(turns=30, scale=1)), keep_reasoning=keep_reasoning)
@@ -63,6 +64,7 @@ def test_the_default_memory_is_enough_at_full_size(slots, keep_reasoning):
     assert reused_share([row for row in rows if row.kind == "edit"]) >= TARGET
 
 
+@pytest.mark.hub(name="tokenizer.json")
 def test_a_conversation_larger_than_the_default_memory_outlasts_titles_and_sub_agents_in_its_slot():
     engine = EngineWithoutAModel(slots=1)
     rows = replay(engine, list(session(turns=30, scale=9)), keep_reasoning=True)
@@ -73,6 +75,7 @@ def test_a_conversation_larger_than_the_default_memory_outlasts_titles_and_sub_a
 @pytest.mark.parametrize("tool_turns", [0, 2, 20])
 @pytest.mark.parametrize("question", ["Fix it.", "Fix it. " * 300], ids=["short", "long"])
 @pytest.mark.parametrize("later", ["new session", "follow-up"])
+@pytest.mark.hub(name="tokenizer.json")
 def test_what_is_shared_outlasts_a_tool_loop(tool_turns, question, later):
     """This template drops the loop's reasoning once the user speaks again."""
 

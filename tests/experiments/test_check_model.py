@@ -10,15 +10,19 @@ import pytest
 from strata_jax import Engine, StrataError
 from strata_jax.runners import activation_peak
 from strata_jax.runners.check_model import check_model
-from tests.checkpoint.files import GOLDEN, load_gguf, save_gguf
+from tests.checkpoint.files import GOLDEN, SMALL, load_gguf, save_gguf
 
 
 @pytest.fixture
-def check(moe, tiny_model, shape, tmp_path, text, questions, monkeypatch):
+def check(tiny_model, shape, tmp_path, text, questions, monkeypatch):
+    def model(seed):
+        """The check compiles five kinds of program, so the model is as small as it can be."""
+        return str(tiny_model("tiny-qwen3moe", f32=True, seed=seed, **SMALL | {"layers": 1, "vocab": 1024}))
+
     def run(seed=0, tokenize=lambda text, ids: ids):
         class Llama:
             def __init__(self, path, **_):
-                self.engine = Engine.load(tiny_model("tiny-qwen35moe", seed=seed), **shape)
+                self.engine = Engine.load(model(seed), **shape)
                 self.close = self.engine.close
 
             def eval(self, ids):
@@ -28,7 +32,7 @@ def check(moe, tiny_model, shape, tmp_path, text, questions, monkeypatch):
                 return tokenize(text, self.engine.encode(text.decode()))
 
         monkeypatch.setitem(sys.modules, "llama_cpp", types.SimpleNamespace(Llama=Llama, __version__="0"))
-        return check_model(moe, shape, tmp_path, text=text, questions=questions, max_new=4)
+        return check_model(model(0), shape, tmp_path, text=text, questions=questions, max_new=4)
 
     return run
 
@@ -37,7 +41,7 @@ def check(moe, tiny_model, shape, tmp_path, text, questions, monkeypatch):
 def test_agreement_passes_and_the_report_names_no_folder(check, tmp_path):
     assert check()
     written = (tmp_path / "report.md").read_text()
-    assert written.startswith("# Model check: PASS") and "qwen35moe" in written and str(tmp_path.parent) not in written
+    assert written.startswith("# Model check: PASS") and "qwen3moe" in written and str(tmp_path.parent) not in written
     assert "The largest activation is" in written
 
 

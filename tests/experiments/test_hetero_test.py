@@ -2,8 +2,6 @@ import dataclasses
 import math
 import os
 import shutil
-import subprocess
-import sys
 
 import gguf
 import numpy as np
@@ -11,6 +9,7 @@ import pytest
 
 from experiments.split_mtp_batch_parity import compare_passes
 from strata_jax import Engine, Result, StrataError
+from strata_jax.cli.main import main
 from strata_jax.placement.devices import Capability
 from strata_jax.runners.hetero_test import check_placements
 from strata_jax.runners.parity.matrix import Rig, Skipped, build_matrix, select
@@ -144,12 +143,11 @@ def test_a_process_that_dies_is_reported_and_replaced(tmp_path):
         assert worker.call(os.getpid) != os.getpid()
 
 
-def test_the_command_exits_with_1_on_a_model_that_gives_no_stream(moe, tmp_path, report):
+def test_the_command_exits_with_1_on_a_model_that_gives_no_stream(moe, tmp_path, report, one_process):
     damaged = shutil.copy(moe, tmp_path / "damaged.gguf")
     next(each for each in gguf.GGUFReader(damaged, "r+").tensors if each.name == "output_norm.weight").data[:] = np.nan
     words = "--variants plain --max-context 240 --prefill 32 --prompt-tokens 8 --nofresh-processes --cpu-devices 3"
-    command = [sys.executable, "-m", "strata_jax", "placement-test", *words.split()]
-    assert subprocess.run([*command, "--model", damaged, "--out", tmp_path], capture_output=True).returncode == 1
+    assert main(["placement-test", *words.split(), f"--model={damaged}", f"--out={tmp_path}"]) == 1
     assert report()["plain"][-1].startswith("CRASH: the model's logits are not finite")
 
 

@@ -1,7 +1,8 @@
-import subprocess
-import sys
+import logging
+import runpy
 
 import pytest
+from absl.testing import flagsaver
 
 from strata_jax import StrataError
 from strata_jax.runners import texts
@@ -19,10 +20,15 @@ from strata_jax.runners.runner import make_folder, markdown_table
         ("strata_jax check", "--model owner/model", "llama.cpp needs a GGUF"),
     ],
 )
-def test_a_mistake_is_one_line_and_status_2(name, words, message, tmp_path):
-    command = [sys.executable, "-m", *name.split(), "--out", tmp_path, *words.split()]
-    ended = subprocess.run(command, capture_output=True, text=True)
-    assert ended.returncode == 2 and message in ended.stderr and len(ended.stderr.splitlines()) == 1
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_a_mistake_is_one_line_and_status_2(name, words, message, tmp_path, monkeypatch, capsys, caplog):
+    module, *command = name.split()
+    monkeypatch.setattr("sys.argv", [module, *command, "--out", str(tmp_path), *words.split()])
+    caplog.set_level(logging.INFO, "strata_jax")  # as a runner does; this undoes it afterwards
+    with flagsaver.flagsaver(), pytest.raises(SystemExit) as ended:
+        runpy.run_module(module, run_name="__main__")
+    [line] = capsys.readouterr().err.splitlines()
+    assert ended.value.code == 2 and message in line
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import strata_jax
-from strata_jax import Engine
+from strata_jax import Engine, load_model
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.checkpoint.architectures import ARCHITECTURES
 from tests.checkpoint.files import GOLDEN, load_gguf, save_gguf, values_of
-from tests.model.support import FLOAT32, assert_close, variant
+from tests.model.support import FLOAT32, assert_close, logits_of, variant
 
 SAMPLED = {"max_new_tokens": 24, "ignore_eos": True, "temperature": 1.0, "seed": 7}
 
@@ -49,13 +49,18 @@ def test_drafts_and_neighbours_change_no_bit(loaded):
         assert (result.tokens, result.logprobs) == (plain.tokens, plain.logprobs)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3moe", "qwen3next", "yarn"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3moe", "yarn"])
 def test_a_converted_file_equals_llama_cpp(name):
+    """`model(ids)` compiles far less than an engine, whose arithmetic the folders of these files have tested."""
     golden = np.load(GOLDEN / f"converted-{name}.npz")
-    with Engine.load(GOLDEN / f"converted-{name}.gguf", **FLOAT32 | {"batch": 2, "spec": 4}) as engine:
+    assert_close(logits_of(load_model(GOLDEN / f"converted-{name}.gguf"), golden["ids"]), golden["logits"])
+
+
+def test_a_converted_file_with_a_draft_head_equals_llama_cpp():
+    golden = np.load(GOLDEN / "converted-qwen3next.npz")
+    with Engine.load(GOLDEN / "converted-qwen3next.gguf", **FLOAT32 | {"batch": 2, "spec": 4}) as engine:
         assert_close(engine.logits(golden["ids"]), golden["logits"])
-        if name == "qwen3next":
-            assert_close(engine.draft_logits(golden["ids"]), golden["draft_logits"])
+        assert_close(engine.draft_logits(golden["ids"]), golden["draft_logits"])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3moe", "qwen3next"])
@@ -72,6 +77,9 @@ def test_a_converted_file_equals_its_folder(name, caplog):
 def test_other_settings_equal_transformers(tmp_path, name):
     golden, folder = variant(name, tmp_path)
     assert np.abs(golden["logits"] - np.load(GOLDEN / f"hf-{golden['base']}.npz")["logits"]).max() > 0.01
+    if name in ("yarn-tuned", "yarn-attention-factor"):  # other angles, on a path that yarn-indexer takes in the engine
+        assert_close(logits_of(load_model(folder), golden["ids"]), golden["logits"])
+        return
     with Engine.load(folder, **FLOAT32) as engine:
         assert_close(engine.logits(golden["ids"]), golden["logits"])
 

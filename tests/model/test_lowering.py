@@ -1,4 +1,7 @@
-"""The full-size models' programs lower for CUDA, on a machine without a GPU. Four layers have every kind."""
+"""The full-size models' programs lower for CUDA, on a machine without a GPU. Four layers have every kind.
+
+Each kernel launch costs a step time, so the counts here are exact: a rise needs a reason, and a fall a new count.
+"""
 
 import re
 
@@ -24,16 +27,25 @@ def array(*shape, dtype=np.int32):
 def launches(function, *arguments):
     shapes = jax.tree.map(lambda x: array(*x.shape, dtype=x.dtype) if isinstance(x, Pending) else x, arguments)
     text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
-    return len(re.findall(r"custom_call @mosaic_gpu", text))
+    bodies = dict(re.findall(r"^  func\.func \w+ @(\S+?)\((.*?)^  }", text, re.DOTALL | re.MULTILINE))
+
+    def within(name):
+        """A function's kernels count at each call of it. A loop's body counts once."""
+        called = re.findall(r"[ .]call @(\S+?)\(", bodies[name])
+        return bodies[name].count("custom_call @mosaic_gpu") + sum(map(within, called))
+
+    return within("main")
 
 
 def rows_of(size, spans):
     return Rows.of(size, *spans, chunk=size > 64)
 
 
-@pytest.mark.parametrize(("preset", "size", "cached"), [("flash-next", 8, True), ("35b", 4096, False)])
+@pytest.mark.parametrize(
+    ("preset", "size", "cached", "expected"), [("flash-next", 8, True, 72), ("35b", 4096, False, 71)]
+)
 @pytest.mark.slow
-def test_the_decoder(hollow_model, preset, size, cached):
+def test_the_decoder(hollow_model, preset, size, cached, expected):
     model = hollow_model(preset, layers=4)
     config, experts = model.config, model.config.moe.experts
     table = raw_rows(model.tensors["per_layer_token_embd"], False) if config.ngram else None
@@ -47,7 +59,10 @@ def test_the_decoder(hollow_model, preset, size, cached):
         return decoder.head(residual, with_logits=size == 8), states, cache
 
     states, recent = jax.eval_shape(lambda: decoder.empty_state(SHAPE)), array(size, 3 if config.ngram else 1)
-    assert launches(run, decoder, recent, array(4, 2), states, ExpertCache(pool, directory) if cached else None) > 8
+    assert (
+        launches(run, decoder, recent, array(4, 2), states, ExpertCache(pool, directory) if cached else None)
+        == expected
+    )
 
 
 def test_the_draft_head(hollow_model):
@@ -58,11 +73,11 @@ def test_the_draft_head(hollow_model):
     def run(head, hidden, tokens, state, spans):
         return head(hidden, tokens, state, rows_of(8, spans))
 
-    assert launches(run, head, hidden, array(8), state, array(4, 2)) > 8
+    assert launches(run, head, hidden, array(8), state, array(4, 2)) == 25
 
 
-@pytest.mark.parametrize("preset", ["30b", "next-80b", "qwen4"])
-def test_the_kernels_take_the_other_architectures(hollow_model, preset):
+@pytest.mark.parametrize(("preset", "expected"), [("30b", 46), ("next-80b", 40), ("qwen4", 53)])
+def test_the_kernels_take_the_other_architectures(hollow_model, preset, expected):
     model = hollow_model(preset, layers=4)
     decoder = Decoder(model.config, Source(model.tensors, "cuda"))
 
@@ -70,6 +85,8 @@ def test_the_kernels_take_the_other_architectures(hollow_model, preset):
         residual, step = decoder.embedding(recent, rows_of(8, spans))
         return decoder.head(through_layers(decoder, residual, states, None, step)[0])
 
-    assert launches(run, decoder, array(8, 1), array(4, 2), jax.eval_shape(lambda: decoder.empty_state(SHAPE))) > 8
+    assert (
+        launches(run, decoder, array(8, 1), array(4, 2), jax.eval_shape(lambda: decoder.empty_state(SHAPE))) == expected
+    )
     with_kernels = choose_arithmetic(model.config, model.tensors, gpu(0, 24), "auto")
     assert with_kernels.implementation == "cuda"

@@ -42,11 +42,6 @@ def test_the_manuals_example_runs_on_flash_next():
     assert_close(names["logits"][0], golden("hf-qwen4exp")["logits"])
 
 
-def test_a_converted_file_gives_llama_cpps_logits():
-    wanted = golden("converted-qwen3")
-    assert_close(logits_of(load_model(GOLDEN / "converted-qwen3.gguf"), wanted["ids"]), wanted["logits"])
-
-
 def test_a_display_names_the_submodules(model):
     shown = treescope.render_to_text(model)
     assert [name for name in ("q_proj", "o_proj", "router", "experts", "Param") if name not in shown] == []

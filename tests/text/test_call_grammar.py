@@ -8,7 +8,10 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.text import Grammar, ReplyParser, ToolCall
 from strata_jax.text.lark import Calls
+from tests.hub import NEEDS_TOKENIZERS
 from tests.text.vocabularies import SIZE, allowed, tokenizer
+
+pytestmark = NEEDS_TOKENIZERS
 
 PROPERTIES = {
     "city": {"type": "string", "minLength": 1, "maxLength": 4},

@@ -14,7 +14,10 @@ from strata_jax import StrataError
 from strata_jax.checkpoint.vocabulary import USER_DEFINED
 from strata_jax.text import ChatTemplate, Tokenizer, interruption, sandbox
 from strata_jax.text.messages import NO_RESULT
+from tests.hub import NEEDS_TOKENIZERS
 from tests.text.vocabularies import GOLDEN, TAGS, seeded, tokenizer, vocabulary
+
+pytestmark = NEEDS_TOKENIZERS
 
 HI = {"role": "user", "content": "hi"}
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -6,7 +6,10 @@ import pytest
 
 from strata_jax import StrataError
 from strata_jax.text import Grammar
+from tests.hub import NEEDS_TOKENIZERS
 from tests.text.vocabularies import SIZE, allowed, tokenizer
+
+pytestmark = NEEDS_TOKENIZERS
 
 SCHEMA = {
     "type": "object",

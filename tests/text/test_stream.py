@@ -5,7 +5,10 @@ from hypothesis import strategies as st
 from strata_jax import StrataError
 from strata_jax.checkpoint.vocabulary import Vocabulary
 from strata_jax.text import TextStream, Tokenizer
+from tests.hub import NEEDS_TOKENIZERS
 from tests.text.vocabularies import seeded, tokenizer
+
+pytestmark = NEEDS_TOKENIZERS
 
 PIECES = [b"a", b"b", b"ab", b"bab", b"\xc3", b"\xa9", b"\xf0", b"\x9f"]
 SMALL = Tokenizer(Vocabulary(model="llama", tokens=["a", "b", "ab", "bab", "<0xC3>", "<0xA9>", "<0xF0>", "<0x9F>"]))

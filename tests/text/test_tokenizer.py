@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 from strata_jax import StrataError
 from strata_jax.checkpoint.vocabulary import CONTROL, UNUSED, USER_DEFINED, Vocabulary
 from strata_jax.text import Tokenizer
+from tests.hub import NEEDS_TOKENIZERS
 from tests.text.vocabularies import GOLDEN, MODELS, seeded, tokenizer, vocabulary
+
+pytestmark = NEEDS_TOKENIZERS
 
 PIECES = ["the", "A", " ", "  ", "\n", "\r\n", "1", "2345", "'S", "'ll", "?!", "e\u0301", "नमस्ते", "น้ำ", "😀", "<", "|>"]
 texts = st.lists(st.sampled_from([*PIECES, "<|im_end|>", "<|end_of_text|>"]) | st.text(max_size=3)).map("".join)

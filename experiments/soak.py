@@ -1,9 +1,9 @@
-"""Many clients against one server, in every protocol, a quarter of them rude. Exits with 1 if anything went wrong.
+"""Many clients against one server, in every protocol, a third of them rude. Exits with 1 if anything went wrong.
 
     python -m experiments.soak [--model M] [--requests 500] [--clients 16] [-- flags for strata-jax serve]
 
 It starts its own server on loopback, by default with a tiny model of random weights. Every reply must equal, in text
-and any log-probabilities, the one that the same request got alone.
+and any log-probabilities, the one that the same request got alone, and /health must say ok throughout.
 """
 
 import collections
@@ -11,6 +11,7 @@ import concurrent.futures
 import contextlib
 import http.client
 import json
+import math
 import random
 import re
 import socket
@@ -20,7 +21,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from strata_jax.runners import provenance
 from strata_jax.runners.command_line import Command
 from strata_jax.runners.synth_gguf import generate
+from strata_jax.server.access import STALL_SECONDS
 from strata_jax.server.tickets import IDLE_SECONDS
 
 type Json = dict[str, Any]
@@ -45,6 +47,14 @@ _LARGE_SCHEMA = {"type": "object", "properties": {f"key{n}": {"type": "boolean"}
 _TOO_LARGE_SCHEMA = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(1000)}}
 _STALL_SECONDS = 2  # for which a stalled client reads nothing; it must then still get its whole reply
 _UNREAD_CHOICES = 64  # as many as the queue holds by default
+_STALLED_UPLOADS, _STALLED_BYTES = 20, 2 << 20
+_HEALTH_SECONDS = 5  # within which /health must answer
+_HEAVY = [  # each takes a while to prepare, and its client does not wait
+    (CHAT, {"messages": [{"role": "system", "content": "a"}] * 19_999 + [{"role": "user", "content": "hi"}]}),
+    (MESSAGES, {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}] * 9_999}),
+    (RESPONSES, {"input": [{"type": "function_call_output", "call_id": "a", "output": "b"}] * 19_999}),
+    (f"{MESSAGES}/count_tokens", {"messages": [{"role": "user", "content": "a"}] * 19_999}),
+]
 _MALFORMED = [
     b'{"messages": [{"role": "user", "cont',
     b"\xff\xfe\xfd",
@@ -153,6 +163,7 @@ def _reply(port: int, number: int, stream: bool, stall: float = 0) -> Any:
     if response.status != 200 or re.search(r'^(data: \{"error"|event: error|event: response.failed)', text, re.M):
         return f"status {response.status}: {text[-300:]}"
     parts = [json.loads(each) for each in (re.findall(r"^data: (\{.*)", text, re.M) or [text])]
+    parts = [each for each in parts if each.get("type") != "ping"]
     return {MESSAGES: _of_message, RESPONSES: _of_response}.get(path, _of_choices)(parts)
 
 
@@ -169,7 +180,7 @@ def _of_response(parts: list[Json]) -> Any:
 
 
 def _of_choices(parts: list[Json]) -> Any:
-    choices = [each["choices"][0] for each in parts]
+    choices = [choice for each in parts for choice in each["choices"]]
     said = [each.get("message") or each.get("delta") or each for each in choices]
     rated = [each["logprobs"] or {} for each in choices]
     return (
@@ -189,6 +200,11 @@ def _one_client_turn(port: int, alone: Sequence[Any], seed: int) -> str:
             with sent(port, CHAT, rng.choice(_MALFORMED)) as connection:
                 status = connection.getresponse().status
             return "malformed, refused" if status == 400 else f"FAIL: status {status} for a malformed request"
+        if seed % 20 == 2:
+            path, body = rng.choice(_HEAVY)
+            with sent(port, path, json.dumps(body).encode()):
+                time.sleep(rng.uniform(0, 0.1))
+            return "abandoned while it was prepared"
         if seed % 10 == 5:
             path, body = _request(number)
             longer = {"max_output_tokens" if path == RESPONSES else "max_tokens": 400}
@@ -229,6 +245,49 @@ def _stalled_stream(port: int) -> Iterator[bool]:
         yield not added("strata_requests_total")
 
 
+def _stalled_uploads(port: int, stack: contextlib.ExitStack, count: int) -> Callable[[], int]:
+    """Starts bodies that never end. Gives a function that waits for the server's patience, and counts its 408s."""
+    connections = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(count)]
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {2 * _STALLED_BYTES}\r\n\r\n"
+    for connection in connections:
+        connection.sendall(head.encode() + b" " * _STALLED_BYTES)
+    deadline = time.monotonic() + 2 * STALL_SECONDS
+
+    def is_dropped(connection: socket.socket) -> bool:
+        connection.settimeout(max(0.1, deadline - time.monotonic()))
+        try:
+            return connection.recv(12).endswith(b"408")
+        except OSError:
+            return False
+
+    return lambda: sum(map(is_dropped, connections))
+
+
+@contextlib.contextmanager
+def _watching_health(port: int) -> Iterator[list[float]]:
+    """Gives the seconds that each answer took; infinity for one that was not ok."""
+    waits: list[float] = []
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(0.2):
+            start = time.monotonic()
+            try:
+                with sent(port, "/health") as connection:
+                    is_ok = connection.getresponse().status == 200
+            except (OSError, http.client.HTTPException):
+                is_ok = False
+            waits.append(time.monotonic() - start if is_ok else math.inf)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield waits
+    finally:
+        ended.set()
+        watcher.join()
+
+
 def _settled(server: Running) -> tuple[dict[str, float], float]:
     """The metrics and the resident MiB once nothing runs, or after 30 seconds."""
     for _ in range(300):
@@ -240,7 +299,7 @@ def _settled(server: Running) -> tuple[dict[str, float], float]:
     return metrics, psutil.Process(server.process.pid).memory_info().rss / 2**20
 
 
-def soak(server: Running, requests: int, clients: int, warm_up: int, allowed_growth: float) -> list[str]:
+def soak(server: Running, requests: int, clients: int, warm_up: int, allowed_growth: float, uploads: int) -> list[str]:
     """Prints a report and returns the failures."""
     alone = [_reply(server.port, number, stream=False) for number in range(_DISTINCT_REQUESTS)]
     if failed := [each for each in alone if isinstance(each, str)]:
@@ -255,17 +314,25 @@ def soak(server: Running, requests: int, clients: int, warm_up: int, allowed_gro
     with _stalled_stream(server.port) as stalled:  # if it kept its places, the others would get 429
         early = crowd(range(warm_up))
     _, before = _settled(server)
-    outcomes = crowd(range(warm_up, warm_up + requests))
+    with _watching_health(server.port) as health_waits, contextlib.ExitStack() as stack:
+        count_dropped = _stalled_uploads(server.port, stack, uploads)
+        outcomes = crowd(range(warm_up, warm_up + requests))
+        dropped = count_dropped()
+    slowest_health = max(health_waits, default=0)
     metrics, after = _settled(server)
     stuck = metrics["strata_busy_slots"] + metrics["strata_queue_length"]
     errors = _total(metrics, "strata_requests_total 5")
     print(f"{requests} requests from {clients} clients, after {warm_up} to warm up: {dict(outcomes)}")
     print(f"replies cancelled, warm-up included: {metrics.get('strata_replies_total cancelled', 0):.0f}")
     print(f"5xx replies: {errors:.0f}; slots or queue places still held: {stuck:.0f}")
+    print(f"stalled uploads dropped: {dropped} of {uploads}")
+    print(f"/health: {len(health_waits)} answers, the slowest after {slowest_health:.2f} s")
     print(f"resident memory: {before:.1f} MiB after the warm-up, {after:.1f} MiB at the end")
     checks = {
         "the server answered with a 5xx": errors,
         "a slot is stuck": stuck,
+        "a stalled upload was kept": dropped < uploads,
+        f"/health did not say ok within {_HEALTH_SECONDS} s": slowest_health > _HEALTH_SECONDS,
         "the stream that is never read ended early, so it tested nothing": not stalled,
         f"memory grew by more than {allowed_growth:g} MiB": after - before > allowed_growth,
     }
@@ -277,7 +344,9 @@ def main(serve_flags: Sequence[str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         model = given.model or generate("tiny-qwen35moe", Path(folder) / "random.gguf")
         with running_server([f"--model={model}", *_SERVE, *serve_flags]) as server:
-            failures = soak(server, given.requests, given.clients, given.warm_up, given.allowed_growth)
+            failures = soak(
+                server, given.requests, given.clients, given.warm_up, given.allowed_growth, _STALLED_UPLOADS
+            )
     if server.process.returncode or any(line.startswith("Traceback") for line in server.log):
         failures.append(f"the server ended with {server.process.returncode}:\n{''.join(server.log[-40:])}")
     print("\n".join([provenance.sentence(), *failures, "FAIL" if failures else "PASS"]))

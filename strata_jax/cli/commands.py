@@ -88,7 +88,7 @@ COMMANDS = {
             "Server": [_MODEL, *flags_of(ServerOptions).values(), *_RUNNING],
             "Defaults for requests": [_UNTIL_FULL, *_REQUEST_DEFAULTS, _THINKING],
             "Chat template": [
-                Flag("chat_template", "A Jinja file to use in place of the model's own chat template."),
+                Flag("chat_template", "Another chat template: a Jinja file, or a JSON file of transformers'."),
                 Flag("template_variables", "A JSON object of variables for the template. A request's own win."),
             ],
             "Loading": [

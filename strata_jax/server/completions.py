@@ -120,6 +120,9 @@ class CompletionReply(ChoicesReply):
         self._request = request = CompletionRequest.of(body)
         engine, prompts = served.engine, _prompts(request.prompt)
         served.check_choices(len(prompts) * request.n)
+        with served.refusing_huge_texts() as context:
+            for text in (each for each in prompts if isinstance(each, str)):
+                engine.tokenizer.refuse_if_far_past(text, context)
         encoded = [engine.tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
         served.check_length(max(map(len, encoded)))
         given = request.sampling() | {"max_new_tokens": request.max_tokens, "logprobs": request.logprobs}

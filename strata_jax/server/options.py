@@ -7,7 +7,7 @@ from typing import Any
 from strata_jax.options import Check, _Checked, _option, _size, _such_that, _switch, _whole
 
 DEFAULT_BATCH = 2  # so that an agent's request for a title, or a sub-agent, need not wait for its main conversation
-RESERVED_VARIABLES = {"self", "messages", "tools"}  # of a chat template
+RESERVED_VARIABLES = {"self", "messages", "tools", "most_tokens"}  # of a chat template
 
 _word = _such_that(lambda value: isinstance(value, str) and value.split() == [value], "text without spaces")
 

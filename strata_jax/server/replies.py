@@ -1,9 +1,10 @@
 """What every endpoint that generates has in common: the server's defaults, and the shape of a reply."""
 
 import abc
+import contextlib
 import json
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from strata_jax.server.errors import ApiError, ContextExceeded
 from strata_jax.server.meter import Meter
 from strata_jax.server.requests import SamplingRequest
 from strata_jax.server.tickets import Submit, Ticket
+from strata_jax.text.tokenizer import TooManyTokens
 
 type Json = dict[str, Any]
 
@@ -48,6 +50,15 @@ class Served:
     def check_length(self, tokens: int) -> None:
         if tokens > (context := self.engine.plan.max_context):
             raise ContextExceeded(tokens, context)
+
+    @contextlib.contextmanager
+    def refusing_huge_texts(self) -> Iterator[int]:
+        """Gives the context's length, for `Tokenizer.refuse_if_far_past`."""
+        context = self.engine.plan.max_context
+        try:
+            yield context
+        except TooManyTokens as error:
+            raise ContextExceeded(error.estimate, context) from None
 
     def check_choices(self, count: int) -> None:
         if count > self.most_choices:

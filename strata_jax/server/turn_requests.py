@@ -60,17 +60,19 @@ def _is_unfinished_answer(message: Json) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message and not only_reasoned
 
 
-def prompt_of(request: TurnRequest, served: Served) -> Prompt:
+def prompt_of(request: TurnRequest, served: Served, most_tokens: int | None = None) -> Prompt:
     template, variables = served.engine.template, _variables(request, served)
     given, numbered, begun = request.messages, normalize_messages(request.messages), {}
     if request.continues and numbered[-1].number == len(given) - 1 and _is_unfinished_answer(numbered[-1].message):
         given, begun = given[:-1], numbered.pop().message
     answer, reasoning = begun.get("content", ""), begun.get("reasoning_content", "")
+    if most_tokens is not None:
+        served.engine.tokenizer.refuse_if_far_past(reasoning + answer, most_tokens)
     if answer:
         variables["enable_thinking"] = bool(reasoning)
 
     def encode(messages: Any) -> list[int]:
-        return template.encode(messages, tools=shown_tools(request, served), **variables)
+        return template.encode(messages, tools=shown_tools(request, served), most_tokens=most_tokens, **variables)
 
     messages = [each.message for each in numbered]
     # Qwen's template takes a result that comes first, but leaves its turn unopened.

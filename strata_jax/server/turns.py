@@ -214,7 +214,8 @@ class Turn:
 
 def prepare_turns(request: TurnRequest, served: Served, scope: str) -> list[Turn]:
     served.check_choices(request.count)
-    prompt = prompt_of(request, served)
+    with served.refusing_huge_texts() as context:
+        prompt = prompt_of(request, served, context)
     served.check_length(len(prompt.ids))
     settings = served.settings(request.options, request.count, served.engine.plan.max_context)
     return [Turn(request, served, prompt, options | {"scope": scope}) for options in settings]

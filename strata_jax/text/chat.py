@@ -37,9 +37,17 @@ class ChatTemplate:
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
 
-    def encode(self, messages: Messages, *, tools: Messages | None = None, **variables: Any) -> list[int]:
-        """The ids of the conversation and of the start of the reply. `variables` go to the template."""
-        return self._tokenizer.encode_marked(self._render_marked(messages, tools, variables))
+    def encode(
+        self, messages: Messages, *, tools: Messages | None = None, most_tokens: int | None = None, **variables: Any
+    ) -> list[int]:
+        """The ids of the conversation and of the start of the reply. `variables` go to the template.
+
+        A conversation that is far past `most_tokens` raises `TooManyTokens`; a nearer miss is the caller's to find.
+        """
+        text = self._render_marked(messages, tools, variables)
+        if most_tokens is not None:
+            self._tokenizer.refuse_if_far_past(text, most_tokens)
+        return self._tokenizer.encode_marked(text)
 
     def encode_reply(self, text: str) -> list[int]:
         """The ids of text that is put into the model's reply. Its tags become tokens; control tokens stay text."""

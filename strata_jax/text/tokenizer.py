@@ -27,6 +27,14 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _NOT_THE_START = secrets.token_hex(16)
 # The library keeps the memory that each thread has needed, so all long texts are encoded by one.
 _LONG_TEXT, _LONG_TEXT_THREAD = 1 << 16, ThreadPoolExecutor(1, "tokenizer")
+# The library cannot be interrupted, so texts that take many seconds have another, where they hold up no prompt.
+_HUGE_TEXT, _HUGE_TEXT_THREAD = 1 << 21, ThreadPoolExecutor(1, "tokenizer of huge texts")
+
+
+class TooManyTokens(StrataError):
+    def __init__(self, estimate: int) -> None:
+        super().__init__(f"the text has about {estimate} tokens")
+        self.estimate = estimate
 
 
 def _byte_alphabet() -> dict[str, bytes]:
@@ -71,6 +79,17 @@ class Tokenizer:
         """The ids of a rendered chat: no BOS is added, and spellings marked with AS_TEXT stay text."""
         require_unicode(text.replace(AS_TEXT, ""))
         return self._encode(text, self._any_added)
+
+    def refuse_if_far_past(self, text: str, most_tokens: int) -> None:
+        """Raises `TooManyTokens` for a huge text once its beginning has twice that many, to spare encoding it all."""
+        if len(text) <= _HUGE_TEXT:
+            return
+        require_unicode(text.replace(AS_TEXT, ""))
+        count = 0
+        for start in range(0, len(text), _LONG_TEXT):
+            count += len(self._encode(text[start : start + _LONG_TEXT], self._any_added))
+            if count > 2 * most_tokens:
+                raise TooManyTokens(count * len(text) // min(start + _LONG_TEXT, len(text)))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids` as a continuation: SentencePiece's leading space is kept."""
@@ -148,7 +167,8 @@ class Tokenizer:
 
     def _encode(self, text: str, added: re.Pattern[str]) -> list[int]:
         if len(text) > _LONG_TEXT:
-            return _LONG_TEXT_THREAD.submit(contextvars.copy_context().run, self._encode_here, text, added).result()
+            thread = _HUGE_TEXT_THREAD if len(text) > _HUGE_TEXT else _LONG_TEXT_THREAD
+            return thread.submit(contextvars.copy_context().run, self._encode_here, text, added).result()
         return self._encode_here(text, added)
 
     def _encode_here(self, text: str, added: re.Pattern[str]) -> list[int]:

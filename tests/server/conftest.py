@@ -1,6 +1,8 @@
 import pytest
 
+from experiments.scripted_server import ScriptedEngine
 from strata_jax import Engine
+from strata_jax.checkpoint import open_checkpoint
 from tests.server.models import SHAPE, agent_model, random_model, scripted_model
 from tests.server.support import serving
 
@@ -23,6 +25,41 @@ def scripted_engine(tiny_model):
 def agent_site(tiny_model):
     with Engine.load(agent_model(tiny_model), **SHAPE) as engine, serving(engine) as site:
         yield site
+
+
+class Puppet(ScriptedEngine):
+    """Says `reply` at once, and keeps the text of its prompts. For tests that need no model."""
+
+    def __init__(self, vocabulary):
+        super().__init__(vocabulary, self._answer, max_context=4000)
+        self.reply, self.prompts = "Hi.", []
+
+    def _answer(self, prompt):
+        self.prompts.append(prompt)
+        return "Hm.</think>" * prompt.endswith("<think>\n") + self.reply
+
+
+@pytest.fixture(scope="session")
+def vocabulary(tiny_model):
+    return open_checkpoint(random_model(tiny_model)).vocabulary
+
+
+@pytest.fixture
+def puppet(vocabulary):
+    return Puppet(vocabulary)
+
+
+@pytest.fixture(scope="session")
+def _puppet_site(vocabulary):
+    with serving(Puppet(vocabulary)) as site:
+        yield site
+
+
+@pytest.fixture
+def stage(_puppet_site):
+    """A server over a puppet."""
+    _puppet_site.engine.reply, _puppet_site.engine.prompts = "Hi.", []
+    return _puppet_site
 
 
 @pytest.fixture

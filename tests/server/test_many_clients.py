@@ -170,7 +170,7 @@ def test_the_command_under_a_short_soak_and_then_sigterm(tiny_model, tmp_path, m
     profile = tmp_path / "experts.json"
     flags = [f"--model={random_model(tiny_model)}", "--shutdown-seconds=0", f"--save-expert-profile={profile}"]
     with running_server([*flags, *SHAPE_FLAGS]) as server, client_for(server.port) as client:
-        assert soak.soak(server, requests=10, clients=6, warm_up=10, allowed_growth=float("inf")) == []
+        assert soak.soak(server, requests=10, clients=6, warm_up=10, allowed_growth=float("inf"), uploads=0) == []
         asked = {"prompt": "a", "max_tokens": 400, "n": 60, "temperature": 0, "extra_body": ENDLESS}
         stream = client.completions.create(model="any", stream=True, **asked)
         next(stream)

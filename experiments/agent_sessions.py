@@ -39,7 +39,7 @@ SESSIONS = ("told", "overflow", "slow", "control")
 _CONTEXT, _BELIEVED_CONTEXT = 100_000, 1_000_000
 _IDLE_SECONDS = 10
 _MOST_REQUESTS = 100
-_MANY_CALLS = 21
+_MANY_CALLS = 28
 _PATIENCE_SECONDS = 600
 _TASK, _SUMMARY, _ANSWER = "Read notes.txt again and again.", "SUMMARY-OF-THE-WORK", "FINAL-ANSWER"
 

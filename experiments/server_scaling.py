@@ -98,15 +98,12 @@ def _request_cases(path: str) -> Iterator[Case]:
         "results without calls", _ITEMS, lambda n: _calls_and_results(path, n, {})[n if path == RESPONSES else 1 :]
     )
     yield history("an old call's arguments", _ITEMS, lambda n: [_HELLO, *_calls_and_results(path, 1, _numbered(n, 1))])
-    for name, unit in {
-        "words": "word ",
-        "one word": "abcde",
-        "blanks": " \t \n ",
-        "control tokens": "<|im_end|>",
-    }.items():
-        yield history(
-            f"a message of {name}", _CHARACTERS, lambda n, unit=unit: [_said("user", unit * (n // len(unit)))]
-        )  # type: ignore[misc]
+
+    def text(name: str, unit: str) -> Case:
+        return history(f"a message of {name}", _CHARACTERS, lambda n: [_said("user", _filled(unit, n))])
+
+    yield from (text("words", "word "), text("one word", "abcde"), text("blanks", " \t \n "))
+    yield text("control tokens", "<|im_end|>")
     yield history("a continued message", _CHARACTERS, lambda n: [_HELLO, _said("assistant", "word " * (n // 5))])
     yield Case("tools", path, _ITEMS // 5, lambda n: {key: [_HELLO], "tools": [_tool(path, f"f{i}") for i in range(n)]})
     yield Case(
@@ -151,14 +148,20 @@ _REPLIES: dict[str, Callable[[int], str]] = {
 }
 
 
+def _reply_cases(path: str) -> Iterator[Case]:
+    without_reasoning: dict[str, Json] = {
+        CHAT: {"enable_thinking": False},
+        RESPONSES: {"reasoning": {"effort": "none"}},
+    }
+    body: Json = {"input" if path == RESPONSES else "messages": [_HELLO], "tools": [_tool(path)], "stream": True}
+    for name, reply in _REPLIES.items():
+        yield Case(f"a reply of {name}", path, _REPLY, lambda _: body | without_reasoning.get(path, {}), reply)
+
+
 def _cases() -> Iterator[Case]:
     for path in (CHAT, MESSAGES, RESPONSES):
         yield from _request_cases(path)
-    for path in (CHAT, MESSAGES, RESPONSES):
-        body = {"input" if path == RESPONSES else "messages": [_HELLO], "tools": [_tool(path)], "stream": True}
-        body |= {CHAT: {"enable_thinking": False}, RESPONSES: {"reasoning": {"effort": "none"}}}.get(path, {})
-        for name, reply in _REPLIES.items():
-            yield Case(f"a reply of {name}", path, _REPLY, lambda _, body=body: body, reply)  # type: ignore[misc]
+        yield from _reply_cases(path)
     yield Case("a message's unknown fields", CHAT, _ITEMS, lambda n: {"messages": [_HELLO | _numbered(n, 1)]})
     yield Case(
         "template variables", CHAT, _ITEMS, lambda n: {"messages": [_HELLO], "chat_template_kwargs": _numbered(n, 1)}

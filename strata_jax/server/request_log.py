@@ -66,5 +66,6 @@ class RequestLog:
                 outcome.meter.summary() if outcome.meter else "",
                 _cause(outcome.error) if outcome.error else "",
             ]
-            level = logging.WARNING if outcome.error else logging.DEBUG if path in _POLLED else logging.INFO
+            is_routine = path in _POLLED or path.startswith("/page/")
+            level = logging.WARNING if outcome.error else logging.DEBUG if is_routine else logging.INFO
             logger.log(level, "%s", "; ".join(filter(None, parts)))

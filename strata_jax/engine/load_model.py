@@ -5,6 +5,8 @@ import math
 import os
 from typing import Any
 
+import jax
+
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.checkpoint.layout import TABLE
 from strata_jax.compilation_cache import use_compilation_cache
@@ -53,16 +55,18 @@ def load_model(
         quantize: q8_0, q4_0 or none; what safetensors matrices become as they are read.
         widen: hold every matrix as float32, so that all have gradients. Otherwise quantised ones stay quantised.
         device: such as 1, "gpu:1" or "cpu:0". Default: the first.
-        compilation_cache: as for `Engine.load`.
+        compilation_cache: as for `Engine.load`, but auto is off among several `jax.distributed` processes.
     """
     options = LoadOptions.of(lora=lora, quantize=quantize, main_device=device, compilation_cache=compilation_cache)
     if not isinstance(model, str | os.PathLike):
         raise StrataError(f"the model must be a path or a hub id, not {model!r}")
     checkpoint = open_checkpoint(model, quantize=options.quantize, mtp="none", lora=options.lora)
     name = os.path.abspath(user_path(model)) if user_path(model).exists() else os.fspath(model)
-    use_compilation_cache(options.compilation_cache)
     forget_traces_if_patched()
     start_runtime(cpu_devices=None)
+    # Only the first process keeps its programs. On CPUs, a kept one then deadlocks with the others' fresh ones.
+    among_processes = jax.process_count() > 1 and options.compilation_cache == "auto"
+    use_compilation_cache("off" if among_processes else options.compilation_cache)
     devices = survey()
     place = devices[0] if device is None else find(devices, device, "device")
     choose_arithmetic(checkpoint.config, checkpoint.tensors, place, "reference")  # refuses what no arithmetic takes

@@ -89,7 +89,7 @@ def train(folder, processes):
         for number in range(processes)
     ]
     try:
-        printed = [each.communicate(timeout=600)[0] for each in started]
+        printed = [each.communicate(timeout=400)[0] for each in started]
     finally:
         for each in started:
             each.kill()

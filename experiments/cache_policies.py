@@ -1,6 +1,7 @@
 """Replays recorded routing through expert caches, without a model. Each policy gives the hits of every request."""
 
 import collections
+import dataclasses
 import functools
 import heapq
 import itertools
@@ -13,8 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import expert_cache
-from pallas_kernels.expert_cache import Directory, ExpertCache, Policy
+from pallas_kernels.expert_cache import Directory, ExpertCache, Policy, Pool, PoolLayout, SizeClass
 from pallas_kernels.expert_cache.ranking import rank
+from pallas_kernels.simt import Stacked
 from strata_jax import Result
 
 type Key = tuple[int, int]  # (layer, expert)
@@ -36,16 +38,18 @@ def _replay(windows: Array, policy: Policy, experts: int, slots: int) -> Array:
     """From the experts wanted, int32[windows, layers, any], to the hits, int32[windows, layers]."""
     layers = windows.shape[1]
 
-    def one_layer(cache: ExpertCache, request: tuple[Array, Array]) -> tuple[ExpertCache, None]:
-        return expert_cache.look_up(cache, 1, *request, implementation="reference")[0], None
+    def one_layer(pool: Pool, request: tuple[Array, Array]) -> tuple[Pool, None]:
+        return expert_cache.look_up(pool, 1, *request, implementation="reference")[0], None
 
-    def one_window(before: ExpertCache, wanted: Array) -> tuple[ExpertCache, Array]:
-        cache, _ = lax.scan(one_layer, before, (jnp.arange(layers), wanted))
-        return expert_cache.end_window(cache), (cache.directory.traffic - before.directory.traffic)[:, 0]
+    def one_window(before: Pool, wanted: Array) -> tuple[Pool, Array]:
+        pool, _ = lax.scan(one_layer, before, (jnp.arange(layers), wanted))
+        hits = (pool.cache.directory.traffic - before.cache.directory.traffic)[:, 0]
+        return dataclasses.replace(pool, cache=expert_cache.end_window(pool.cache)), hits
 
     directory = Directory.empty(layers, experts, slots)
-    ranking = rank(policy, policy.start(layers, experts), directory.uses, directory.owner)
-    return lax.scan(one_window, ExpertCache(jnp.zeros((slots, 1)), directory, None, policy, ranking), windows)[1]
+    cache = ExpertCache(directory, rank(policy, policy.start(layers, experts), directory.uses, directory.owner), policy)
+    layout = PoolLayout((SizeClass(words=1, fixed=0, kept=slots),))
+    return lax.scan(one_window, Pool(Stacked((None,)), layout, cache), windows)[1]
 
 
 def replay(policy: Policy, requests: Sequence[Request], slots: int, experts: int) -> list[int]:

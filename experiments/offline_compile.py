@@ -150,6 +150,7 @@ def check(
     most_launches: int | None,
     *,
     prompts_only: bool,
+    all_buckets: bool,
 ) -> list[str]:
     """Prints a report, and returns the faults."""
     done, faults = [], []
@@ -157,10 +158,9 @@ def check(
         checkpoint = open_checkpoint(synth_gguf.generate(preset, Path(folder, "m.gguf"), overrides=sizes, hollow=True))
         options, device = LoadOptions.of(**load), absent_device(card)
         plan = make_plan(checkpoint, options, assumed([1 << 36], 1 << 38))
-        for_chunks = chunk_workspace(checkpoint.config, plan, plan.locations[0])
         for_steps = workspace.for_decoding(checkpoint.config, plan.window_rows)
-        for program in abstract_programs.of_plan(checkpoint, options, plan, device):
-            if prompts_only and not program.in_prompt:
+        for program in abstract_programs.of_plan(checkpoint, options, plan, device, all_buckets=all_buckets):
+            if prompts_only and not program.rows:
                 continue
             compiled, is_one_graph = compile_with_graphs(program.lower())
             if program.one_graph and not is_one_graph:
@@ -168,8 +168,15 @@ def check(
             memory = compiled.memory_analysis()
             needed = program.held_bytes + memory.temp_size_in_bytes
             needed += memory.output_size_in_bytes - memory.alias_size_in_bytes
-            allowed = for_chunks if program.in_prompt else for_steps
-            done.append(Compiled(program.name, count_launches(compiled.as_text()), needed, allowed))
+            allowed = chunk_workspace(checkpoint, plan, plan.places[0], program.rows) if program.rows else for_steps
+            done.append(
+                Compiled(
+                    f"{program.name}, {program.rows} rows" if program.rows else program.name,
+                    count_launches(compiled.as_text()),
+                    needed,
+                    allowed,
+                )
+            )
 
     rows = ([each.name, each.launches, each.workspace // _MIB, each.allowed // _MIB] for each in done)
     print(runner.markdown_table(["program", "launches", "workspace, MiB", "planned, MiB"], rows), end="\n\n")
@@ -200,6 +207,7 @@ def main(_: Sequence[str]) -> None:
         named_values(given.load),
         given.most_launches,
         prompts_only=given.prompts_only,
+        all_buckets=given.all_buckets,
     )
     sys.exit("\n".join(faults) or None)
 
@@ -211,4 +219,5 @@ if __name__ == "__main__":
     flags.DEFINE_list("load", [], "Loading options, such as vram_limit=5GiB,kv=int8.")
     flags.DEFINE_integer("most_launches", None, "Fail if a step has more.")
     flags.DEFINE_bool("prompts_only", False, "Leave the decode step out.")
+    flags.DEFINE_bool("all_buckets", False, "Compile every size of prompt chunk, not only the largest.")
     Command(__doc__, main).run_as_script()

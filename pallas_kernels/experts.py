@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import expert_cache
-from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.expert_cache import Pool
 from pallas_kernels.expert_cache.copies import Arrival
 from pallas_kernels.matmul import check_operands, matmul, reference_product, to_half
 from pallas_kernels.products import launch_products, tiling
@@ -17,7 +17,7 @@ from pallas_kernels.products.job import Product
 from pallas_kernels.routing import Groups
 from pallas_kernels.rows import TILE
 from pallas_kernels.simt import Implementation
-from pallas_kernels.weights import Experts, Matrix
+from pallas_kernels.weights import PLAIN, Experts, Matrix
 from pallas_kernels.weights.tiles import read_expert
 
 type Beside = tuple[Array, Matrix]  # a shared expert's hidden rows, and its last matrix
@@ -33,6 +33,8 @@ def _reference(x: Array, experts: Experts, groups: Groups, used: int) -> Array:
         def product(inputs: Array, matrix: int) -> Array:
             layout = experts.layouts[matrix]
             data = read_expert(experts.data, expert, layout.words, experts.start(matrix))
+            if layout.type == PLAIN:  # a pool holds floats as words
+                data = lax.bitcast_convert_type(data, jnp.float32)
             return reference_product(inputs, data.reshape(layout.shape), layout)
 
         inputs = x[jnp.maximum(pairs, 0) // used]
@@ -104,11 +106,11 @@ def apply_cached_experts(
     groups: Groups,
     used: int,
     beside: Beside | None,
-    cache: ExpertCache,
+    pool: Pool,
     layer: Array,
     *,
     implementation: Implementation,
-) -> tuple[Array, Array | None, ExpertCache]:
+) -> tuple[Array, Array | None, Pool]:
     """`apply_experts` for a window, with `experts` in host RAM. The link works while the card multiplies:
 
     1. While the misses' gate and up matrices arrive, the hits are multiplied by theirs.
@@ -117,28 +119,28 @@ def apply_cached_experts(
     """
     host = experts.data
     if implementation == "reference":
-        cache, rows = expert_cache.fetch(cache, host, layer, groups.expert, implementation=implementation)
-        cached, groups = dataclasses.replace(experts, data=cache.pool), groups._replace(expert=rows)
+        pool, rows = expert_cache.fetch(pool, host, layer, groups.expert, implementation=implementation)
+        cached, groups = dataclasses.replace(experts, data=pool.memory), groups._replace(expert=rows)
         routed, extra = apply_experts(x, cached, groups, used, beside, implementation=implementation)
-        return routed, extra, cache
+        return routed, extra, pool
 
     check_operands(x, experts.layouts[0], implementation)
-    cache, assigned = expert_cache.look_up(cache, host.shape[1], layer, groups.expert, implementation=implementation)
+    pool, assigned = expert_cache.look_up(pool, host.shape[1], layer, groups.expert, implementation=implementation)
     hits, misses = groups._replace(expert=assigned.hit_rows), groups._replace(expert=assigned.missed_rows)
     x, arriving = to_half(x), dataclasses.replace(experts, data=None)
 
     jobs = [grouped_product(x, arriving, (0, 1), hits, used)]
-    arrival = Arrival(host, cache.pool, assigned.moves, range(experts.start(2)))
-    (hits_hidden,), pool = launch_products(jobs, "experts_up", implementation, arrival=arrival)
+    arrival = Arrival(host, pool.memory, assigned.moves, range(experts.start(2)))
+    (hits_hidden,), memory = launch_products(jobs, "experts_up", implementation, arrival=arrival)
 
     jobs = [
         grouped_product(x, arriving, (0, 1), misses, used),
         grouped_product(hits_hidden[0], arriving, (2,), hits, used),
         *([_shared_product(*beside)] if beside else []),
     ]
-    arrival = Arrival(host, pool, assigned.moves, range(experts.start(2), experts.start(3)))
-    (misses_hidden, routed, *dense), pool = launch_products(jobs, "experts_between", implementation, arrival=arrival)
+    arrival = Arrival(host, memory, assigned.moves, range(experts.start(2), experts.start(3)))
+    (misses_hidden, routed, *dense), memory = launch_products(jobs, "experts_between", implementation, arrival=arrival)
 
-    jobs = [grouped_product(misses_hidden[0], dataclasses.replace(experts, data=pool), (2,), misses, used)]
+    jobs = [grouped_product(misses_hidden[0], dataclasses.replace(experts, data=memory), (2,), misses, used)]
     (routed,) = launch_products(jobs, "experts_down", implementation, begun=routed).outputs
-    return routed.reshape(len(x), used, -1), dense[0][0] if dense else None, dataclasses.replace(cache, pool=pool)
+    return routed.reshape(len(x), used, -1), dense[0][0] if dense else None, dataclasses.replace(pool, memory=memory)

@@ -43,7 +43,13 @@ def flags_of(options: Any) -> dict[str, Flag]:
             return Flag(name, text, Kind.SWITCH, {True: "on", False: "off", None: ""}[default])
         if isinstance(default, tuple):
             return Flag(name, f"{text} May be repeated.", Kind.REPEATED)
-        shown = f"{default >> 20}MiB" if name in _SIZES else "" if default is None else str(default)
+        shown = (
+            f"{default >> 20}MiB"
+            if name in _SIZES and isinstance(default, int)
+            else ""
+            if default is None
+            else str(default)
+        )
         return Flag(name, text, Kind.VALUE, shown)
 
     return {field.name: described(field) for field in dataclasses.fields(options)}

@@ -84,6 +84,23 @@ def _size(value: Any) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
 
 
+def _tokens(value: Any) -> int:
+    in_kibi = isinstance(value, str) and re.fullmatch(r"\s*(\d{1,20})\s*k\s*", value, re.IGNORECASE)
+    try:
+        return _whole(2)(1024 * int(in_kibi[1]) if in_kibi else value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or thousands as in 128k, which is 131072") from error
+
+
+def _layer_split(value: Any) -> Any:
+    if isinstance(value, str) and value in ("auto", "none"):
+        return value
+    try:
+        return _list_of(_whole(1))(value)
+    except ValueError as error:
+        raise ValueError(f"auto, none or {error}") from error
+
+
 def _stop_strings(value: Any) -> tuple[str, ...]:
     strings = value if isinstance(value, list | tuple) else [value]
     return tuple(
@@ -151,15 +168,17 @@ class LoadOptions(_Checked):
         "none", _one_of("none", "q8_0", "q4_0"), "Quantise a Hugging Face model at load: q8_0, q4_0 or none."
     )
     lora: Any = _option(None, _path, "A LoRA adapter: a folder in PEFT's layout.")
-    max_context: int | None = _option(
-        None, _whole(2), "Tokens that a sequence can hold. Default: 4096, or the model's limit if lower."
+    max_context: int | str = _option(
+        "auto", _auto_or(_tokens), "Tokens that a sequence can hold, such as 32768 or 128k. auto: as many as fit."
     )
     kv: str = _option("bf16", _one_of("f32", "bf16", "int8"), "Type of the K/V cache: f32, bf16 or int8.")
     prefill: int | str = _option(
-        "auto", _auto_or(_whole(8, 16384)), "Tokens in a prompt chunk. auto: 4096 on kernels, else 512."
+        "auto", _auto_or(_whole(8, 16384)), "Tokens in a prompt chunk. auto: the most that fit, up to 4096."
     )
     invariant: bool = _option(
-        False, _switch, "Give a position the same bits in a prompt chunk as in decoding. Prompts are then slower."
+        True,
+        _switch,
+        "Give a position the same bits in a prompt as in decoding. Off, prompts are quicker and round otherwise.",
     )
     kernels: str = _option(
         "auto",
@@ -194,7 +213,10 @@ class LoadOptions(_Checked):
     )
     auto_roles: bool = _option(False, _switch, "The model on device 0 and the draft head on the best other one.")
     layer_split: Any = _option(
-        None, _auto_or(_list_of(_whole(1))), "The first layer of each later stage, such as 16,32, or auto."
+        None,
+        _layer_split,
+        "The first layer of each later stage, such as 16,32; auto; or none. "
+        "Default: auto if experts do not fit one card and there is another of its kind.",
     )
     split_device: Any = _option(None, _list_of(_device), "The devices of the later stages. Default: the next ones.")
     device_processes: str = _option(
@@ -211,7 +233,7 @@ class LoadOptions(_Checked):
     expert_policy: Any = _option(
         "auto",
         _policy,
-        "Which expert a full cache evicts: ema, lfru or lru. auto: ema, or lru if --expert-cache gives a number.",
+        "Which expert a full cache evicts: ema, lfru or lru. auto: ema.",
     )
     expert_profile: Any = _option(None, _path, "A saved order of experts that fills the cache at start.")
     vram_limit: Any = _option(
@@ -223,8 +245,10 @@ class LoadOptions(_Checked):
     )
     batch: int = _option(1, _whole(1, 8), "Conversations decoded together.")
     batch_mtp: bool = _option(False, _switch, "Every slot drafts. Otherwise only a request that is alone does.")
-    reuse: bool = _option(True, _switch, "Start a prompt from the longest checkpoint that begins it.")
-    reuse_memory: int = _option(2 << 30, _size, "Host memory for those checkpoints.")
+    reuse: bool = _option(True, _switch, "Start a prompt from the longest snapshot that begins it.")
+    reuse_memory: int | str = _option(
+        "auto", _auto_or(_size), "Host memory for snapshots and their K/V. auto: up to half of what the model leaves."
+    )
 
 
 @dataclass(frozen=True)

@@ -10,38 +10,37 @@ from jax import Array, lax
 
 from pallas_kernels.attention.by_chunk import attend_by_chunk
 from pallas_kernels.attention.by_row import attend_by_row
-from pallas_kernels.attention.cache import CAPACITY_STEP, KeyValues
-from pallas_kernels.attention.indexer import INDEX_BLOCK
+from pallas_kernels.attention.cache import read
+from pallas_kernels.attention.pages import INDEX_BLOCK, PAGE, Pages
 from pallas_kernels.attention.softmax import FLOOR
 from pallas_kernels.rows import Rows
 from pallas_kernels.simt import Implementation
 
 
-def _reference(
-    queries: Array, cache: KeyValues, slot: Array, length: Array, blocks: Array | None, scale: float
-) -> Array:
+def _reference(queries: Array, pages: Pages, slot: Array, length: Array, blocks: Array | None, scale: float) -> Array:
     """Rows of one slot."""
-    (size, heads, dim), (_, kv_heads, capacity, _) = queries.shape, cache.keys.data.shape
+    (size, heads, dim), kv_heads = queries.shape, pages.format.keys.data.heads
     grouped = queries.astype(jnp.float32).reshape(size, kv_heads, -1, dim)
     einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
     if blocks is not None:
         chosen = (
-            jnp.zeros((size, capacity // INDEX_BLOCK), bool)
+            jnp.zeros((size, pages.table.shape[1] * PAGE // INDEX_BLOCK), bool)
             .at[jnp.arange(size)[:, None], blocks]
             .set(True, mode="drop")
         )
 
-    def one_run(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def one_page(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, sums = carry
-        keys, values = (each.read(slot, number * CAPACITY_STEP, CAPACITY_STEP) for each in cache)
-        position = number * CAPACITY_STEP + jnp.arange(CAPACITY_STEP)
+        page = pages.table[slot, number]
+        keys, values = (read(each, pages.memory, page) for each in (pages.format.keys, pages.format.values))
+        position = number * PAGE + jnp.arange(PAGE)
         visible = position < length[:, None]
         if blocks is not None:
             visible &= chosen[:, position // INDEX_BLOCK]
         scores = jnp.where(visible[:, None], einsum("rhgd,hkd->hrgk", grouped, keys) * scale, -jnp.inf)
         higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
         shares, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
-        values = jnp.where(position[:, None] < length.max(), values, 0)  # an earlier request may have left anything
+        values = jnp.where(position[:, None] < length.max(), values, 0)  # the rest of a page may hold anything
         return (
             higher,
             total * fade + shares.sum(-1, keepdims=True),
@@ -49,15 +48,15 @@ def _reference(
         )
 
     zeros = jnp.zeros((kv_heads, size, heads // kv_heads, dim), jnp.float32)
-    runs = (length.max() + CAPACITY_STEP - 1) // CAPACITY_STEP
-    _, total, sums = lax.fori_loop(0, runs, one_run, (zeros[..., :1] + FLOOR, zeros[..., :1], zeros))
+    runs = (length.max() + PAGE - 1) // PAGE
+    _, total, sums = lax.fori_loop(0, runs, one_page, (zeros[..., :1] + FLOOR, zeros[..., :1], zeros))
     return (sums / jnp.maximum(total, 1e-30)).swapaxes(0, 1).reshape(size, heads, dim)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "implementation"))
 def attend(
     queries: Array,
-    cache: KeyValues,
+    pages: Pages,
     rows: Rows,
     scale: float,
     blocks: Array | None = None,
@@ -75,14 +74,14 @@ def attend(
 
         def one_row(row: tuple[Any, ...]) -> Array:
             query, slot, length, own = row
-            return _reference(query[None], cache, slot, length[None], None if own is None else own[None], scale)[0]
+            return _reference(query[None], pages, slot, length[None], None if own is None else own[None], scale)[0]
 
         if rows.chunk:
-            out = _reference(queries, cache, rows.slot[0], rows.length, blocks, scale)
+            out = _reference(queries, pages, rows.slot[0], rows.length, blocks, scale)
         else:
             out = lax.map(one_row, (queries, rows.slot, rows.length, blocks))
         return (out if gates is None else out * jax.nn.sigmoid(gates[..., dim:])).reshape(size, -1)
     scale *= math.log2(math.e)
     if rows.chunk and blocks is None:
-        return attend_by_chunk(queries, cache, rows, scale, gates, implementation).reshape(size, -1)
-    return attend_by_row(queries, cache, rows, scale, blocks, gates, implementation).reshape(size, -1)
+        return attend_by_chunk(queries, pages, rows, scale, gates, implementation).reshape(size, -1)
+    return attend_by_row(queries, pages, rows, scale, blocks, gates, implementation).reshape(size, -1)

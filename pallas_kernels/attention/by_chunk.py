@@ -17,7 +17,8 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.attention.cache import KeyValues, load_operands
+from pallas_kernels.attention.cache import load_operands, views
+from pallas_kernels.attention.pages import PAGE, Pages
 from pallas_kernels.attention.softmax import HALF_RUN, RUN, SHARES, Joining, Running, absorb, finish
 from pallas_kernels.invariance import invariant
 from pallas_kernels.rows import Rows
@@ -28,12 +29,13 @@ _TILES_AT_ONCE = 4  # of the earlier shares' sums
 
 
 def _stage(memory: SimpleNamespace, slot: Array, kv_head: Any, start: Array, side: Any, count: Array) -> None:
-    """Begin copying half a run. Past the last key it repeats that one, since the cache may hold anything there."""
+    """Begin copying half a run. Past the last key it repeats that one, since the page may hold anything there."""
     pieces = memory.queries.shape[2] // 8
     first, piece = simt.divide(simt.thread_index(), pieces)
+    page = memory.pages.load_page_at(slot, jnp.minimum(start, count - 1))
     for later in range(0, HALF_RUN, _WARPS * simt.WARP // pieces):
-        source = slot, kv_head, jnp.minimum(start + first + later, count - 1)
-        for stored, target in zip(memory.cache, (memory.keys, memory.values), strict=True):
+        source = page, kv_head, jnp.minimum(start + first + later, count - 1) & PAGE - 1
+        for stored, target in zip(views(memory.pages), (memory.keys, memory.values), strict=True):
             place = side, first + later, 8 * piece
             if stored.data.dtype == memory.queries.dtype:
                 simt.copy_async(target, place, stored.data, (*source, 8 * piece), True)
@@ -42,7 +44,8 @@ def _stage(memory: SimpleNamespace, slot: Array, kv_head: Any, start: Array, sid
 
 
 def _attend(memory: SimpleNamespace, rows_per_block: int, shares: int, scale: float) -> None:
-    (size, heads, dim), kv_heads, dtype = memory.queries.shape, memory.cache.keys.data.shape[1], memory.queries.dtype
+    (size, heads, dim), dtype = memory.queries.shape, memory.queries.dtype
+    kv_heads = memory.pages.format.keys.data.heads
     backwards, kv_head = simt.divide(simt.block_index(), kv_heads)  # the last rows have the most keys, so go first
     first_row = (math.ceil(size / rows_per_block) - 1 - backwards) * rows_per_block
     warp, lane = simt.divide(simt.thread_index(), simt.WARP)
@@ -127,9 +130,9 @@ def _attend(memory: SimpleNamespace, rows_per_block: int, shares: int, scale: fl
 
 
 def attend_by_chunk(
-    queries: Array, cache: KeyValues, rows: Rows, scale: float, gates: Array | None, implementation: Implementation
+    queries: Array, pages: Pages, rows: Rows, scale: float, gates: Array | None, implementation: Implementation
 ) -> Array:
-    (size, heads, dim), kv_heads = queries.shape, cache.keys.data.shape[1]
+    (size, heads, dim), kv_heads = queries.shape, pages.format.keys.data.heads
     rows_per_block = 16 * _WARPS // (heads // kv_heads)
     blocks, shares = math.ceil(size / rows_per_block) * kv_heads, SHARES if invariant.value else 1
     parked = jax.ShapeDtypeStruct((blocks, dim // 8, 4 * _WARPS * simt.WARP), jnp.float32) if shares > 1 else None
@@ -139,7 +142,7 @@ def attend_by_chunk(
         implementation,
         blocks=blocks,
         threads=_WARPS * simt.WARP,
-        inputs={"queries": queries, "cache": cache, "slot": rows.slot, "length": rows.length, "gates": gates},
+        inputs={"queries": queries, "pages": pages, "slot": rows.slot, "length": rows.length, "gates": gates},
         outputs={"out": jax.ShapeDtypeStruct(queries.shape, jnp.float16), "parked": parked},
         shared={  # two half runs fit the 99 KB of an RTX card. Each is padded across the banks, for the way it is read.
             "keys": jax.ShapeDtypeStruct((2, HALF_RUN, dim + 32), queries.dtype),

@@ -1,6 +1,6 @@
 """Attention a row at a time: for windows, and wherever each row has its own blocks.
 
-A row's sums depend on its position alone, not on the capacity or the other rows: `softmax` has their order.
+A row's sums depend on its position alone, not on its pages or the other rows: `softmax` has their order.
 """
 
 import functools
@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.attention.cache import KeyValues, load_operands
-from pallas_kernels.attention.indexer import INDEX_BLOCK
+from pallas_kernels.attention.cache import load_operands, views
+from pallas_kernels.attention.pages import INDEX_BLOCK, PAGE, Pages
 from pallas_kernels.attention.softmax import FLOOR, RUN, SHARES, Joining, Running, absorb, finish
 from pallas_kernels.invariance import invariant
 from pallas_kernels.rows import Rows
@@ -34,7 +34,7 @@ def _key_count(length: Array, budget: int | None) -> Array:
 def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | None) -> None:
     """Each of four warps scores 16 keys of a run, and then sums 64 columns of all its values."""
     whole_rows = memory.out is not None  # otherwise a block has one share
-    (_, heads, dim), (keys, values), dtype = memory.queries.shape, memory.cache, memory.queries.dtype
+    (_, heads, dim), (keys, values), dtype = memory.queries.shape, views(memory.pages), memory.queries.dtype
     group = heads // keys.data.shape[1]
     row, kv_head, share = simt.divide(simt.block_index(), keys.data.shape[1], 1 if whole_rows else shares)
     warp, lane = simt.divide(simt.thread_index(), simt.WARP)
@@ -43,10 +43,16 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
     own_heads = [(kv_head * group + g + i, g + i < group) for i in (0, 8)]
     slot, count = simt.load_one(memory.slot, row), _key_count(simt.load_one(memory.length, row), budget)
 
-    def position_of(place: Array) -> Array:
+    def locate(start: Array, places: list[Array]) -> list[tuple[Array, Array, Array]]:
+        """The page and the entry of each of these keys of a run, and its place."""
         if budget is None:
-            return place
-        return INDEX_BLOCK * simt.load_one(memory.blocks, row, place >> 2, mask=place < count) + (place & 3)
+            page = memory.pages.load_page_at(slot, start)
+            return [(page, place & PAGE - 1, place) for place in places]
+        firsts = [INDEX_BLOCK * simt.load_one(memory.blocks, row, place >> 2, mask=place < count) for place in places]
+        return [
+            (memory.pages.load_page_at(slot, first), (first & PAGE - 1) + (place & 3), place)
+            for first, place in zip(firsts, places, strict=True)
+        ]
 
     def stage_queries() -> None:
         """A run's keys and values fill the registers, so queries from global memory would be waited for one by one."""
@@ -71,15 +77,15 @@ def _attend(memory: SimpleNamespace, shares: int, scale: float, budget: int | No
     def one_run(carry: tuple[Array, Array, Running]) -> tuple[Array, Array, Running]:
         start, side, running = carry
         places = [start + 16 * warp + g + i for i in (0, 8)] + [start + 2 * t + i for i in range(0, RUN, 8)]
-        located = [(position_of(place), place) for place in places]
+        located = locate(start, places)
         own_keys = [
-            [load_operands(keys, slot, kv_head, at, column=8 * t, offset=run, mask=place < count) for run in runs]
-            for at, place in located[:2]
+            [load_operands(keys, page, kv_head, at, column=8 * t, offset=run, mask=place < count) for run in runs]
+            for page, at, place in located[:2]
         ]
         own_values = [
             [
-                load_operands(values, slot, kv_head, at + i, column=columns + 8 * g, mask=place + i < count)
-                for at, place in located[first : first + 2]
+                load_operands(values, page, kv_head, at + i, column=columns + 8 * g, mask=place + i < count)
+                for page, at, place in located[first : first + 2]
                 for i in range(2)
             ]
             for first in range(2, len(located), 2)
@@ -163,7 +169,7 @@ def _merge(memory: SimpleNamespace, budget: int | None) -> None:
 
 def attend_by_row(
     queries: Array,
-    cache: KeyValues,
+    pages: Pages,
     rows: Rows,
     scale: float,
     blocks: Array | None,
@@ -180,9 +186,9 @@ def attend_by_row(
         functools.partial(_attend, shares=shares, scale=scale, budget=budget),
         "attend",
         implementation,
-        blocks=size * cache.keys.data.shape[1] * (1 if rows.chunk else shares),
+        blocks=size * pages.format.keys.data.heads * (1 if rows.chunk else shares),
         threads=_THREADS,
-        inputs={"queries": queries, "cache": cache, "blocks": blocks, "slot": rows.slot, "length": rows.length}
+        inputs={"queries": queries, "pages": pages, "blocks": blocks, "slot": rows.slot, "length": rows.length}
         | {"gates": gates if rows.chunk else None},
         outputs=out if rows.chunk else parts,
         shared={  # both padded across the banks

@@ -2,7 +2,7 @@
 
 import functools
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,16 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.attention.heads import own_head, shape_head, shape_heads
+from pallas_kernels.attention.pages import INDEX_BLOCK, PAGE, Pages
 from pallas_kernels.rows import TILE, Rows, look_back, remember
 from pallas_kernels.simt import Implementation
 
-INDEX_BLOCK = 4
 _RING = 2 * TILE
 
 
-class IndexCache(NamedTuple):
-    raw: Any  # float32[slots, ring, dim]: the latest keys, not yet pooled
-    pooled: Any  # [slots, capacity / 4, dim]
-
-    @classmethod
-    def empty(cls, slots: int, capacity: int, dim: int, kv: str) -> "IndexCache":
-        pooled = jnp.zeros((slots, capacity // INDEX_BLOCK, dim), jnp.float32 if kv == "f32" else jnp.float16)
-        return cls(jnp.zeros((slots, _RING, dim), jnp.float32), pooled)
+def empty_ring(slots: int, dim: int) -> Array:
+    """For each slot's latest keys, which are not yet pooled."""
+    return jnp.zeros((slots, _RING, dim), jnp.float32)
 
 
 def _append(memory: SimpleNamespace, eps: float, chunk: bool) -> None:
@@ -40,19 +35,21 @@ def _append(memory: SimpleNamespace, eps: float, chunk: bool) -> None:
     @simt.when(head == heads)
     def _key() -> None:
         slot, length, offset = (simt.load_one(each, row) for each in memory.places)
+        page = memory.pages.load_page_at(slot, length - 1, mask=length > 0)
         total: list[Any] = [0.0] * 8
         for back in reversed(range(INDEX_BLOCK)):
             key = simt.load(memory.keys, row - back, column, words=8, mask=offset >= back)
-            kept = simt.load(memory.cache.raw, slot, length - 1 - back & _RING - 1, column, words=8, mask=offset < back)
+            kept = simt.load(memory.ring, slot, length - 1 - back & _RING - 1, column, words=8, mask=offset < back)
             total = [so_far + (a + b) for so_far, a, b in zip(total, key, kept, strict=True)]
         live = distinct & (length > 0)
         if not chunk:  # a chunk is longer than the ring, so its rows would race
-            simt.store(memory.cache.raw, slot, length - 1 & _RING - 1, column, values=key, mask=live)
+            simt.store(memory.ring, slot, length - 1 & _RING - 1, column, values=key, mask=live)
         pooled = shape_head(
             [x * (1 / INDEX_BLOCK) for x in total], column, dim, memory.norms[1], memory.turns[1], row, eps
         )
-        closes = live & (length & INDEX_BLOCK - 1 == 0)
-        simt.store_floats(memory.cache.pooled, slot, (length >> 2) - 1, column, values=pooled, mask=closes)
+        closes = live & (length & INDEX_BLOCK - 1 == 0) & (page >= 0)
+        index, entry = memory.pages.format.index_keys.view(memory.pool), (length - 1 & PAGE - 1) >> 2
+        simt.store_floats(index, page, 0, entry, column, values=pooled, mask=closes)
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "implementation"))
@@ -61,23 +58,26 @@ def index_append(
     keys: Array,
     norms: tuple[Array, Array],
     turns: tuple[Array, Array],
-    cache: IndexCache,
+    ring: Array,
+    pages: Pages,
     rows: Rows,
     eps: float,
     *,
     implementation: Implementation,
-) -> tuple[Array, IndexCache]:
+) -> tuple[Array, Array, Pages]:
     """Shape the index queries [rows, heads, dim], and pool `keys` [rows, dim] where a row completes a block.
 
-    `turns` is RoPE at each row's position, and at three before it, where such a block begins.
+    `turns` is RoPE at each row's position, and at three before it, where such a block begins. Also returns the
+    ring and the pages.
     """
     if implementation == "reference":
-        terms = [look_back(cache.raw, keys, rows, back) for back in reversed(range(INDEX_BLOCK))]
-        key = shape_heads(sum(terms[1:], terms[0])[:, None] / INDEX_BLOCK, norms[1], turns[1], eps)[:, 0]
+        terms = [look_back(ring, keys, rows, back) for back in reversed(range(INDEX_BLOCK))]
+        key = shape_heads(sum(terms[1:], terms[0])[:, None] / INDEX_BLOCK, norms[1], turns[1], eps)
         closes = rows.live & (rows.length % INDEX_BLOCK == 0)
-        block = jnp.where(closes, rows.position // INDEX_BLOCK, cache.pooled.shape[1])
-        pooled = cache.pooled.at[rows.slot, block].set(key.astype(cache.pooled.dtype), mode="drop")
-        return shape_heads(projected, norms[0], turns[0], eps), IndexCache(remember(cache.raw, keys, rows), pooled)
+        where = pages.page_at(rows.slot, rows.position, closes), rows.position % PAGE // INDEX_BLOCK
+        assert pages.format.index_keys is not None
+        pages = pages.within(pages.format.index_keys.write(pages.memory, *where, key))
+        return shape_heads(projected, norms[0], turns[0], eps), remember(ring, keys, rows), pages
     done = simt.launch(
         functools.partial(_append, eps=eps, chunk=rows.chunk),
         "index_append",
@@ -85,8 +85,8 @@ def index_append(
         blocks=len(keys) * (projected.shape[1] + 1) // 4,
         threads=128,
         inputs={"projected": projected, "keys": keys, "norms": norms, "turns": turns}
-        | {"places": (rows.slot, rows.length, rows.offset)},
-        state={"cache": cache},
+        | {"places": (rows.slot, rows.length, rows.offset), "pages": pages.within(None)},
+        state={"ring": ring, "pool": pages.memory},
         outputs={"queries": jax.ShapeDtypeStruct(projected.shape, jnp.float16)},
     )
-    return done.queries, done.cache._replace(raw=remember(done.cache.raw, keys, rows)) if rows.chunk else done.cache
+    return done.queries, remember(done.ring, keys, rows) if rows.chunk else done.ring, pages.within(done.pool)

@@ -11,15 +11,23 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.attention.cache import Stored, load_operands
-from pallas_kernels.attention.indexer import INDEX_BLOCK
+from pallas_kernels.attention.cache import load_operands
+from pallas_kernels.attention.pages import INDEX_BLOCK, PAGE, Pages, Stored
 from pallas_kernels.rows import TILE, Rows
 from pallas_kernels.simt import Implementation
 
 _DIGIT = 10  # bits that one pass of the selection settles
 _THREADS = 1 << _DIGIT
 SCORES_AT_ONCE = 1 << 25  # bounds a prompt chunk's memory, whatever the context
+_PAGE_BLOCKS = PAGE // INDEX_BLOCK
 _WINDOW_SHARES = 64  # blocks that score one row of a window
+
+
+def read_index(pages: Pages, slot: Array) -> Array:
+    """[blocks, dim]. Those that the slot has not completed may hold anything."""
+    index = pages.format.index_keys
+    assert index is not None
+    return jax.vmap(functools.partial(index.read, pages.memory))(pages.table[slot].clip(0)).reshape(-1, index.dim)
 
 
 def _reference_row(query: Array, keys: Array, length: Array, budget: int) -> Array:
@@ -37,7 +45,7 @@ def _score(memory: SimpleNamespace, budget: int, shares: int) -> None:
     warp, lane = simt.divide(simt.thread_index(), simt.WARP)
     g, t = simt.divide(lane, 4)
     slot, complete = simt.load_one(memory.slot, row), simt.load_one(memory.length, row) >> 2
-    runs = range(0, dim, 32)
+    index, runs = Stored(memory.pages.format.index_keys.view(memory.pages.memory)), range(0, dim, 32)
     own_heads = [g, *(g + first for first in range(8, heads, 8))]
     queries = [
         [simt.load(memory.queries, row, head, 8 * t, words=4, offset=run, mask=head < heads) for run in runs]
@@ -45,10 +53,10 @@ def _score(memory: SimpleNamespace, budget: int, shares: int) -> None:
     ]
 
     def sixteen(first: Array) -> Array:
-        blocks = [first + g, first + g + 8]
+        blocks, page = [first + g, first + g + 8], memory.pages.load_page_at(slot, INDEX_BLOCK * first)
         upper, lower = (
             [
-                load_operands(Stored(memory.pooled), slot, each, column=8 * t, offset=run, mask=each < complete)
+                load_operands(index, page, 0, each & _PAGE_BLOCKS - 1, column=8 * t, offset=run, mask=each < complete)
                 for run in runs
             ]
             for each in blocks
@@ -148,16 +156,17 @@ def _select(memory: SimpleNamespace, budget: int) -> None:
 
 
 @functools.partial(jax.jit, static_argnames=("budget", "implementation"))
-def select_blocks(queries: Array, pooled: Array, rows: Rows, budget: int, *, implementation: Implementation) -> Array:
+def select_blocks(queries: Array, pages: Pages, rows: Rows, budget: int, *, implementation: Implementation) -> Array:
     """int32[rows, budget + 1]: the best `budget` complete blocks in rising order, then the open block to fill the row.
 
     A block's score is the sum over heads of relu(query . key). Of equal scores the earlier block wins.
     """
-    size, capacity = len(queries), pooled.shape[1]
+    size, capacity = len(queries), pages.table.shape[1] * _PAGE_BLOCKS
     if implementation == "reference":
 
         def one_row(row: tuple[Array, Array, Array]) -> Array:
-            return _reference_row(row[0], pooled[rows.slot[0] if rows.chunk else row[1]], row[2], budget)
+            query, slot, length = row
+            return _reference_row(query, read_index(pages, rows.slot[0] if rows.chunk else slot), length, budget)
 
         return lax.map(one_row, (queries, rows.slot, rows.length), batch_size=TILE if rows.chunk else None)
     shares = 2 if rows.chunk else _WINDOW_SHARES
@@ -171,7 +180,7 @@ def select_blocks(queries: Array, pooled: Array, rows: Rows, budget: int, *, imp
             implementation,
             blocks=len(slot) * shares,
             threads=128,
-            inputs={"queries": queries, "pooled": pooled, "slot": slot, "length": length},
+            inputs={"queries": queries, "pages": pages, "slot": slot, "length": length},
             outputs={"scores": integers((len(slot), capacity))},
         )
         return simt.launch(

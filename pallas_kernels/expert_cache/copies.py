@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import simt
+from pallas_kernels.expert_cache.layout import ROW_WORDS
 from pallas_kernels.simt import Implementation, Stacked
 from pallas_kernels.weights.tiles import read_expert
 
@@ -69,28 +70,29 @@ class Arrival:
         lax.while_loop(lambda carry: carry[1] >= 0, copy_one, located(simt.block_index()))
 
 
-def _reference(source: Array, target: Array, moves: Array, words: int, first_row: int = 0) -> Array:
+def _reference(source: Array, target: Array, moves: Array, words: int, first_row: int) -> Array:
     """Only the moves that land in `target`, which is the rows from `first_row` on."""
+    if target.size < words:  # it holds only smaller experts
+        return target
     lands = (moves[:, 1] >= first_row) & (moves[:, 1] < first_row + len(target))
     own = moves[jnp.argsort(~lands, stable=True)]
 
     def copy(number: Array, target: Array) -> Array:
-        rows = read_expert(source, own[number, 0], words).reshape(-1, min(words, target.shape[1]))
+        expert = lax.bitcast_convert_type(read_expert(source, own[number, 0], words), target.dtype)
+        rows = jnp.pad(expert, (0, -words % ROW_WORDS)).reshape(-1, ROW_WORDS)
         return lax.dynamic_update_slice(target, rows, (own[number, 1] - first_row, 0))
 
     return lax.fori_loop(0, lands.sum(), copy, target)
 
 
 @functools.partial(jax.jit, static_argnames=("words", "implementation"))
-def copy_experts(source: Array, target: Any, moves: Array, words: int, *, implementation: Implementation) -> Any:
+def copy_experts(
+    source: Array, target: Stacked, moves: Array, words: int, *, implementation: Implementation
+) -> Stacked:
     """`moves` is int32[any, 2]: the first row of an expert of `words` in `source`, and in `target`, up to a -1."""
     if implementation == "reference":
-        if not isinstance(target, Stacked):
-            return _reference(source, target, moves, words)
-        return Stacked(
-            first=_reference(source, target.first, moves, words),
-            second=_reference(source, target.second, moves, words, first_row=len(target.first)),
-        )
+        parts = zip(target.parts, target.first_rows, strict=True)
+        return Stacked(tuple(_reference(source, part, moves, words, first_row) for part, first_row in parts))
 
     def body(memory: SimpleNamespace) -> None:
         def copy(carry: list[Array]) -> list[Array]:
@@ -112,26 +114,34 @@ def copy_experts(source: Array, target: Any, moves: Array, words: int, *, implem
 
 
 def gather_experts(
-    pool: Any, host: Array, sources: Array, *, beside_into: Array | None = None, implementation: Implementation
+    pool: Stacked | None,
+    host: Array | None,
+    sources: Array,
+    words: int,
+    into: Array | None = None,
+    *,
+    implementation: Implementation,
 ) -> Array:
     """An array with a row for each expert. `sources` has its row in `pool` or in `host`; with neither it is undefined.
 
-    With `beside_into`, that array is written over, by so few blocks that other kernels can run meanwhile.
+    The kernel can also fill the array `into` from one of the two. From `host` alone it then takes so few blocks that
+    other kernels can run meanwhile.
     """
-    count, words = len(sources), host.shape[1]
     if implementation == "reference":
+        assert host is not None and into is None
         pool_rows, host_rows = sources.T
         cached = jax.vmap(lambda row: read_expert(pool, row, words))(pool_rows.clip(0))
-        return jnp.where(pool_rows[:, None] >= 0, cached, host[host_rows])
-    pieces = count * _pieces(words)
-    blocks = pieces if beside_into is None else _THREADS_BESIDE // _THREADS
+        return jnp.where(pool_rows[:, None] >= 0, lax.bitcast_convert_type(cached, host.dtype), host[host_rows])
+    pieces = len(sources) * _pieces(words)
+    blocks = _THREADS_BESIDE // _THREADS if pool is None else pieces
 
     def body(memory: SimpleNamespace) -> None:
         def copy_one(number: Array) -> Array:
             expert, piece = simt.divide(number, _pieces(words))
-            in_pool, in_host = simt.load(memory.sources, expert, words=2)
-            simt.when(in_pool >= 0)(lambda: _copy_piece(piece, range(words), memory.pool, in_pool, memory.out, expert))
-            simt.when(in_host >= 0)(lambda: _copy_piece(piece, range(words), memory.host, in_host, memory.out, expert))
+            for source, row in zip((memory.pool, memory.host), simt.load(memory.sources, expert, words=2), strict=True):
+                if source is not None:
+                    copy = functools.partial(_copy_piece, piece, range(words), source, row, memory.out, expert)
+                    simt.when(row >= 0)(copy)
             return number + blocks
 
         lax.while_loop(lambda number: number < pieces, copy_one, simt.block_index())
@@ -143,6 +153,6 @@ def gather_experts(
         blocks=blocks,
         threads=_THREADS,
         inputs={"host": host, "pool": pool, "sources": sources},
-        state=None if beside_into is None else {"out": beside_into},
-        outputs={"out": jax.ShapeDtypeStruct((count, words), host.dtype)} if beside_into is None else None,
+        state=None if into is None else {"out": into},
+        outputs={"out": jax.ShapeDtypeStruct((len(sources), words), jnp.uint32)} if into is None else None,
     ).out

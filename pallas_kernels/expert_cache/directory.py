@@ -22,7 +22,7 @@ _THREADS = 1024
 @dataclass(frozen=True)
 class Directory:
     slot_of: Array  # int32[layers, experts], -1 if absent
-    owner: Array  # int32[slots]: layer * experts + expert, -1 if empty
+    owner: Array  # int32[slots]: layer * experts + expert, or `EMPTY` or `UNDER_PAGE`
     stamp: Array  # int32[slots]: the clock at the last use
     uses: Array  # int32[layers, experts]: windows that wanted each
     clock: Array  # int32[1]: ticks once for each layer of each window
@@ -57,7 +57,7 @@ class Assignment(NamedTuple):
 class Tables(NamedTuple):
     """What the choice of slots reads about each expert, as int32[layers, experts]."""
 
-    later: LaterUrgency | None  # None leaves the slots' urgency as it is
+    later: LaterUrgency
     host_row: Array | None  # None if host RAM holds every expert
 
 
@@ -77,8 +77,7 @@ def _reference(
     def with_urgency(urgency: Array, slots: Array, values: Array) -> Array:
         return urgency.at[jnp.where(slots < 0, nowhere, slots)].set(values, mode="drop")
 
-    if tables.later:
-        urgency = with_urgency(urgency, old.slot_of[layer], tables.later.if_unused[layer])
+    urgency = with_urgency(urgency, old.slot_of[layer], tables.later.if_unused[layer])
     most = min(experts.size, count, candidates.stop - candidates.start)
     victim = candidates.start + lax.top_k(jnp.where(stamp == old.clock, -1, urgency)[candidates], most)[1]
     expert = jnp.argsort(~missed, stable=True)[:most]
@@ -97,8 +96,7 @@ def _reference(
         clock=old.clock + 1,
         traffic=old.traffic.at[layer].add(jnp.stack([hit.sum(), missed.sum()])),
     )
-    if tables.later:
-        urgency = with_urgency(urgency, jnp.where(wanted, slot_of[layer], -1), tables.later.if_used[layer])
+    urgency = with_urgency(urgency, jnp.where(wanted, slot_of[layer], -1), tables.later.if_used[layer])
     source = expert if tables.host_row is None else tables.host_row[layer, expert]
     moves = jnp.where(brings[:, None], jnp.stack([source, slots.row_of(victim)], 1), -1)
     rows = slots.row_of(jnp.where(experts < 0, -1, slot_of[layer][experts]))
@@ -160,7 +158,7 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> N
         return simt.load_one(table, layer, thread, mask=is_expert)
 
     slot, uses = jnp.where(is_expert, of_expert(directory.slot_of), -1), of_expert(directory.uses)
-    later = tables.later and LaterUrgency(*map(of_expert, tables.later))
+    later = LaterUrgency(*map(of_expert, tables.later))
     source = thread if tables.host_row is None else of_expert(tables.host_row)
     hits_so_far, misses_so_far = simt.load(directory.traffic, layer, words=2, mask=thread == 0)
     simt.store(memory.wanted, thread, values=[0])
@@ -169,8 +167,7 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> N
     simt.barrier()
     wanted = simt.load_one(memory.wanted, thread) > 0
     hit, missed = wanted & (slot >= 0), wanted & (slot < 0)
-    if later:
-        simt.store(memory.urgency, slot, values=[jnp.where(hit, later.if_used, later.if_unused)], mask=slot >= 0)
+    simt.store(memory.urgency, slot, values=[jnp.where(hit, later.if_used, later.if_unused)], mask=slot >= 0)
     simt.store(directory.uses, layer, thread, values=[uses + 1], mask=wanted)
     simt.store(directory.stamp, slot, values=[clock], mask=hit)
     before, total = simt.block_scan(jnp.where(missed, 1, 0) + jnp.where(hit, 1 << 16, 0), memory.scratch)
@@ -191,8 +188,7 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> N
     simt.store(directory.slot_of, layer, thread, values=[slot], mask=missed)
     simt.store(directory.owner, slot, values=[layer * count + thread], mask=missed)
     simt.store(directory.stamp, slot, values=[clock], mask=missed)
-    if later:
-        simt.store(memory.urgency, slot, values=[later.if_used], mask=missed)
+    simt.store(memory.urgency, slot, values=[later.if_used], mask=missed)
 
     @simt.when(thread == 0)
     def _() -> None:

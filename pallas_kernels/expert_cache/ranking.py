@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 MOST_URGENT = 0x7FFFFFFF  # an empty slot
+EMPTY, UNDER_PAGE = -1, -2  # in place of a slot's owner
 
 
 class Policy(Protocol):
@@ -35,7 +36,10 @@ class LaterUrgency(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """An urgency is an int32 from 0 up. The most urgent slot is taken first; of equals, the first."""
+    """An urgency is an int32 from 0 up. The most urgent slot is taken first; of equals, the first.
+
+    A slot that lies under a page has -1, and is never taken.
+    """
 
     history: Any
     observed_uses: Array  # `Directory.uses`, as far as the history has it
@@ -57,6 +61,7 @@ def rank(policy: Policy, history: Any, uses: Array, owner: Array) -> Ranking:
         return _urgency(policy.priority(policy.observe(history, jnp.full(uses.shape, used))))
 
     now = jnp.where(owner < 0, MOST_URGENT, _urgency(policy.priority(history)).reshape(-1)[owner])
+    now = jnp.where(owner == UNDER_PAGE, -1, now)
     return Ranking(history, uses, now, LaterUrgency(after_a_window(used=True), after_a_window(used=False)))
 
 

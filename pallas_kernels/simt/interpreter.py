@@ -96,7 +96,7 @@ class Machine:
         self, buffer: Buffer, address: Any, count: int, mask: Any, writes: bool | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Check an access (`writes` is None for an atomic). Returns the storage, the threads and their words."""
-        chosen = self.active & mask
+        buffer, chosen = buffer.viewed or buffer, self.active & mask
         start = self.spread(address)[chosen]
         size = math.prod(buffer.shape) * buffer.dtype.itemsize
         if start.size and (start.min() < 0 or start.max() + 4 * count > size or (start % (4 * count)).any()):

@@ -43,8 +43,12 @@ def _map_stacked(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return jax.tree.map(replace, tree, *others, is_leaf=lambda node: isinstance(node, Stacked))
 
 
-def _one_buffer(parts: Stacked) -> Buffer:
-    return dataclasses.replace(parts.first, shape=parts.shape, second=parts.second)
+def _one_buffer(stacked: Stacked) -> Buffer:
+    return dataclasses.replace(stacked.parts[0], shape=stacked.shape, stacked=stacked)
+
+
+def _split_like(stacked: Stacked, whole: jax.Array) -> Stacked:
+    return Stacked(tuple(jnp.split(whole, stacked.first_rows[1:])))
 
 
 def launch(
@@ -69,7 +73,7 @@ def launch(
         raise ValueError(f"{name}: {threads} threads are not whole warpgroups")
     given_state = dict(state or {})
     if implementation == "interpret":
-        inputs, state = _map_stacked(jnp.concatenate, (dict(inputs), given_state))
+        inputs, state = _map_stacked(lambda stacked: jnp.concatenate(stacked.parts), (dict(inputs), given_state))
     groups, trees = zip(*(jax.tree.flatten(dict(each or {})) for each in (inputs, state, outputs, shared)), strict=True)
     spaces: tuple[Space, ...] = ("input", "global", "global", "shared")
 
@@ -123,7 +127,7 @@ def launch(
     named = by_name(results, trees[1:3])
     if implementation == "interpret":
         joined = {each: named[each] for each in given_state}
-        named |= _map_stacked(lambda parts, whole: Stacked(*jnp.split(whole, [len(parts.first)])), given_state, joined)
+        named |= _map_stacked(_split_like, given_state, joined)
     return SimpleNamespace(**named)
 
 

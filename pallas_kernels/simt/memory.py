@@ -1,5 +1,6 @@
 """The memory that a kernel body addresses."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,21 +12,24 @@ Space = Literal["input", "global", "shared"]  # an input is read-only for the wh
 
 
 class Stacked(NamedTuple):
-    """Two arrays that a kernel addresses as one, with the second's rows after the first's.
+    """Arrays that a kernel addresses as one, with each one's rows after those of the one before.
 
     The row that an access names decides between them, so what runs on past a row's end must stay in that array.
     """
 
-    first: Any
-    second: Any
+    parts: tuple[Any, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.first.shape[0] + self.second.shape[0], *self.first.shape[1:]
+        return sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]
 
     @property
     def dtype(self) -> np.dtype:
-        return self.first.dtype
+        return self.parts[0].dtype
+
+    @property
+    def first_rows(self) -> list[int]:
+        return list(itertools.accumulate((part.shape[0] for part in self.parts[:-1]), initial=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +40,17 @@ class Buffer:
     dtype: np.dtype
     space: Space
     ref: Any = None  # the Pallas reference, or outside Pallas the buffer's number
-    second: "Buffer | None" = None  # the last rows, if they are an array of their own
+    stacked: Stacked | None = None  # the buffers that it is made of
+    viewed: "Buffer | None" = None  # of a `view`
+    first_row: int = 0  # likewise
+
+    def view(self, shape: tuple[int, ...], dtype: np.dtype, first_row: int) -> "Buffer":
+        """Arrays of that shape, one for each row of this buffer: the one of row r begins at row `r + first_row`."""
+        return Buffer((self.shape[0], *shape), dtype, self.space, self.ref, viewed=self, first_row=first_row)
+
+    def _stride(self, axis: int) -> int:
+        whole = self.viewed if self.viewed and axis == 0 else self
+        return math.prod(whole.shape[axis + 1 :]) * whole.dtype.itemsize
 
     @property
     def word_type(self) -> np.dtype:
@@ -47,9 +61,9 @@ class Buffer:
         """Split a byte address into its constant part and the (stride, traced index) terms."""
         if len(index) > len(self.shape):
             raise IndexError(f"{len(index)} indices for shape {self.shape}")
-        constant, strides, traced = offset * self.dtype.itemsize, [], []
+        constant, strides, traced = offset * self.dtype.itemsize + self.first_row * self._stride(0), [], []
         for axis, value in enumerate(index):
-            stride = math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
+            stride = self._stride(axis)
             if isinstance(value, int):
                 constant += value * stride
             else:

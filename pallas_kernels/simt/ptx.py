@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.simt.memory import Buffer
+from pallas_kernels.simt.memory import Buffer, Stacked
 
 # Mosaic keeps a scalar in one register of each thread. Nothing requires the threads to agree on its value.
 _PER_THREAD = plgpu.Layout.WG_SPLAT(())
@@ -33,10 +33,9 @@ def _pointer(buffer: Buffer, strides: Sequence[int], operands: Sequence[Any]) ->
     bases = [llvm.ptrtoint(wide, utils.memref_ptr(ref)) for ref in operands[: len(operands) - len(strides)]]
     indices = [each.registers.item() for each in operands[len(bases) :]]
     total = bases[0]
-    if buffer.second:
-        first_rows = buffer.shape[0] - buffer.second.shape[0]
-        in_first = llvm.icmp(llvm.ICmpPredicate.slt, indices[0], mgpu.c(first_rows, indices[0].type))
-        total = llvm.select(in_first, bases[0], llvm.sub(bases[1], mgpu.c(first_rows * strides[0], wide), flags))
+    for base, first_row in zip(bases[1:], buffer.stacked.first_rows[1:] if buffer.stacked else (), strict=True):
+        is_earlier = llvm.icmp(llvm.ICmpPredicate.slt, indices[0], mgpu.c(first_row, indices[0].type))
+        total = llvm.select(is_earlier, total, llvm.sub(base, mgpu.c(first_row * strides[0], wide), flags))
     for stride, index in zip(strides, indices, strict=True):
         total = llvm.add(total, llvm.mul(llvm.sext(wide, index), mgpu.c(stride, wide), flags), flags)
     return total
@@ -53,7 +52,7 @@ def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ord
             constant, strides, indices = operand.buffer.address(operand.at, operand.offset)
             # In the text, the constant is an immediate, and loads that differ only in it share their registers.
             text = text.replace(f"[${len(constraints)}]", f"[${len(constraints)}+{constant}]")
-            refs = [each.ref for each in (operand.buffer, operand.buffer.second) if each]
+            refs = [each.ref for each in (operand.buffer.stacked or Stacked((operand.buffer,))).parts]
             assert len(refs) == 1 or not isinstance(operand.at[0], int), "the row of a `Stacked` must be traced"
             arguments.append((*refs, *indices))
             ref_type = plgpu.RefType(**_READ_ONLY) if operand.buffer.space == "input" else plgpu.RefType()

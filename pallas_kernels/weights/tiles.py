@@ -146,12 +146,18 @@ class Experts:
 def read_expert(data: Any, row: Array, words: int, start: int = 0) -> Array:
     """So many words of the expert that begins at a row of `data`, from word `start` on."""
     if isinstance(data, Stacked):
-        first, second = read_expert(data.first, row, words, start), len(data.first)
-        return jnp.where(row < second, first, read_expert(data.second, jnp.maximum(row - second, 0), words, start))
+        found = read_expert(data.parts[0], row, words, start)
+        for part, first_row in zip(data.parts[1:], data.first_rows[1:], strict=True):
+            if part.size >= start + words:  # or it holds only smaller experts
+                found = jnp.where(
+                    row < first_row, found, read_expert(part, jnp.maximum(row - first_row, 0), words, start)
+                )
+        return found
     if start + words <= data.shape[1]:
         return lax.dynamic_slice(data, (row, start), (1, words))[0]
+    skipped, start = divmod(start, data.shape[1])
     rows = math.ceil((start + words) / data.shape[1])
-    return lax.dynamic_slice_in_dim(data, row, rows).reshape(-1)[start : start + words]
+    return lax.dynamic_slice_in_dim(data, row + skipped, rows).reshape(-1)[start : start + words]
 
 
 def _arrangement(plane: Plane, layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -15,15 +15,22 @@ _OF_THE_FILES = ("quantize", "mtp", "draft_vocab", "draft_head_type", "lora")  #
 
 def _plan_as_json(plan: "Plan") -> dict[str, Any]:
     stages = [
-        {"device": stage.device.name, "layers": [stage.layers[0], stage.layers[-1]], "cache_slots": stage.cache_slots}
+        {
+            "device": stage.device.name,
+            "layers": [stage.layers[0], stage.layers[-1]],
+            "cache_slots": plan.pool_at(stage.place).layout.slots or None,
+        }
         for stage in plan.stages
     ]
     return {
         "stages": stages,
         "draft_device": plan.draft_device.name if plan.draft_device else None,
-        "worker_devices": sorted({each.device.name for each in plan.locations if each.in_worker}),
+        "worker_devices": sorted({each.device.name for each in plan.places if each.in_worker}),
         "arithmetic": plan.arithmetic.reason,
-        **{name: getattr(plan, name) for name in ("max_context", "chunk", "ngram_table", "expert_slots")},
+        **{
+            name: getattr(plan, name)
+            for name in ("max_context", "chunk", "ngram_table", "expert_slots", "reuse_memory", "notes")
+        },
         "uses": [use._asdict() for use in plan.uses],
         "budgets": dict(plan.budgets),
     }
@@ -49,4 +56,6 @@ def run(given: Given) -> None:
     if given.get("json"):
         print(json.dumps(description | ({"plan": _plan_as_json(plan)} if plan else {})))
     else:
-        print(format_description(description) + (f"\n\n{plan.arithmetic.reason}\n{plan}" if plan else ""))
+        print(
+            format_description(description) + (f"\n\n{plan.arithmetic.reason}\n{plan.choices}\n{plan}" if plan else "")
+        )

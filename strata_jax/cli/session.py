@@ -33,7 +33,11 @@ def encoded(prompt: Prompt, given: Given) -> list[int]:
     """From the model's headers alone."""
     options = LoadOptions.of(**chosen(given, LoadOptions))
     checkpoint = loading.open_model(given["model"], options)
-    context = options.max_context or loading.plan_for(checkpoint, options).max_context
+    context = (
+        options.max_context
+        if isinstance(options.max_context, int)
+        else loading.plan_for(checkpoint, options).max_context
+    )
     tokenizer = Tokenizer(checkpoint.vocabulary)
     template = ChatTemplate(checkpoint.vocabulary, tokenizer)
     return encode_prompt(prompt, tokenizer, template, checkpoint.config.vocab, context, **template_variables(given))
@@ -41,7 +45,7 @@ def encoded(prompt: Prompt, given: Given) -> list[int]:
 
 def _check_profile(path: str, model: str, options: LoadOptions) -> None:
     check_output(path, PROFILE)  # it may be the one that --expert-profile names, which is then brought up to date
-    if all(stage.cache_slots is None for stage in loading.plan_for(loading.open_model(model, options), options).stages):
+    if not loading.plan_for(loading.open_model(model, options), options).has_expert_cache:
         raise StrataError("--save-expert-profile needs an expert cache to count uses; add --expert-cache N")
 
 

@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from pallas_kernels.rows import Rows
 from strata_jax.decoding.sampling import SamplingParams, sampling_scores
-from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, SequenceState, StageState, StepInputs
-from strata_jax.model import DraftHead
+from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, Held, RoleState, SequenceState
+from strata_jax.model.draft_head import DraftHead, DraftOutput
 
 _LONGEST_MATCH = 8  # of two repeats, the longer wins up to this length, and then the later
 
@@ -31,10 +31,17 @@ class DrafterRows(NamedTuple):
     def layout(self, chunk: bool = False) -> Rows:
         return Rows.of(len(self.tokens), self.first, self.num_rows, self.start, self.start, chunk=chunk)
 
+    def last_only(self) -> Rows:
+        """The layout of each slot's last row alone."""
+        earlier = jnp.maximum(self.num_rows - 1, 0)
+        start = self.start + earlier
+        return Rows.of(len(self.tokens), self.first + earlier, self.num_rows - earlier, start, start)
+
 
 class DrafterInputs(NamedTuple):
     accepted: DrafterRows
     sampling: SamplingParams  # of each slot, so that the drafter adds the model's own noise
+    least_confidence: Array  # as in `StepInputs`
 
 
 class Draft(NamedTuple):
@@ -45,6 +52,13 @@ class Draft(NamedTuple):
     confidence: Array
 
 
+class _Drafting(NamedTuple):
+    made: Array
+    state: RoleState
+    rows: DrafterRows  # for the next draft; a slot that has stopped has none
+    chain: Draft  # with a probability of -1 for the drafts that were not made
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MtpProposer:
@@ -53,21 +67,29 @@ class MtpProposer:
     head: DraftHead
     steps: int = field(metadata={"static": True})
     min_p: float = field(metadata={"static": True})
-    with_confidences: bool = field(default=False, metadata={"static": True})  # which take another pass over the logits
+    # Whether it stops at a draft that is not confident. Confidences take another pass over the logits.
+    adapts: bool = field(default=False, metadata={"static": True})
 
-    def logits(self, state: StageState, rows: DrafterRows, *, chunk: bool) -> tuple[Array, StageState]:
-        _, logits, cache = self.head(rows.hidden, rows.tokens, state.layers[0], rows.layout(chunk))
-        return logits, StageState([cache], None)
+    def _read(self, state: RoleState, rows: DrafterRows, wanted: Rows | None) -> tuple[DraftOutput, RoleState]:
+        output = self.head(rows.hidden, rows.tokens, state.layers.value[0], rows.layout(), state.pool.value, wanted)
+        return output, RoleState(Held([output.state]), Held(output.pool))
 
-    def draft_fill(self, state: StageState, rows: DrafterRows, *, chunk: bool) -> tuple[DraftTokens, StageState]:
-        """Only extend the cache. The compiler drops the attention, the experts and the logits."""
+    def logits(self, state: RoleState, rows: DrafterRows) -> tuple[Array, RoleState]:
+        output, state = self._read(state, rows, None)
+        return output.logits, state
+
+    def draft_fill(self, state: RoleState, rows: DrafterRows, *, chunk: bool) -> tuple[DraftTokens, RoleState]:
+        """Only extend the K/V."""
         with jax.named_scope("draft_fill"):
-            return DraftTokens.none(len(rows.num_rows)), self.logits(state, rows, chunk=chunk)[1]
+            (layer,), pool = state.layers.value, state.pool.value
+            layer, pool = self.head.fill(rows.hidden, rows.tokens, layer, pool, rows.layout(chunk))
+            return DraftTokens.none(len(rows.num_rows)), RoleState(Held([layer]), Held(pool))
 
-    def draft_once(self, state: StageState, seen: DrafterInputs) -> tuple[tuple[Draft, DrafterRows], StageState]:
+    def draft_once(self, state: RoleState, seen: DrafterInputs) -> tuple[tuple[Draft, DrafterRows], RoleState]:
         """Append the rows, and draft from each slot's last. That draft and its state are the next call's one row."""
         rows, layout, token_map = seen.accepted, seen.accepted.layout(), self.head.token_map
-        hidden, logits, cache = self.head(rows.hidden, rows.tokens, state.layers[0], layout)
+        misses_cost = self.head.layer.ffn.cache_layer is not None
+        (hidden, logits, *_), state = self._read(state, rows, rows.last_only() if misses_cost else None)
         last_row = jnp.maximum(rows.first + rows.num_rows - 1, 0)
         end = rows.start + rows.num_rows
         logits = logits[last_row]
@@ -75,7 +97,7 @@ class MtpProposer:
         column = jnp.argmax(scores, 1)
         probability = jnp.exp(jnp.take_along_axis(logits, column[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1))
         confidence = probability
-        if self.with_confidences:  # noise lifts no score far above 0, so their exponentials need no shift
+        if self.adapts:  # noise lifts no score far above 0, so their exponentials need no shift
             lead = jnp.exp(jnp.take_along_axis(scores, column[:, None], 1)[:, 0]) / jnp.exp(scores).sum(1)
             confidence = jnp.where(seen.sampling.temperature > 0, lead, probability)
         token = column if token_map is None else token_map[column]
@@ -86,7 +108,7 @@ class MtpProposer:
             num_rows=jnp.minimum(rows.num_rows, 1),
             start=end,
         )
-        return (Draft(token, probability, confidence), following), StageState([cache], None)
+        return (Draft(token, probability, confidence), following), state
 
     def cut(self, _: None, chain: Draft) -> tuple[DraftTokens, None]:
         """A chain of [steps, slots], up to each slot's first draft that is less likely than `min_p`."""
@@ -95,15 +117,33 @@ class MtpProposer:
         count = jnp.where(self.min_p <= chain.probability.T, steps, jnp.arange(steps)).min(1)
         return DraftTokens(tokens, probabilities, count, confidences), None
 
-    def propose(self, state: StageState, seen: DrafterInputs) -> tuple[DraftTokens, StageState]:
+    def _chain_while_confident(self, state: RoleState, seen: DrafterInputs) -> tuple[RoleState, Draft]:
+        """A draft after a doubtful one would not be verified, and costs a pass of the head and its experts' misses."""
+
+        def one_draft(carry: _Drafting) -> _Drafting:
+            (draft, rows), state = self.draft_once(carry.state, seen._replace(accepted=carry.rows))
+            draft = draft._replace(probability=jnp.where(carry.rows.num_rows > 0, draft.probability, -1))
+            goes_on = draft.confidence >= seen.least_confidence[:, jnp.minimum(carry.made, 1)]
+            chain = jax.tree.map(lambda whole, one: whole.at[carry.made].set(one), carry.chain, draft)
+            return _Drafting(carry.made + 1, state, rows._replace(num_rows=jnp.where(goes_on, rows.num_rows, 0)), chain)
+
+        zeros = jnp.zeros((self.steps, len(seen.accepted.num_rows)), jnp.float32)
+        first = _Drafting(jnp.int32(0), state, seen.accepted, Draft(zeros.astype(jnp.int32), zeros - 1, zeros))
+        last = lax.while_loop(lambda carry: (carry.made < self.steps) & carry.rows.num_rows.any(), one_draft, first)
+        return last.state, last.chain
+
+    def propose(self, state: RoleState, seen: DrafterInputs) -> tuple[DraftTokens, RoleState]:
         """Catch up with the accepted rows and make all drafts, in one scan."""
 
-        def one_draft(carry: tuple[StageState, DrafterRows], _: None) -> tuple[tuple[StageState, DrafterRows], Draft]:
+        def one_draft(carry: tuple[RoleState, DrafterRows], _: None) -> tuple[tuple[RoleState, DrafterRows], Draft]:
             state, rows = carry
             (draft, rows), state = self.draft_once(state, seen._replace(accepted=rows))
             return (state, rows), draft
 
         with jax.named_scope("draft_chain"):
+            if self.adapts:
+                state, chain = self._chain_while_confident(state, seen)
+                return self.cut(None, chain)[0], state
             # Unrolled on a GPU, where a straight run of kernels has no loop condition to wait for.
             unroll = self.head.implementation == "cuda"
             (state, _), chain = lax.scan(one_draft, (state, seen.accepted), length=self.steps, unroll=unroll)
@@ -129,13 +169,6 @@ class SuffixProposer:
     def propose(self, state: None, seen: SequenceState) -> tuple[DraftTokens, None]:
         tokens, found = jax.vmap(self._continue_repeat)(seen.tokens, seen.length)
         return DraftTokens.none(len(found))._replace(tokens=tokens, length=jnp.where(found, MOST_DRAFTS, 0)), state
-
-
-class HostProposer:
-    """A Python function. It runs on the host between two steps, and its ids arrive with the second's inputs."""
-
-    def propose(self, state: None, seen: StepInputs) -> tuple[DraftTokens, None]:
-        return seen.drafts, state
 
 
 def prefer_repeats(head: DraftTokens, repeats: DraftTokens) -> DraftTokens:

@@ -1,5 +1,6 @@
 """The forward pass of a stage: consecutive layers on one device."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.expert_cache import ExpertCache, end_window
+from pallas_kernels.expert_cache import ExpertCache, Pool, end_window
 from pallas_kernels.rows import Rows, by_tile
-from strata_jax.decoding.state import Routing, StageState
+from strata_jax.decoding.state import RoleState, Routing
 from strata_jax.decoding.taps import LayerTaps, StageTaps
 from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, Step
 from strata_jax.model.decoder import LayerOutput, run_layer
@@ -55,18 +56,18 @@ def embed(embedding: Embedding, batch: Batch) -> Activations:
 
 
 def layer(
-    module: Layer, residual: Residual, state: LayerState, cache: ExpertCache | None, context: Step
-) -> tuple[Residual, LayerState, ExpertCache | None, Array | None]:
+    module: Layer, residual: Residual, state: LayerState, pool: Pool, context: Step
+) -> tuple[Residual, LayerState, Pool | None, Array | None]:
     with jax.named_scope("prefill" if context.rows.chunk else "verify"):
-        return module(residual, state, cache, context)
+        return module(residual, state, pool, context)
 
 
 def tapped_layer(
-    module: Layer, residual: Residual, state: LayerState, cache: ExpertCache | None, context: Step, taps: LayerTaps
+    module: Layer, residual: Residual, state: LayerState, pool: Pool, context: Step, taps: LayerTaps
 ) -> LayerOutput:
     """`layer`, with a request's hooks and captures."""
     with jax.named_scope("prefill" if context.rows.chunk else "verify"):
-        return run_layer(module, residual, state, cache, context, taps.points)
+        return run_layer(module, residual, state, pool, context, taps.points)
 
 
 def compute_logits(head: Head, residual: Residual, *, with_logits: bool = True) -> ModelOutput:
@@ -78,16 +79,12 @@ def compute_logits(head: Head, residual: Residual, *, with_logits: bool = True) 
 
 
 def extend_routing(_: None, earlier: Routing | None, experts: Sequence[Array], traffic: Array | None) -> Routing:
-    """`traffic` is the expert cache's int32[layers, 2], if there is one."""
-    hits, misses = jnp.zeros((2, len(experts)), jnp.int32) if traffic is None else traffic.T
-    own = Routing(jnp.stack(experts, 1), hits, misses)
+    """`traffic` is the expert cache's, if there is one. Its counts only rise, and are 0 for other devices' layers."""
     if earlier is None:
-        return own
-    return Routing(
-        experts=jnp.concatenate([earlier.experts, own.experts], 1),
-        cache_hits=jnp.concatenate([earlier.cache_hits, own.cache_hits]),
-        cache_misses=jnp.concatenate([earlier.cache_misses, own.cache_misses]),
-    )
+        return Routing(jnp.stack(experts, 1), traffic)
+    if earlier.traffic is not None:
+        traffic = earlier.traffic if traffic is None else jnp.maximum(earlier.traffic, traffic)
+    return Routing(jnp.concatenate([earlier.experts, jnp.stack(experts, 1)], 1), traffic)
 
 
 def rank_experts(_: None, cache: ExpertCache) -> ExpertCache:
@@ -99,10 +96,10 @@ class Pieces(NamedTuple):
 
     embed: Callable[..., Activations] | None  # in the first stage
     layers: list[Callable[..., Any]]
-    tapped_layers: list[Callable[..., LayerOutput]]
+    tapped_layers: list[Callable[..., Any]]
     add_pending_update: Callable[..., Residual]
     extend_routing: Callable[..., Routing]
-    rank_experts: Callable[..., ExpertCache]
+    rank_experts: Callable[..., ExpertCache] | None
     compute_logits: Callable[..., ModelOutput] | None  # in the last stage
 
     @classmethod
@@ -119,8 +116,8 @@ class Pieces(NamedTuple):
 
 
 def forward(
-    pieces: Pieces, state: StageState, x: Batch | Activations, taps: StageTaps | None = None, *, record: bool = False
-) -> tuple[Activations | ModelOutput, StageState]:
+    pieces: Pieces, state: RoleState, x: Batch | Activations, taps: StageTaps | None = None, *, record: bool = False
+) -> tuple[Activations | ModelOutput, RoleState]:
     """The last stage takes a window on to its logits. A chunk's would be gigabytes, so it ends at the residual.
 
     A window always reports its routing, and a chunk if it is to be recorded.
@@ -129,23 +126,25 @@ def forward(
         x = pieces.embed(x)
     assert isinstance(x, Activations)
     residual, context, routing = x.residual, x.context, x.routing
+    layers, pool = state.layers.value, state.pool
     is_window, experts = not context.rows.chunk, []
     captured: dict[str, Array] = {}
     for i, plain_layer in enumerate(pieces.layers):
-        inputs = residual, state.layers[i], state.expert_cache, context
+        inputs = residual, layers[i], pool.value, context
         if taps and (number := taps.first_layer + i) in taps.by_layer:
             output = pieces.tapped_layers[i](*inputs, taps.by_layer[number])
-            residual, state.layers[i], state.expert_cache, routed, seen = output
+            residual, layers[i], pool.value, routed, seen = output
             # A chunk's captures leave the device at once, as all layers' together may not fit there.
             captured |= in_layer(number, seen if is_window else jax.device_get(seen))
         else:
-            residual, state.layers[i], state.expert_cache, routed = plain_layer(*inputs)
+            residual, layers[i], pool.value, routed = plain_layer(*inputs)
         if routed is not None:
             experts.append(routed)
+    cache = pool.value.cache
     if is_window and experts:
-        routing = pieces.extend_routing(routing, experts, state.expert_cache and state.expert_cache.directory.traffic)
-    if is_window and state.expert_cache:
-        state.expert_cache = pieces.rank_experts(state.expert_cache)
+        routing = pieces.extend_routing(routing, experts, cache and cache.directory.traffic)
+    if is_window and cache and pieces.rank_experts:
+        pool.value = dataclasses.replace(pool.value, cache=pieces.rank_experts(cache))
     if is_window and pieces.compute_logits is not None:
         return pieces.compute_logits(residual)._replace(routing=routing, captured=captured or None), state
     if residual.update is not None:
@@ -162,8 +161,8 @@ def _in_line(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
 
 
 def verify(
-    decoder: Decoder, state: StageState, x: Batch | Activations, taps: StageTaps | None = None
-) -> tuple[Activations | ModelOutput, StageState]:
+    decoder: Decoder, state: RoleState, x: Batch | Activations, taps: StageTaps | None = None
+) -> tuple[Activations | ModelOutput, RoleState]:
     """A stage's part of a decode step."""
     with jax.named_scope("verify"):
         return forward(Pieces.of(decoder, _in_line), state, x, taps)

@@ -1,13 +1,13 @@
 """What a decode step takes, changes and gives. Each class is a pytree of arrays, on a device or in NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.expert_cache import Pool
 from pallas_kernels.rows import TILE
 from strata_jax.decoding.sampling import SamplingParams, TopLogprobs
 from strata_jax.model import LayerState, StateShape
@@ -68,21 +68,65 @@ class SequenceState(NamedTuple):
         )
 
 
+class Role(NamedTuple):
+    """A share of the work that stays on one device, with its weights and its state."""
+
+    name: str
+    number: int = 0
+
+
+# These three are on the last stage's device, where the logits are.
+SEQUENCES = Role("sequences")
+SAMPLER = Role("sampler")  # its weights are the port at which grammars' masks arrive
+OWN_PROPOSER = Role("own proposer")
+
+DRAFTER = Role("drafter")
+
+
+def stage_role(number: int) -> Role:
+    return Role("stage", number)
+
+
 @jax.tree_util.register_dataclass
 @dataclass
-class StageState:
-    """Changed in place, a layer at a time, so that an error between two layers' programs loses nothing."""
+class Held[T]:
+    """A value that is replaced in place, so that an error between two layers' programs loses nothing."""
 
-    layers: list[LayerState]  # K/V caches and recurrent states
-    expert_cache: ExpertCache | None
+    value: T
+
+
+class RoleState(NamedTuple):
+    """Of a stage, or of the drafter."""
+
+    layers: Held[list[LayerState]]  # recurrent states, and tables of pages
+    pool: Held[Pool]  # which the roles of one place share
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Caches:
+    """The state of all layers. `caches[role]` is one role's."""
+
+    layers: dict[Role, Held[list[LayerState]]]
+    pools: list[Held[Pool]]
+    pool_of: tuple[tuple[Role, int], ...] = field(metadata={"static": True})  # each stage's, and then the drafter's
+
+    @property
+    def stages(self) -> list[Role]:
+        return [role for role, _ in self.pool_of if role != DRAFTER]
+
+    def __getitem__(self, role: Role) -> RoleState:
+        return RoleState(self.layers[role], self.pools[dict(self.pool_of)[role]])
+
+    def __setitem__(self, role: Role, state: RoleState) -> None:
+        self.layers[role], self.pools[dict(self.pool_of)[role]] = state
 
 
 class DecodeState(NamedTuple):
     """All that a step changes."""
 
     sequences: SequenceState
-    stages: tuple[StageState, ...]
-    drafter: StageState | None  # of the draft head's one layer
+    caches: Caches
     own_proposer: Any = None  # each slot's state of a user's drafter, during the steps that run it
 
 
@@ -94,6 +138,7 @@ class StepInputs(NamedTuple):
     max_rows: Array  # int32[slots]; 0 for a slot that takes no part
     has_drafts: Array  # int32[slots]: 1 where a Python drafter's ids replace the slot's drafts
     drafts: DraftTokens
+    least_confidence: Array  # float32[slots, 2]: that a first draft, and a later one, needs for another to follow it
     has_mask: Array  # int32[slots]: 1 where a grammar's masks will follow
     ngram_rows: Array | None  # uint8[rows, heads, row bytes], if the n-gram table is on disk
 
@@ -102,8 +147,7 @@ class Routing(NamedTuple):
     """What the routers of some consecutive layers did."""
 
     experts: Array  # int32[rows, layers, experts of a token]
-    cache_hits: Array  # int32[layers], since the cache was made; 0 for a layer whose experts are all on the device
-    cache_misses: Array
+    traffic: Array | None  # of the expert caches, as in their `Directory`: hits and misses since they were made
 
 
 class VerifyResult(NamedTuple):

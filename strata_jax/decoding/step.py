@@ -17,35 +17,26 @@ from strata_jax.decoding.own_proposer import propose_own
 from strata_jax.decoding.proposers import (
     DrafterInputs,
     DrafterRows,
-    HostProposer,
     MtpProposer,
     SuffixProposer,
     prefer_repeats,
 )
 from strata_jax.decoding.sequences import Accepted
 from strata_jax.decoding.stage import Batch, Logits, verify
-from strata_jax.decoding.state import DecodeState, DraftTokens, SequenceState, StepInputs, StepOutput
+from strata_jax.decoding.state import (
+    DRAFTER,
+    OWN_PROPOSER,
+    SAMPLER,
+    SEQUENCES,
+    DecodeState,
+    DraftTokens,
+    Role,
+    SequenceState,
+    StepInputs,
+    StepOutput,
+)
 from strata_jax.decoding.taps import StageTaps
 from strata_jax.decoding.traced import Traced
-
-
-class Role(NamedTuple):
-    """A share of the work that stays on one device, with its weights and its state."""
-
-    name: str
-    number: int = 0
-
-
-# These three are on the last stage's device, where the logits are.
-SEQUENCES = Role("sequences")
-SAMPLER = Role("sampler")  # its weights are the port at which grammars' masks arrive
-OWN_PROPOSER = Role("own proposer")
-
-DRAFTER = Role("drafter")
-
-
-def stage_role(number: int) -> Role:
-    return Role("stage", number)
 
 
 class Executor(Protocol):
@@ -80,8 +71,7 @@ NO_USER_CODE = UserCode({}, None)
 
 def open_window(sequences: SequenceState, inputs: StepInputs, *, config: StepConfig) -> tuple[Batch, SequenceState]:
     """Give each slot rows for its last token and its drafts."""
-    supplied, _ = HostProposer().propose(None, inputs)
-    sequences = sequences._replace(drafts=sequences.drafts.replaced(inputs.has_drafts == 1, supplied))
+    sequences = sequences._replace(drafts=sequences.drafts.replaced(inputs.has_drafts == 1, inputs.drafts))
     sequences = bookkeeping.append_drafts(sequences)
     rows = Rows.of(
         config.rows,
@@ -119,11 +109,10 @@ def decode_step(
     """Verify each slot's drafts, accept those up to the first wrong one, and draft again."""
     window, sequences = run(SEQUENCES, open_window, state.sequences, inputs, config=config)
 
-    x, stages = window, []
+    x, caches = window, state.caches
     captured: dict[str, Array] = {}
-    for number, stage_state in enumerate(state.stages):
-        x, stage_state = run(stage_role(number), verify, stage_state, x, user.taps.get(number))
-        stages.append(stage_state)
+    for stage in caches.stages:
+        x, caches[stage] = run(stage, verify, caches[stage], x, user.taps.get(stage.number))
         captured |= x.captured or {}
         x = x._replace(captured=None)
 
@@ -137,12 +126,12 @@ def decode_step(
         start=window.rows.start,
     )
 
-    drafts, drafter, own = None, state.drafter, state.own_proposer
-    if drafter is not None and config.head_drafts and user.propose is None:
-        seen = DrafterInputs(kept, sequences.sampling.without_biases())
-        drafts, drafter = run(DRAFTER, MtpProposer.propose, drafter, seen)
-    elif drafter is not None:
-        drafts, drafter = run(DRAFTER, MtpProposer.draft_fill, drafter, kept, chunk=False)
+    drafts, own = None, state.own_proposer
+    if DRAFTER in caches.layers and config.head_drafts and user.propose is None:
+        seen = DrafterInputs(kept, sequences.sampling.without_biases(), inputs.least_confidence)
+        drafts, caches[DRAFTER] = run(DRAFTER, MtpProposer.propose, caches[DRAFTER], seen)
+    elif DRAFTER in caches.layers:
+        drafts, caches[DRAFTER] = run(DRAFTER, MtpProposer.draft_fill, caches[DRAFTER], kept, chunk=False)
     if user.propose is not None:
         # It takes the head's empty drafts, so that the next step's hand-off to the head cannot overtake this one's.
         seen_by_own = kept, sequences.tokens, sequences.sampling, drafts
@@ -151,4 +140,4 @@ def decode_step(
 
     _, sequences = run(SEQUENCES, conclude, sequences, verified.num_kept, drafts, config=config)
     output = StepOutput(inputs.number, verified, sequences.drafts, x.routing, captured or None)
-    return DecodeState(sequences, tuple(stages), drafter, own), output
+    return DecodeState(sequences, caches, own), output

@@ -14,21 +14,22 @@ import jax
 import numpy as np
 
 from pallas_kernels.rows import TILE
-from strata_jax.engine import loading, prefill
+from strata_jax.decoding.sampling import SamplingParams
+from strata_jax.engine import loading
+from strata_jax.engine.generation import Generation
 from strata_jax.engine.handles import Handle, Stream
 from strata_jax.engine.loop import EngineLoop
 from strata_jax.engine.observations import Observations
-from strata_jax.engine.request import Generation, Request, checked_ids
+from strata_jax.engine.request import Errand, Logits, Request, Scoring, checked_ids
 from strata_jax.engine.results import Event, PoolUse, Progress, Result, Score, Stats
-from strata_jax.engine.scheduler import out_of_memory
-from strata_jax.engine.warm_up import warm_up
 from strata_jax.errors import StrataError
 from strata_jax.model import Model
-from strata_jax.model.points import Hook, Points
+from strata_jax.model.points import Hook, Points, point_shape, point_type
 from strata_jax.options import LoadOptions, RequestOptions, is_proposer
 from strata_jax.placement.expert_profile import write_profile
+from strata_jax.placement.plan import PoolPlan
+from strata_jax.runtime import warm_up
 from strata_jax.runtime.attachments import Attachment
-from strata_jax.runtime.model_runner import ModelRunner
 from strata_jax.runtime.programs import drop_graphs
 from strata_jax.text import ChatTemplate, Grammar, Tokenizer
 from strata_jax.text.branch_points import branch_points
@@ -36,8 +37,6 @@ from strata_jax.text.branch_points import branch_points
 type Listener = Callable[[Event], None]
 type Messages = Sequence[Mapping[str, Any]]
 type Prompt = str | Sequence[int] | Messages | np.ndarray | jax.Array
-
-_NO_OPTIONS = RequestOptions()
 
 
 def encode_prompt(
@@ -79,18 +78,6 @@ def _seeds(given: Any, count: int) -> list[int]:
     return [secrets.randbits(63) if each is None else RequestOptions.of(seed=each).seed for each in seeds]
 
 
-def _expert_uses(runner: ModelRunner, request: Request) -> Iterator[bool]:
-    assert runner.config.moe is not None
-    unused = functools.partial(np.zeros, dtype=np.int32)
-    request.result = np.concatenate(
-        [
-            unused((len(stage.layers), runner.config.moe.experts)) if uses is None else uses
-            for stage, uses in zip(runner.plan.stages, runner.expert_uses(), strict=True)
-        ]
-    )
-    yield False
-
-
 class Engine:
     """A loaded model. Its methods may be called from several threads, whose requests then share the batch slots.
 
@@ -107,15 +94,10 @@ class Engine:
         loading.use_compilation_cache(self._options.compilation_cache)
         self.plan = loading.plan_for(checkpoint, self._options)
         self._order = loading.profile_order(checkpoint, self._options, self.plan)
-        try:
-            runner = loading.build_runner(
-                model, checkpoint, self._options, self.plan, self._order, self.tokenizer.end_ids
-            )
-        except RuntimeError as error:
-            if shortage := out_of_memory(error):
-                raise shortage from None
-            raise
-        self._open: EngineLoop | None = EngineLoop(runner, self._options)
+        make_runner = functools.partial(
+            loading.build_runner, model, checkpoint, self._options, self.plan, self._order, self.tokenizer.end_ids
+        )
+        self._open: EngineLoop | None = EngineLoop(make_runner, loading.limits_of(self.plan))
         self._closing = threading.Lock()
         if self.plan.draft_device and loading.debugging_mtp():
             loading.log_first_drafts(self.draft_logits([0, 1], window=TILE)[0])
@@ -146,8 +128,8 @@ class Engine:
         with self._closing:
             if loop := self._open:
                 self._open = None
-                loop.scheduler.prefix_cache.clear()
-                loop.scheduler.runner.close()
+                loop.scheduler.forget_all()
+                loop.runner.close()
                 del loop
                 gc.collect()
 
@@ -168,7 +150,12 @@ class Engine:
         return Attachment(self.config, self.plan, points, proposer) if points or proposer is not None else None
 
     def _observations(self, attachment: Attachment | None, *, record: bool) -> Observations:
-        return Observations(self.config, attachment.points.capture if attachment else (), routing=record)
+        config, names = self.config, attachment.points.capture if attachment else ()
+        captured: dict[str, np.ndarray] = {
+            name: np.zeros((0, *point_shape(config, name)), point_type(name)) for name in names
+        }
+        experts = np.zeros((0, config.layers, config.moe.used), np.int32) if record and config.moe else None
+        return Observations(captured, experts)
 
     def _generations(
         self, prompts: Iterable[Prompt], given: Mapping[str, Any], grammar: Grammar | None = None
@@ -199,7 +186,13 @@ class Engine:
             grammar = Grammar(self.tokenizer, self.config.vocab, options.json_schema, after_reasoning=reasoning)
         max_length = min(len(ids) + options.max_new_tokens, self.plan.max_context)
         observed = self._observations(attachment, record=options.record)
-        request = Generation(ids, options, max_length, self.tokenizer, grammar, attachment, observed)
+        shared = {name: getattr(options, name) for name in SamplingParams._fields if hasattr(options, name)}
+        sampling = SamplingParams.of(
+            **shared, logit_bias=options.logit_bias, prompt_length=len(ids), alternatives=options.logprobs
+        )
+        request = Generation(
+            ids, options, sampling, max_length, self.tokenizer, self.config.vocab, grammar, attachment, observed
+        )
         if self._options.reuse:
             request.branch_points = branch_points(request.prompt, self.template, self.tokenizer)
         request.result.expert_slots = self.plan.expert_slots
@@ -219,18 +212,6 @@ class Engine:
         finally:
             for handle in handles:  # after an error or an interrupt, nobody wants the others
                 handle.cancel()
-
-    def _prefill_only(
-        self,
-        ids: list[int],
-        work: Callable[..., Iterator[bool]],
-        *arguments: Any,
-        options: RequestOptions = _NO_OPTIONS,
-    ) -> Request:
-        attachment = self._attachment(options)
-        request = Request(ids, attachment, self._observations(attachment, record=options.record))
-        request.prefill = work(self._loop.scheduler.runner, request, *arguments)
-        return request
 
     def submit(
         self,
@@ -285,7 +266,8 @@ class Engine:
         ids, options = self.encode(prompt), RequestOptions.of(**given)
         if len(ids) < 2:
             raise StrataError("scoring needs at least two tokens")
-        return self._prefill_only(ids, prefill.score, options.logprobs, options=options)
+        attachment = self._attachment(options)
+        return Scoring(ids, attachment, self._observations(attachment, record=options.record), options.logprobs)
 
     def score(
         self,
@@ -301,6 +283,14 @@ class Engine:
         `record` keeps each token's experts. `hooks` and `capture` are those of `generate`.
         """
         return self._run([self._scoring(prompt, logprobs=logprobs, record=record, hooks=hooks, capture=capture)])[0]
+
+    def score_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Score]:
+        """`score` of each prompt, with the same keywords."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise StrataError("score_batch takes a list of prompts")
+        if unknown := options.keys() - {"logprobs", "record", "hooks", "capture"}:
+            raise StrataError(f"score_batch takes logprobs, record, hooks and capture, not {min(unknown)}")
+        return self._run([self._scoring(prompt, **options) for prompt in prompts])
 
     def submit_score(
         self,
@@ -321,40 +311,45 @@ class Engine:
     ) -> np.ndarray:
         """float32[n, vocab]. With `window`, read that many rows at a time by the decoding program."""
         _check_window(window)
-        options = RequestOptions.of(hooks=hooks)
-        return self._run([self._prefill_only(self.encode(prompt), prefill.logits, window, options=options)])[0]
+        attachment = self._attachment(RequestOptions.of(hooks=hooks))
+        return self._run([Logits(self.encode(prompt), attachment, self.config.vocab, "logits", window)])[0]
 
     def draft_logits(self, prompt: Prompt, *, window: int | None = None) -> np.ndarray:
         """float32[n - 1, vocab]: row i pairs the state at i with token i + 1. Tokens never drafted have -inf."""
         if self.plan.draft_device is None:
             raise StrataError("no draft head is loaded: the model has none, or spec is under 2")
         _check_window(window)
-        return self._run([self._prefill_only(self.encode(prompt), prefill.draft_logits, window)])[0]
+        return self._run([Logits(self.encode(prompt), None, self.config.vocab, "draft logits", window)])[0]
 
     def warm_up(self, *, time_drafts: bool = True) -> None:
         """Compile all that requests can need. Otherwise the first to need a program does, while others wait.
 
         Timing the drafts takes a fused step apart, into programs that are wasted if no request will ask for that.
         """
-        # It writes a slot's first position, so it asks for room for one token.
-        self._run([self._prefill_only([0], warm_up, self._options, time_drafts)])
+        for task in warm_up.tasks(self._loop.runner, self._options, time_drafts=time_drafts):
+            self._run([Errand(task)])
 
     def stats(self) -> Stats:
-        scheduler = self._loop.scheduler
-        failure = scheduler.runner.failure
+        scheduler, runner = self._loop.scheduler, self._loop.runner
+        idle = len(scheduler.pool.idle)
+        running = scheduler.pool.frames - scheduler.pool.room
+
+        def use_of(pool: PoolPlan) -> PoolUse:
+            kv_bytes, idle_bytes = running * pool.page_bytes, idle * pool.page_bytes
+            free = max(0, pool.layout.own_pages - running - idle) * pool.page_bytes
+            experts = pool.layout.nbytes - kv_bytes - idle_bytes - free if pool.cached else 0
+            return PoolUse(pool.place.device.name, experts, kv_bytes, idle_bytes, free)
+
         return Stats(
             waiting=len(scheduler.waiting),
             running=len(scheduler.active),
             slots=self.plan.shape.slots,
             prefix_cache_bytes=scheduler.prefix_cache.held_bytes,
-            expert_hits=scheduler.traffic.hits,
-            expert_misses=scheduler.traffic.misses,
-            expert_bytes_moved=scheduler.traffic.bytes_moved,
-            failure=str(failure) if failure else None,
-            pools=tuple(
-                PoolUse(stage.device.name, stage.cache.nbytes if stage.cache else 0, 0, 0, 0)
-                for stage in self.plan.stages
-            ),
+            expert_hits=runner.steps.traffic.hits,
+            expert_misses=runner.steps.traffic.misses,
+            expert_bytes_moved=runner.steps.traffic.bytes_moved,
+            failure=str(runner.failure) if runner.failure else None,
+            pools=tuple(map(use_of, self.plan.pools)),
         )
 
     @contextlib.contextmanager
@@ -370,7 +365,7 @@ class Engine:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise StrataError(f"cannot write a trace to {folder}: {error.strerror}") from error
-        steps = self._loop.scheduler.runner.steps
+        steps = self._loop.runner.steps
         drop_graphs()  # a CUDA graph that lives across either end of a trace can crash
         steps.profiling = True
         try:
@@ -382,8 +377,9 @@ class Engine:
 
     def save_expert_profile(self, path: str | os.PathLike[str]) -> None:
         """Write the experts in order of their use so far, for `expert_profile=`."""
-        if all(stage.cache_slots is None for stage in self.plan.stages):
+        if not self.plan.has_expert_cache or self.config.moe is None:
             raise StrataError(
                 "only an expert cache counts uses, and this engine has none; load it with --expert-cache N"
             )
-        write_profile(path, self._run([self._prefill_only([], _expert_uses)])[0], self._order)
+        ((uses,),) = self._run([Errand(lambda runner, _: runner.memory.expert_uses())])
+        write_profile(path, uses[: self.config.layers, : self.config.moe.experts], self._order)

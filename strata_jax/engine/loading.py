@@ -1,31 +1,38 @@
-"""From a model's name and the options to a plan, and from a plan to a model runner."""
+"""From a model's name and the options to a plan, and from a plan to a runner."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import os
 import re
+from collections.abc import Iterator
+from concurrent.futures import Executor
 from pathlib import Path
 
 import jax
 import numpy as np
 
+from pallas_kernels.attention import PAGE
+from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.compilation_cache import use_compilation_cache
+from strata_jax.engine.prefix_cache import CacheLimits
+from strata_jax.engine.scheduler import Limits
 from strata_jax.errors import StrataError
 from strata_jax.model import Model
 from strata_jax.model.patches import forget_traces_if_patched
 from strata_jax.model.serving import EditedCheckpoint
 from strata_jax.options import LoadOptions
 from strata_jax.placement.allocator import warn_of_another_cap
-from strata_jax.placement.devices import dispatch_in_threads, start_runtime, survey
+from strata_jax.placement.devices import count_cards, dispatch_in_threads, start_runtime, survey
 from strata_jax.placement.expert_profile import Order, read_profile
-from strata_jax.placement.plan import Location, Plan, adapts_width
+from strata_jax.placement.plan import Place, Plan
 from strata_jax.placement.planner import make_plan
 from strata_jax.placement.roles import choose_draft_fill
 from strata_jax.runtime.deployment import Deployment
-from strata_jax.runtime.model_runner import ModelRunner
-from strata_jax.runtime.steps import RunnerOptions
+from strata_jax.runtime.runner import Runner, out_of_memory
+from strata_jax.runtime.steps import DECODE_REACH
 
 logger = logging.getLogger(__name__)
 
@@ -52,14 +59,13 @@ def open_model(model: str | os.PathLike[str] | Model, options: LoadOptions) -> C
 def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
     start_runtime(options.cpu_devices, options.vram_limit)
     moves_drafter = options.draft_device is not None or options.auto_roles
-    if options.layer_split is not None or moves_drafter or options.device_processes == "always":
+    may_split = count_cards() > 1 if options.layer_split is None else options.layer_split != "none"
+    if may_split or moves_drafter or options.device_processes == "always":
         dispatch_in_threads()
     plan = make_plan(checkpoint, options, survey())
     if plan.max_context > checkpoint.config.context_length:
         trained = checkpoint.config.context_length
         logger.warning("--max-context %d is past the %d that the model was trained for", plan.max_context, trained)
-    if plan.prompts_in_windows and options.prefill != "auto":
-        logger.info("--prefill has no effect, as --invariant without kernels reads %d tokens at a time", plan.chunk)
     if options.expert_policy != "auto" and plan.expert_policy is None:
         logger.info("--expert-policy has no effect, as all experts fit on the device")
     return plan
@@ -71,14 +77,29 @@ def profile_order(checkpoint: Checkpoint, options: LoadOptions, plan: Plan) -> O
     if checkpoint.config.moe is None:
         raise StrataError("--expert-profile: this model has no experts")
     order = read_profile(options.expert_profile, checkpoint.config.layers, checkpoint.config.moe.experts)
-    if all(stage.cache_slots is None for stage in plan.stages):
+    if not plan.has_expert_cache:
         logger.info("--expert-profile has no effect, as all experts fit on the device")
     return order
 
 
+def limits_of(plan: Plan) -> Limits:
+    page_bytes, slots = sum(pool.page_bytes for pool in plan.pools), plan.shape.slots
+    snapshot_bytes = plan.snapshot_bytes + 4 * PAGE  # a model without recurrent state still has some books to keep
+    return Limits(
+        slots=slots,
+        chunk=plan.chunk,
+        window=TILE,
+        reach=DECODE_REACH,
+        frames=plan.frames,
+        shares_slots=any(pool.shares_slots for pool in plan.pools),
+        reuse=plan.reuse,
+        cache=CacheLimits(PAGE, page_bytes, snapshot_bytes, plan.reuse_memory, plan.idle_frames, conversations=slots),
+    )
+
+
 def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
     roles = [("main", plan.arithmetic)] * len(plan.stages) + [("drafter", plan.draft_arithmetic)]
-    for (role, arithmetic), (device, in_worker) in zip(roles, plan.locations, strict=False):
+    for (role, arithmetic), (device, in_worker) in zip(roles, plan.places, strict=False):
         assert arithmetic is not None
         level = logging.WARNING if arithmetic.reason.startswith("falling back") else logging.INFO
         process = "in a worker process" if in_worker else "in this process"
@@ -91,6 +112,7 @@ def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
         logger.info("n-gram table: %s", plan.ngram_table)
     if len(plan.stages) > 1 or plan.draft_device:
         logger.info("drafter's prompt K/V: %s", fill)
+    logger.info("%s", plan.choices)
     logger.info("memory:\n%s", plan)
     if debugging_mtp() and checkpoint.draft and plan.draft_device:
         draft, described = checkpoint.draft, "draft head from %s: type %s, vocabulary of %d tokens, %s, on %s"
@@ -98,16 +120,25 @@ def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
         logger.warning(described, draft.source, draft.head.type, draft.head.shape[0], mapped, plan.draft_device.name)
 
 
-def _open_in_worker(
-    model: str | os.PathLike[str], options: LoadOptions, cache: str | None, location: Location
-) -> Checkpoint:
+def _open_in_worker(model: str | os.PathLike[str], options: LoadOptions, cache: str | None, place: Place) -> Checkpoint:
     """Each kind of card has a compilation cache of its own, as JAX's keys may not tell them apart."""
     dispatch_in_threads()
-    kind = re.sub(r"\W+", "-", location.device.kind).lower()
+    kind = re.sub(r"\W+", "-", place.device.kind).lower()
     use_compilation_cache(os.path.join(cache, "workers", kind) if cache else "off")
     return open_model(model, options)
 
 
+@contextlib.contextmanager
+def _naming_a_shortage() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if shortage := out_of_memory(error):
+            raise shortage from None
+        raise
+
+
+@_naming_a_shortage()
 def build_runner(
     model: str | os.PathLike[str] | Model,
     checkpoint: Checkpoint,
@@ -115,7 +146,8 @@ def build_runner(
     plan: Plan,
     order: Order,
     end_tokens: tuple[int, ...],
-) -> ModelRunner:
+    host_threads: Executor,
+) -> Runner:
     if isinstance(model, Model):
         if any(stage.in_worker for stage in plan.stages):
             raise StrataError(
@@ -129,22 +161,15 @@ def build_runner(
         len(plan.stages) > 1, plan.draft_device is not None, os.environ.get("STRATA_SPLIT_MTP_BATCH")
     )
     _report(checkpoint, plan, why)
-    for card in {location.device for location in plan.locations if not location.in_worker}:
-        has_cache = any(stage.cache for stage in plan.stages if stage.device == card)
+    for card in {place.device for place in plan.places if not place.in_worker}:
+        has_cache = any(pool.cached for pool in plan.pools if pool.place.device == card)
         warn_of_another_cap(card.device, options.vram_limit, has_cache=has_cache)
     cache = jax.config.jax_compilation_cache_dir if jax.config.jax_enable_compilation_cache else None
     deployment = Deployment(checkpoint, options, plan, order, functools.partial(_open_in_worker, model, options, cache))
-    chosen = RunnerOptions(
-        end_tokens=end_tokens,
-        suffix_match=options.suffix_draft,
-        one_scan=options.draft_chain_batch,
-        fill_batched=fill_batched,
-        fill_overlaps=options.draft_prefill_parallel,
-        disk_table=checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None,
-        adapts_width=adapts_width(options, plan),
-    )
     try:
-        runner = ModelRunner(checkpoint.config, plan, deployment, chosen)
+        runner = Runner(
+            checkpoint, plan, options, deployment, host_threads, end_tokens=end_tokens, fill_batched=fill_batched
+        )
     except BaseException:
         deployment.close(None)
         raise

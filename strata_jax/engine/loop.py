@@ -1,4 +1,4 @@
-"""The thread that steps the scheduler, and how other threads wait for it.
+"""The thread that takes the scheduler's work to the runner, and how other threads wait for it.
 
 Ctrl-C reaches only the thread that waits, so it ends that thread's own requests and no others.
 """
@@ -9,13 +9,14 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 
 from strata_jax.engine import host_threads
 from strata_jax.engine.request import Request
-from strata_jax.engine.scheduler import Scheduler
+from strata_jax.engine.scheduler import Limits, Scheduler
 from strata_jax.errors import StrataError
-from strata_jax.options import LoadOptions
-from strata_jax.runtime.model_runner import ModelRunner
+from strata_jax.runtime.runner import Runner
+from strata_jax.runtime.work import Work
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +34,10 @@ def _stop_all() -> None:
 
 
 class EngineLoop:
-    def __init__(self, runner: ModelRunner, options: LoadOptions) -> None:
+    def __init__(self, make_runner: Callable[[Executor], Runner], limits: Limits) -> None:
         self._ours = threading.local()  # has the attribute `inside` on the threads that run users' functions
         threads = host_threads.HostThreads(functools.partial(setattr, self._ours, "inside", True))
-        self.scheduler = Scheduler(runner, options, threads)
+        self.scheduler, self.runner = Scheduler(limits), make_runner(threads)
         self._changed = threading.Condition()
         self._awaited: list[Callable[[], object]] = []
         self._thread: threading.Thread | None = None
@@ -54,6 +55,10 @@ class EngineLoop:
             self._thread.start()
         self._changed.notify_all()
 
+    def _do(self, work: Work) -> None:
+        self.runner.submit(work)
+        self.scheduler.record(work, self.runner.result())
+
     def _run(self) -> None:
         self._ours.inside = True
         idle = False
@@ -68,16 +73,19 @@ class EngineLoop:
                 self._changed.wait_for(lambda: self._stopped or self._has_work(), _IDLE_SECONDS)
                 idle = not self._has_work()
             try:
-                self.scheduler.drain() if idle else self.scheduler.step()
+                if not idle:
+                    self._do(self.scheduler.schedule())
+                if idle or not self.scheduler.active:
+                    self._do(self.scheduler.housekeeping())
             except BaseException as error:
                 logger.exception("the scheduler failed")
-                self.scheduler.abandon(error)
+                self.scheduler.abandon(self.scheduler.requests, error)
 
     def submit(self, requests: Sequence[Request]) -> None:
         with self._changed:
             if self._stopped:
                 raise StrataError("this engine is closed")
-            if failure := self.scheduler.runner.failure:
+            if failure := self.runner.failure:
                 raise StrataError(*failure.args)
             for request in requests:
                 self.scheduler.submit(request)

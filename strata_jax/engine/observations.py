@@ -1,24 +1,15 @@
 """What a request keeps of each position that the model reads for it: captured activations, and routed experts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from strata_jax.checkpoint import ModelConfig
-from strata_jax.model.points import point_shape, point_type
-
 
 class Observations:
-    def __init__(
-        self, config: ModelConfig | None = None, capture: Iterable[str] = (), *, routing: bool = False
-    ) -> None:
-        """Without arguments it keeps nothing."""
-        self._captured: dict[str, list[np.ndarray]] = {}
-        self._experts: list[np.ndarray] = []
-        if config is not None:
-            self._captured = {name: [np.zeros((0, *point_shape(config, name)), point_type(name))] for name in capture}
-            if routing and config.moe:
-                self._experts = [np.zeros((0, config.layers, config.moe.used), np.int32)]
+    def __init__(self, captured: Mapping[str, np.ndarray] | None = None, experts: np.ndarray | None = None) -> None:
+        """From arrays without rows, for all that is to be kept."""
+        self._captured = {name: [empty] for name, empty in (captured or {}).items()}
+        self._experts = [] if experts is None else [experts]
 
     @property
     def wants_experts(self) -> bool:

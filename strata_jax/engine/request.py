@@ -1,25 +1,21 @@
-"""One request's life on the host: what it asked for, and what each step adds to its result."""
+"""Requests that need a batch slot but make no reply. generation.py has the one that does."""
 
-import math
 import numbers
-import time
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strata_jax.decoding.sampling import SamplingParams
 from strata_jax.engine.observations import Observations
-from strata_jax.engine.results import EndReason, Event, Finished, Progress, Result, RoundRecord, Token
+from strata_jax.engine.pages import Keys, Page
+from strata_jax.engine.prefix_cache import Path
+from strata_jax.engine.results import EndReason, Event, Finished, Score
 from strata_jax.errors import StrataError
-from strata_jax.options import GenerateOptions, is_proposer
-from strata_jax.runtime.attachments import Attachment
-from strata_jax.runtime.messages import SlotResult
-from strata_jax.text import Grammar, TextStream, Tokenizer
+from strata_jax.runtime.work import Chunk, Output, Pass
 
-_FINISH_REASONS = {"eos": "stop", "stop_string": "stop"}  # OpenAI's one word for both
+if TYPE_CHECKING:
+    from strata_jax.runtime.attachments import Attachment
+    from strata_jax.runtime.runner import Runner
 
 
 def checked_ids(ids: Any, vocab: int, what: str) -> list[int]:
@@ -34,207 +30,104 @@ def checked_ids(ids: Any, vocab: int, what: str) -> list[int]:
 
 
 class Request:
-    """Work that needs a batch slot. By itself it only prefills, as scoring does."""
+    keys: Keys
+    may_resume = False  # whether it can start from a snapshot, and so leave the prompt's beginning unread
+    stop_string: str | None = None
 
     def __init__(
-        self, tokens: list[int], attachment: Attachment | None = None, observed: Observations | None = None
+        self, tokens: list[int], attachment: "Attachment | None" = None, observed: Observations | None = None
     ) -> None:
         self.tokens, self.attachment, self.observed = tokens, attachment, observed or Observations()
+        self.max_length = len(tokens)
         self.result: Any = None
         self.on_event: Callable[[Event], None] = lambda _: None  # called on the engine's thread
-        self.on_progress: Callable[[Progress], None] = lambda _: None  # likewise
         self.scope = ""  # only requests of one scope reuse each other's tokens
         self.lazy = False  # whether it runs only while somebody waits for the engine
-        self.arrival = 0  # its number among all requests
-        self.overtaken = 0  # tokens computed for later arrivals while it waited
-        self.slot = -1
-        self.num_computed = self.state_position = 0  # as in `SequenceState`, as of the last recorded step
-        self.prefill: Iterator[bool] | None = None  # each item is one chunk's work, and says whether more follow
         self.cancelled = False
         self.finished: Finished | None = None
+        # The scheduler keeps the rest.
+        self.number = 0  # in order of arrival
+        self.overtaken = 0  # tokens computed for later arrivals while it waited
+        self.slot: int | None = None
+        self.pages: list[Page] = []
+        self.parked = False
+        self.path: Path | None = None
+        self.branches: set[int] = set()  # positions at which later prompts are likely to part from it
+        self.num_computed = self.state_position = 0  # as in `SequenceState`, as of the last recorded work
 
     @property
     def done(self) -> bool:
         return self.finished is not None
 
     @property
-    def hooked(self) -> bool:
-        return self.attachment is not None and bool(self.attachment.points.hooks)
+    def own_slot(self) -> int:
+        assert self.slot is not None
+        return self.slot
 
-    @property
-    def may_resume(self) -> bool:
-        """Whether it can start from a snapshot, and so leave the prompt's beginning unread."""
-        return False
+    def admitted(self) -> None:
+        """It has just been given a slot, and perhaps a snapshot."""
 
-    @property
-    def stop_string(self) -> str | None:
-        return None
+    def chunk(self, length: int) -> Chunk:
+        """Its next so many tokens."""
+        where = self.own_slot, self.tokens, self.num_computed, length, self.state_position
+        return Chunk(self.number, *where, attachment=self.attachment, record=self.observed.wants_experts)
+
+    def record_chunk(self, passes: list[Pass]) -> None:
+        for each in passes:
+            self.num_computed, self.state_position = self.num_computed + each.length, each.state_position
+            self.observed.add(each.length, each.captured, each.experts)
 
     def finish(self, reason: EndReason, error: BaseException | None = None) -> None:
-        self.prefill = None
         self.finished = Finished(reason, self.result, error, self.stop_string)
         self.on_event(self.finished)
 
 
-class Generation(Request):
-    result: Result
+class Errand(Request):
+    """Its result is a tuple of what `run` returns, which may be None."""
+
+    def __init__(self, run: Callable[["Runner", int], object]) -> None:
+        super().__init__([0])
+        self.run = run
+
+
+class Logits(Request):
+    """The model's or the draft head's, for a known text."""
 
     def __init__(
-        self,
-        prompt: list[int],
-        options: GenerateOptions,
-        max_length: int,
-        tokenizer: Tokenizer,
-        grammar: Grammar | None,
-        attachment: Attachment | None = None,
-        observed: Observations | None = None,
+        self, tokens: list[int], attachment: "Attachment | None", vocab: int, output: Output, window: int | None
     ) -> None:
-        super().__init__(list(prompt), attachment, observed)
-        self.prompt = np.array(prompt, np.int32)
-        self.options, self.max_length, self._grammar = options, max_length, grammar
-        self.branch_points: list[int] = []  # lengths of the beginnings that later prompts are likely to share
-        self.result = Result(prompt_tokens=len(prompt))
-        shared = {name: getattr(options, name) for name in SamplingParams._fields if hasattr(options, name)}
-        self.sampling = SamplingParams.of(
-            **shared, logit_bias=options.logit_bias, prompt_length=len(prompt), alternatives=options.logprobs
-        )
-        self.end_reason: EndReason | None = "length" if max_length == len(prompt) else None
-        self.drafts: list[int] = []  # for the next window
-        self.steps_in_flight = 0
-        self.host_work: Future[np.ndarray] | None = None  # for the next window, if it `needs_host`
-        self.host_drafts = 0  # the most drafts that that covers
-        self.masks_were_late = False  # for its last step, which so gave no token
-        self.clock = time.perf_counter()  # of its last step, or of getting a slot
-        self.draft_probabilities: list[float] = []
-        self.draft_confidences: list[float] = []
-        self._end_tokens = () if options.ignore_eos else tokenizer.end_ids
-        self._text = TextStream(tokenizer, options.stop)
+        super().__init__(tokens, attachment)
+        self._output, self._window, self._values = output, window, np.empty((len(tokens), vocab), np.float32)
 
-    @property
-    def may_resume(self) -> bool:
-        return not (self.hooked or self.observed.wants_every_position)
+    def chunk(self, length: int) -> Chunk:
+        return super().chunk(length)._replace(output=self._output, window=self._window)
 
-    @property
-    def scoped_tokens(self) -> list[int]:
-        """With a first token that is the scope's own, so that no other scope's tokens begin like them."""
-        return [self.tokens[0] ^ zlib.crc32(self.scope.encode(errors="surrogatepass")) >> 1, *self.tokens[1:]]
+    def record_chunk(self, passes: list[Pass]) -> None:
+        values = np.concatenate([rows for each in passes for rows in each.outputs])
+        self._values[self.num_computed :][: len(values)] = values
+        super().record_chunk(passes)
+        if self.num_computed == len(self.tokens):  # the draft head has no token to pair the last state with
+            self.result = self._values if self._output == "logits" else self._values[:-1]
 
-    @property
-    def scoped_prompt(self) -> np.ndarray:
-        return np.array(self.scoped_tokens[: len(self.prompt)], np.int32)
 
-    @property
-    def has_python_drafter(self) -> bool:
-        return self.options.drafter is not None and not is_proposer(self.options.drafter)
-
-    @property
-    def needs_host(self) -> bool:
-        return self.has_python_drafter or self._grammar is not None
-
-    @property
-    def constrained(self) -> bool:
-        return self._grammar is not None
-
-    @property
-    def started(self) -> bool:
-        return bool(self.result.tokens)
-
-    @property
-    def stop_string(self) -> str | None:
-        return self._text.stop_string
-
-    def do_host_work(self, most_drafts: int, vocab: int) -> np.ndarray:
-        """On a thread of its own, after a step: a grammar's masks for the next window, or a Python drafter's ids."""
-        if self._grammar:
-            return self._grammar.look_ahead(self.drafts[:most_drafts])
-        proposed = self.options.drafter(list(self.tokens)) if most_drafts else None
-        drafts = checked_ids([] if proposed is None else proposed, vocab, "what the drafter returned")
-        return np.array(drafts[:most_drafts], np.int32)
-
-    def take_drafts(
-        self, drafts: list[int], probabilities: list[float] | None = None, confidences: list[float] | None = None
+class Scoring(Request):
+    def __init__(
+        self, tokens: list[int], attachment: "Attachment | None", observed: Observations, alternatives: int
     ) -> None:
-        self.drafts = drafts
-        self.draft_probabilities = [math.nan] * len(drafts) if probabilities is None else probabilities
-        self.draft_confidences = self.draft_probabilities if confidences is None else confidences
+        super().__init__(tokens, attachment, observed)
+        self._alternatives, self._logprobs = alternatives, list[np.ndarray]()
+        self._top: list[list[tuple[int, float]]] = []
 
-    def _emit(self, token: Token, drafted: bool) -> None:
-        result = self.result
-        self.tokens.append(token.id)
-        text = ""
-        if token.id in self._end_tokens:
-            self.end_reason = "eos"
-        else:
-            text = self._text.push(token.id)
-            if self._text.stopped:
-                self.end_reason = "stop_string"
-            elif len(self.tokens) == self.max_length:
-                self.end_reason = "length"
-            if self._grammar:
-                self._grammar.advance(token.id)
-        if self.end_reason:
-            text += self._text.finish()
-        result.text += text
-        result.tokens.append(token.id)
-        result.pieces.append(text)
-        result.logprobs.append(token.logprob)
-        result.from_draft.append(drafted)
-        if self.options.logprobs:
-            result.top_logprobs.append(token.alternatives)
-        self.on_event(token._replace(text=text, drafted=drafted))
+    def chunk(self, length: int) -> Chunk:
+        return super().chunk(length)._replace(output="ratings")
 
-    def _count_drafts(self, offered: int, accepted: int) -> None:
-        result = self.result
-        result.drafts_offered += offered
-        result.drafts_accepted += accepted
-        for counts, count in ((result.offered_by_position, offered), (result.accepted_by_position, accepted)):
-            counts.extend([0] * (offered - len(counts)))
-            counts[:count] = [each + 1 for each in counts[:count]]
-
-    def _count_time(self) -> float:
-        now = time.perf_counter()
-        seconds, self.clock = now - self.clock, now
-        if self.started:
-            self.result.decode_seconds += seconds
-        else:
-            self.result.prompt_seconds = seconds
-        return seconds
-
-    def record(self, step: SlotResult) -> None:
-        """Take a step's tokens, up to the first that ends the reply."""
-        self.masks_were_late = not step.tokens
-        if self.masks_were_late:
-            self.state_position = self.num_computed
-            return
-        result, seconds, before = self.result, self._count_time(), len(self.tokens)
-        known = len(self.tokens) - self.num_computed  # rows before the drafts: more than one only at the prompt's end
-        offered = self.drafts[: step.num_rows - known]
-        for number, row in enumerate(range(known - 1, len(step.tokens))):
-            if not math.isfinite(step.logprobs[row]):
-                cause = "a hook may have made them so" if self.hooked else "its weights may be damaged"
-                raise StrataError(f"the model's logits are not finite at position {len(self.tokens)}; {cause}")
-            alternatives: list[tuple[int, float]] = []
-            if wanted := self.options.logprobs:
-                ids, values = step.top.ids[row, :wanted], step.top.values[row, :wanted]
-                alternatives = list(zip(ids.tolist(), values.tolist(), strict=True))
-            drafted = number < len(offered) and offered[number] == step.tokens[row]
-            self._emit(Token(step.tokens[row], "", step.logprobs[row], alternatives), drafted)
-            if self.end_reason:
-                break
-        made = len(self.tokens) - before
-        self.state_position, self.num_computed = self.num_computed, len(self.tokens) - 1
-        self.observed.add(known - 1 + made, step.captured, step.experts)
-        accepted = sum(result.from_draft[-made:])
-        self._count_drafts(len(offered), accepted)
-        if self.options.record:
-            probabilities = self.draft_probabilities[: len(offered)]
-            result.record.append(RoundRecord(offered, probabilities, accepted, seconds, step.experts))
-        self.take_drafts(step.drafts, step.draft_probabilities, step.draft_confidences)
-
-    def finish(self, reason: EndReason, error: BaseException | None = None) -> None:
-        self.result.finish_reason = _FINISH_REASONS.get(reason, reason)
-        self.result.captured = self.observed.take_captured()
-        if self.started and (experts := self.observed.experts()) is not None:
-            self.result.prompt_experts = experts[: len(self.prompt)]
-            self.result.experts = experts[len(self.prompt) - 1 :]  # a token comes from the position before it
-        super().finish(reason, error)
+    def record_chunk(self, passes: list[Pass]) -> None:
+        super().record_chunk(passes)
+        for logprobs, top in (ratings for each in passes for ratings in each.outputs):
+            self._logprobs.append(logprobs)
+            if wanted := self._alternatives:
+                rows = zip(top.ids[:, :wanted].tolist(), top.values[:, :wanted].tolist(), strict=True)
+                self._top += [list(zip(ids, values, strict=True)) for ids, values in rows]
+        if self.num_computed == len(self.tokens):  # nothing follows the last token
+            observed = self.observed.experts(), self.observed.take_captured()
+            self.result = Score(self.tokens, np.concatenate(self._logprobs)[:-1], self._top[:-1], *observed)

@@ -1,358 +1,301 @@
-"""Chooses which requests get a slot, a prefill chunk or a decode step; has the runner run them; records the results."""
+"""Decides who gets a batch slot, pages, a prompt chunk or a decode step. It touches no device, and needs no JAX.
 
-import collections
+work = scheduler.schedule()
+runner.submit(work)
+scheduler.record(work, runner.result())
+"""
+
 import contextlib
 import itertools
 import logging
-import time
+import math
 from collections.abc import Iterator, Sequence
-from concurrent import futures
 from typing import NamedTuple
 
-from pallas_kernels.rows import TILE
-from strata_jax.engine import prefill
-from strata_jax.engine.draft_width import Drafts, DraftWidth, Round
-from strata_jax.engine.prefix_cache import NO_PROMPT, PrefixCache
-from strata_jax.engine.request import Generation, Request
+from strata_jax.engine.generation import Generation
+from strata_jax.engine.pages import Keys, Page, PagePool
+from strata_jax.engine.prefix_cache import SHORTEST, CacheLimits, Match, PrefixCache
+from strata_jax.engine.request import Errand, Request
 from strata_jax.engine.results import EndReason
-from strata_jax.errors import StrataError
-from strata_jax.options import LoadOptions
-from strata_jax.runtime.messages import SlotWork
-from strata_jax.runtime.model_runner import ModelRunner
-from strata_jax.runtime.steps import DECODE_REACH, CacheTraffic, PendingStep, StepResult
+from strata_jax.runtime.work import Admission, Outcome, Pass, StepResult, Task, Work
 
 logger = logging.getLogger(__name__)
 
 _STEPS_PER_CHUNK = 8  # that the other slots get between two chunks of a long prompt
-_SUFFIX_ROWS = 2  # by which suffix drafts widen a lone request's window
-_HOST_GRACE_SECONDS = 1e-3  # that others wait for a drafter or a grammar, so that quick ones stay in the batch
-_HOST_PATIENCE_SECONDS = 5e-3  # that the device does; a drafter may itself be waiting for the device
+_PAGES_AHEAD = 3  # that a reply takes before it needs them, as the steps stop for every change of pages
 
 
-def out_of_memory(error: BaseException) -> StrataError | None:
-    """What to tell the user, if this is XLA's failure to allocate."""
-    if not isinstance(error, RuntimeError) or "RESOURCE_EXHAUSTED" not in str(error):
-        return None
-    return StrataError(f"the device ran out of memory; lower --vram-limit or --prefill. {str(error).splitlines()[0]}")
+class Limits(NamedTuple):
+    slots: int
+    chunk: int  # tokens
+    window: int  # the most rows of one request in a step
+    reach: int  # how far past a sequence's known tokens queued steps can write
+    frames: int
+    shares_slots: bool  # whether a free frame is of use to the experts
+    reuse: bool
+    cache: CacheLimits
 
 
-def _drafts_of(request: Generation) -> Drafts:
-    return Drafts(request.drafts, request.draft_confidences, request.options.temperature)
+def _branch_positions(branch_points: list[int], start: int, end: int, chunk: int) -> set[int]:
+    """The positions from `start` to `end` whose snapshots will serve these branch points.
 
-
-class _Batch(NamedTuple):
-    """One queued step for each of some requests."""
-
-    requests: dict[int, Generation]  # by slot
-    steps: list[PendingStep]
-    queued_at: float
-    masks_follow: bool  # its one request has a grammar, and had another step in flight
+    A stop costs one more chunk, so a point soon after an earlier stop makes do with that.
+    """
+    positions, last = set(), start
+    for shared in sorted(branch_points):
+        position = shared - 1  # a snapshot includes the token after it
+        if position < start:
+            continue
+        if position >= end:
+            last = end
+        elif position - last >= (max(SHORTEST, chunk // 16) if last else SHORTEST):
+            last = position
+        positions.add(last)
+    return positions
 
 
 class Scheduler:
     """Only `submit` may be called from another thread than the engine's."""
 
-    def __init__(self, runner: ModelRunner, options: LoadOptions, host_threads: futures.Executor) -> None:
-        """`host_threads` run drafters and grammars, so that a slow one holds up only its own request."""
-        self.runner, self._options, self._host_threads = runner, options, host_threads
-        self.prefix_cache = PrefixCache(runner, options.reuse_memory if options.reuse else 0)
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._page_size = limits, limits.cache.page_size
         self.waiting: list[Request] = []
-        self.active: list[Request] = []
-        self.traffic = CacheTraffic()
-        self._arrivals = itertools.count()
-        self._in_flight: collections.deque[_Batch] = collections.deque()
+        self.active: list[Request] = []  # those with a slot
+        self._numbers = itertools.count(1)
         self._steps_before_chunk = 0
-        self._width = DraftWidth() if runner.steps.adapts_width else None
+        self.forget_all()
+
+    def forget_all(self) -> None:
+        """No request may be active."""
+        self.pool = PagePool(self._limits.frames)
+        self.prefix_cache = PrefixCache(self.pool, self._limits.cache)
+        self._due = Work()
+        self._holdings_changed = False
 
     @property
     def requests(self) -> list[Request]:
         return [*self.waiting, *self.active]
 
     def submit(self, request: Request) -> None:
-        request.arrival = next(self._arrivals)
+        request.number = next(self._numbers)
+        request.keys = Keys(request.scope, request.tokens, self._page_size)
         self.waiting.append(request)
 
-    def step(self) -> None:
-        """At most one prefill chunk, and one decode step for each request that is ready."""
+    # Scheduling
+
+    def schedule(self) -> Work:
+        """Whatever must happen between steps, with at most one prompt chunk; or else a step for all who decode."""
         for request in self.requests:
             if request.cancelled:
                 self._finish(request, "cancelled")
-        while self.waiting and len(self.active) < self.runner.plan.shape.slots:
-            self._admit(min(self.waiting.copy(), key=self._urgency))
-        self._prefill_one_chunk()
-        self._prepare_next_positions()
-        self._queue_steps()
-        if self._width:
-            self._width.catch_up()  # now that the device has work again
-        if self._in_flight:
-            self._record(self._in_flight.popleft())
-            self._supply_masks()
-        else:
-            self._steps_before_chunk = 0
-            self._await_host_work()
-        if not self._decoding():
-            self.drain()
+        self._make_room_for_replies()
+        self._admit()
+        work, running = self.housekeeping(), [each for each in self.active if not each.parked]
+        reading = [each for each in running if not self._has_read_prompt(each)]
+        decoding = [each for each in running if isinstance(each, Generation) and self._has_read_prompt(each)]
+        work.starts = [each.start() for each in decoding if not each.handed_over]
+        self._choose_chunk(work, reading, others_decode=bool(decoding))
+        if not work.stops_steps:
+            work.decode = [each.decode() for each in decoding]
+            work.most_steps = self._steps_before_chunk if reading else None
+        return work
 
-    def drain(self) -> None:
-        """Stop the queued steps, and record those that have run."""
-        with self._device_errors(self._decoding()):
-            self.runner.pause()
-        while self._in_flight:
-            self._record(self._in_flight.popleft())
+    def housekeeping(self) -> Work:
+        """Only the copies that are due. Submitting it also stops the steps."""
+        if self._holdings_changed:
+            self._holdings_changed = False
+            self.prefix_cache.trim()
+            if self.active:  # otherwise no expert wants the room, and the next request may want these very pages
+                self.prefix_cache.shed_idle_pages()
+                self.prefix_cache.trim()
+        work, self._due = self._due, Work()
+        work.page_copies = self.pool.take_copies()
+        work.frames_in_use = self.pool.take_frames_in_use() if self._limits.shares_slots else None
+        work.active = frozenset(each.number for each in self.active)
+        return work
 
-    # Choosing
+    def _reading_end(self, request: Request) -> int:
+        """A reply's first step reads the prompt's last window, and so gives the first token like any other.
 
-    def _decoding(self) -> list[Generation]:
-        return [each for each in self.active if isinstance(each, Generation) and each.prefill is None]
+        The snapshot here is from before the reply's opening marks: the one that a regenerated reply needs, or a
+        history without its old reasoning.
+        """
+        return len(request.prompt) - self._limits.window if isinstance(request, Generation) else len(request.tokens)
 
-    def _prefilling(self) -> list[Request]:
-        return [each for each in self.active if each.prefill is not None]
+    def _has_read_prompt(self, request: Request) -> bool:
+        return request.num_computed >= self._reading_end(request)
+
+    def _match(self, request: Request) -> Match | None:
+        may_resume = self._limits.reuse and request.may_resume
+        return self.prefix_cache.best(request.keys, len(request.tokens)) if may_resume else None
 
     def _tokens_left(self, request: Request) -> int:
-        if isinstance(request, Generation) and request.may_resume and not request.num_computed:
-            return len(request.tokens) - self.prefix_cache.cached_tokens(request.prompt)
-        return len(request.tokens) - request.num_computed
+        match = self._match(request) if request.slot is None else None
+        return len(request.tokens) - (match.snapshots[-1].num_computed if match else request.num_computed)
 
     def _urgency(self, request: Request) -> tuple[int, int]:
         """The least to prefill goes first. But a prompt is overtaken by no more tokens than it has itself."""
-        return max(0, self._tokens_left(request) - request.overtaken), request.arrival
+        return max(0, self._tokens_left(request) - request.overtaken), request.number
 
     def _age(self, requests: Sequence[Request], served: Request, tokens: int) -> None:
         for each in requests:
-            if each.arrival < served.arrival:
+            if each.number < served.number:
                 each.overtaken += tokens
 
-    def _admit(self, request: Request) -> None:
-        free = sorted(set(range(self.runner.plan.shape.slots)) - {each.slot for each in self.active})
-        prompt = request.prompt if isinstance(request, Generation) and request.may_resume else NO_PROMPT
-        request.slot = self.prefix_cache.choose_slot(prompt, len(request.tokens), free)
+    def _choose_chunk(self, work: Work, reading: list[Request], *, others_decode: bool) -> None:
+        chunk = self._limits.chunk
+        if not others_decode:
+            self._steps_before_chunk = 0
+        # A short prompt need not wait for the others' steps.
+        ready = [each for each in reading if not self._steps_before_chunk or self._tokens_left(each) <= chunk]
+        if not ready:
+            return
+        request = min(ready, key=self._urgency)
+        self._age([*self.waiting, *reading], request, min(self._tokens_left(request), chunk))
+        if isinstance(request, Errand):
+            work.task = Task(request.number, request.own_slot, request.run)
+            return
+        # Chunks end at multiples of their size, wherever reading began, and where a snapshot is wanted.
+        start = request.num_computed
+        ends = [(start // chunk + 1) * chunk, self._reading_end(request), *request.branches]
+        work.chunk = request.chunk(min(end for end in ends if end > start) - start)
+
+    # Pages
+
+    def _pages_for(self, request: Request, *, ahead: bool = True) -> int:
+        positions = len(request.tokens) + self._limits.reach + (_PAGES_AHEAD * self._page_size if ahead else 0)
+        return math.ceil(min(positions, request.max_length + self._limits.window) / self._page_size)
+
+    def _extend_table(self, request: Request) -> None:
+        request.pages += [self.pool.new() for _ in range(self._pages_for(request) - len(request.pages))]
+        self._due.tables[request.own_slot] = [page.frame for page in request.pages if page.frame is not None]
+        self._holdings_changed = True
+
+    def _make_room_for_replies(self) -> None:
+        """If the pool has none, the youngest request is parked: it keeps its slot, but its pages may go to RAM."""
+        for request in self.active:
+            while not request.parked and len(request.pages) < self._pages_for(request, ahead=False):
+                if self._pages_for(request) - len(request.pages) <= self.pool.room:
+                    self._extend_table(request)
+                else:
+                    youngest = max((each for each in self.active if not each.parked), key=lambda each: each.number)
+                    youngest.parked = True
+                    self.pool.unpin(youngest.pages)
+
+    def _has_room(self, request: Request, pages: Sequence[Page]) -> bool:
+        """`pages` are those that it has, or will share."""
+        return max(len(pages), self._pages_for(request)) - sum(page.pins > 0 for page in pages) <= self.pool.room
+
+    def _admit(self) -> None:
+        """Parked requests return first. No request passes the most urgent one just because that needs more pages."""
+        for request in sorted((each for each in self.active if each.parked), key=lambda each: each.number):
+            if not self._has_room(request, request.pages):
+                return
+            request.parked = False
+            self.pool.pin(request.pages)
+            self._extend_table(request)
+        while self.waiting and len(self.active) < self._limits.slots:
+            request = min(self.waiting.copy(), key=self._urgency)
+            if isinstance(request, Generation) and request.end_reason:  # it has no room for a token
+                self._finish(request, request.end_reason)
+            elif not self._begin(request):
+                return
+
+    def _begin(self, request: Request) -> bool:
+        """Give it a slot and pages, if there is room, and the longest snapshot that begins its prompt."""
+        match = self._match(request)
+        snapshot = match.snapshots[-1] if match else None
+        whole_pages, filled = divmod(snapshot.num_computed if snapshot else 0, self._page_size)
+        shared, open_page = (snapshot.pages[:whole_pages], snapshot.pages[-1]) if snapshot else ([], None)
+        if not self._has_room(request, shared):
+            return False
+        # A text goes on in its last page, unless another text already does.
+        if open_page and open_page.filled == filled and not open_page.has_writer:
+            shared, open_page.has_writer = [*shared, open_page], True
+        self.pool.hold(shared)
+        self.pool.pin(shared)
+        request.pages = [*shared, self.pool.new(open_page)] if filled and len(shared) == whole_pages else shared
+        request.slot = min(set(range(self._limits.slots)) - {each.slot for each in self.active})
+        self._extend_table(request)
         self.active.append(request)
         self.waiting.remove(request)
-        if isinstance(request, Generation) and request.end_reason:
-            self._finish(request, request.end_reason)
-            return
-        with self._device_errors([request]):
-            self.runner.clean(request.slot)
-            if isinstance(request, Generation):
-                request.clock = time.perf_counter()
-                request.prefill = prefill.prompt(self.runner, self.prefix_cache, request)
-            else:
-                self.prefix_cache.resume(request.slot, NO_PROMPT)
-                slot_taken = prefill.take_slot(self.runner, self.prefix_cache, request)
-                request.prefill = itertools.chain(slot_taken, request.prefill or ())
+        if snapshot:
+            request.num_computed, request.state_position = snapshot.num_computed, snapshot.state_position
+        state = snapshot.recurrent_state if snapshot else None
+        self._due.admissions.append(Admission(request.number, request.slot, request.attachment, state))
+        if self._limits.reuse and isinstance(request, Generation) and not request.hooked:  # or it serves no other
+            self._open_path(request, match)
+        with self._own_errors(request):
+            request.admitted()
+        return True
 
-    def _prefill_one_chunk(self) -> None:
-        candidates = self._prefilling()
-        if self._steps_before_chunk:  # a short prompt need not wait for that
-            candidates = [each for each in candidates if self._tokens_left(each) <= self.runner.plan.chunk]
-        if not candidates:
-            return
-        self.drain()
-        request = min(candidates, key=self._urgency)
-        if request.prefill is None:  # an error in those steps has ended it
-            return
-        with self._device_errors([request]):
-            left = self._tokens_left(request)
-            goes_on = next(request.prefill, False)
-            self._age([*self.waiting, *self._prefilling()], request, min(left, self.runner.plan.chunk))
-            if goes_on:
-                self._steps_before_chunk = _STEPS_PER_CHUNK
-            elif isinstance(request, Generation):
-                request.prefill = None
-                self._start_host_work(request)
-            else:
-                self._finish(request, "length")
+    # Snapshots
 
-    def _max_rows(self, request: Generation, *, alone: bool) -> int:
-        spec = max(1, self._options.spec)
-        if not request.started:
-            return TILE  # for the end of its prompt
-        if request.options.drafter is not None:
-            return spec if spec > 1 else TILE  # a spec of 1 turns only the model's own drafts off
-        if alone:
-            return min(TILE, spec + _SUFFIX_ROWS) if self._options.suffix_draft else spec
-        return spec if self._options.batch_mtp else 1
-
-    def _masks_may_follow(self, request: Generation) -> bool:
-        """Whether its step can start before its host work has ended."""
-        return request.constrained and self.runner.steps.queues_ahead and not request.masks_were_late
-
-    def _may_run_ahead_of_masks(self, request: Generation) -> bool:
-        """The drafts are on the device, so a step can begin before the host has read the last one.
-
-        But nothing may then wait for it until it has its masks, which only the fused loop's launch is sure not to do.
-        """
-        is_plain = request.attachment is None and not request.has_python_drafter
-        return request.started and is_plain and self.runner.steps.in_one_loop and self._masks_may_follow(request)
-
-    def _is_ready(self, request: Generation, *, alone: bool) -> bool:
-        if request.done or len(request.tokens) + request.steps_in_flight >= request.max_length:
-            return False  # each step gives at least one token
-        if request.host_work is not None and request.steps_in_flight:
-            return alone and self._may_run_ahead_of_masks(request)
-        if request.host_work is not None:
-            return request.host_work.done() or self._masks_may_follow(request)
-        return request.started or not request.steps_in_flight
-
-    def _lookahead(self, decoding: Sequence[Generation]) -> int:
-        limits = [self.runner.steps.lookahead]
-        if any(each.options.time_drafts for each in decoding):
-            limits.append(1)
-        if len({each.attachment for each in decoding}) > 1:
-            limits.append(1)  # their programs take turns, and each waits for the last
-        if any(each.needs_host or not each.started for each in decoding):
-            limits.append(2)  # it can join only a step that is queued after its own has been recorded
-        if self._prefilling():
-            limits.append(max(1, self._steps_before_chunk))
-        return min(limits)
-
-    # Running
-
-    def _prepare_next_positions(self) -> None:
-        for request in self._decoding():
-            with self._device_errors([request]):
-                self.prefix_cache.prepare(request.slot, len(request.tokens) + DECODE_REACH)
-
-    def _start_host_work(self, request: Generation) -> None:
-        if request.needs_host:
-            alone, vocab = len(self._decoding()) == 1, self.runner.config.vocab
-            request.host_drafts = self._max_rows(request, alone=alone) - 1 if request.started else 0
-            request.host_work = self._host_threads.submit(request.do_host_work, request.host_drafts, vocab)
-
-    def _await_host_work(self) -> None:
-        pending = [each.host_work for each in self._decoding() if each.host_work]
-        if not pending or self._prefilling():
-            return
-        if not futures.wait(pending, _HOST_PATIENCE_SECONDS, futures.FIRST_COMPLETED).done:
-            self.drain()
-
-    def _slot_work(self, request: Generation, *, alone: bool) -> SlotWork:
-        max_rows = self._max_rows(request, alone=alone)
-        if request.host_work is not None and request.started:
-            max_rows = min(max_rows, 1 + request.host_drafts)
-        if request.host_work is not None and request.host_work.done():
-            supplied = request.host_work.result()  # which raises its error
-            if not request.constrained:
-                request.take_drafts(supplied.tolist())
-        if self._width and request.started:
-            max_rows = min(max_rows, 1 + self._width.worth_verifying(_drafts_of(request)))
-        return SlotWork(
-            slot=request.slot,
-            max_rows=max_rows,
-            tokens=request.tokens,
-            num_computed=request.num_computed,
-            drafts=request.drafts,
-            own_drafts=request.has_python_drafter,
-            masks=request.host_work if request.constrained else None,
-            attachment=request.attachment,
-            masks_follow=request.constrained and request.steps_in_flight > 0,
+    def _open_path(self, request: Generation, match: Match | None) -> None:
+        points = [*request.branch_points, self.prefix_cache.parting(request.scope, request.prompt)]
+        request.branches = _branch_positions(
+            points, request.num_computed, self._reading_end(request), self._limits.chunk
         )
+        request.path = self.prefix_cache.begin(request.scope, request.prompt, match)
+        if request.num_computed in request.branches:
+            self.prefix_cache.expect_branch(request.path)
 
-    def _queue_steps(self) -> None:
-        decoding = self._decoding()
-        for request in decoding:
-            if request.host_work is not None and not request.steps_in_flight and not self._masks_may_follow(request):
-                futures.wait([request.host_work], max(0.0, request.clock + _HOST_GRACE_SECONDS - time.perf_counter()))
-        lookahead, alone = self._lookahead(decoding), len(decoding) == 1
-        while sum(len(batch.steps) for batch in self._in_flight) < lookahead:
-            requests, work = {}, []
-            for request in (each for each in decoding if self._is_ready(each, alone=alone)):
-                with self._own_errors(request):
-                    work.append(self._slot_work(request, alone=alone))
-                    requests[request.slot] = request
-            if not work:
-                return
-            with self._device_errors(list(requests.values())):
-                timed = any(each.options.time_drafts for each in requests.values())
-                queued_at = time.perf_counter()
-                steps = self.runner.decode(work, head_drafts=alone or self._options.batch_mtp, timed=timed)
-                self._in_flight.append(_Batch(requests, steps, queued_at, work[0].masks_follow))
-                for request in requests.values():
-                    request.steps_in_flight += 1
-
-    def _supply_masks(self) -> None:
-        """For the step that is now running, if it was queued before its drafts were known here."""
-        if not self._in_flight or not (batch := self._in_flight[0]).masks_follow:
+    def _save_snapshot(self, request: Request) -> None:
+        if request.path is None:
             return
-        ((request,), (step,)) = batch.requests.values(), batch.steps
-        if not request.done:
-            with self._own_errors(request):
-                self.runner.steps.supply_masks(step, self._slot_work(request, alone=True))
+        position = request.num_computed
+        if room := self.prefix_cache.save(request.path, request.keys, request.pages, position, request.state_position):
+            self._due.snapshots.append((request.own_slot, room))
+            self._holdings_changed = True
+        if position in request.branches:
+            self.prefix_cache.expect_branch(request.path)
 
     # Recording
 
-    def _record(self, batch: _Batch) -> None:
-        self._steps_before_chunk = max(0, self._steps_before_chunk - 1)
-        results: list[StepResult | None] = []
-        with self._device_errors(list(batch.requests.values())):
-            results = [self.runner.steps.collect(step) for step in batch.steps]
-        for request in batch.requests.values():
-            request.steps_in_flight -= 1
-        self._learn_width(batch, list(filter(None, results)))
-        for step in filter(None, results):
-            self.traffic = CacheTraffic(*map(sum, zip(self.traffic, step.traffic, strict=True)))
-            for slot in step.slots:
-                self._record_step(batch.requests[slot], step)
+    def record(self, work: Work, outcome: Outcome) -> None:
+        active = {each.number: each for each in self.active}
+        if outcome.unsaved:
+            self.prefix_cache.forget(outcome.unsaved)
+        for number, step in enumerate(outcome.steps):
+            ran_on = outcome.ran_on.union(*outcome.steps[number + 1 :])
+            for request, result in ((active.get(each), result) for each, result in step.items()):
+                if isinstance(request, Generation) and not request.done:
+                    self._record_step(request, result, ran_on=request.number in ran_on)
+        waits_for_host = work.decode and not outcome.steps
+        self._steps_before_chunk = 0 if waits_for_host else max(0, self._steps_before_chunk - len(outcome.steps))
+        for number, error in outcome.errors.items():
+            if number in active:
+                self._finish(active[number], "error", error)
+        if outcome.loss:
+            self.abandon(self.active, outcome.loss)
+        if work.chunk and not (request := active[work.chunk.request]).done:
+            self._record_chunk(request, outcome.passes)
+        if work.task and not (request := active[work.task.request]).done:
+            request.result = (outcome.task_result,)
+            self._finish(request, "length")
 
-    def _learn_width(self, batch: _Batch, steps: Sequence[StepResult]) -> None:
-        if self._width is None or not steps or not all(each.started for each in batch.requests.values()):
-            return
-        results = {slot: result for step in steps for slot, result in step.slots.items()}
-        for slot, result in results.items():
-            self._width.judge(_drafts_of(batch.requests[slot]), result.tokens)
-        done = Round(
-            rows=sum(each.num_rows for each in results.values()),
-            missed_bytes=sum(step.traffic.bytes_moved for step in steps),
-            tokens=sum(len(each.tokens) for each in results.values()),
-            seconds=time.perf_counter() - batch.queued_at,
-        )
-        self._width.measure(done)
-
-    def _record_step(self, request: Generation, step: StepResult) -> None:
-        if request.done:
-            return
-        result = request.result
-        result.rounds += 1
-        result.host_waits += step.host_waits
-        result.draft_seconds += step.draft_seconds
-        result.expert_hits += step.traffic.hits
-        result.expert_misses += step.traffic.misses
-        result.expert_bytes_moved += step.traffic.bytes_moved
-        self._age(self.waiting.copy(), request, TILE)
+    def _record_chunk(self, request: Request, passes: list[Pass]) -> None:
         with self._own_errors(request):
-            request.record(step.slots[request.slot])
-            if not (request.end_reason or request.masks_were_late):
-                self._start_host_work(request)
-        if request.end_reason and not request.done:
-            self._end_reply(request, request.end_reason)
-
-    def _end_reply(self, request: Generation, reason: EndReason) -> None:
-        """The reply is complete, whatever becomes of its snapshot."""
-        error = None
-        # Only the host sees a stop string, so a step queued meanwhile may have moved the state past it.
-        overran = reason == "stop_string" and request.steps_in_flight
-        if not (overran or request.hooked):
-            try:
-                self.prefix_cache.save(
-                    request.slot, request.scoped_tokens, request.num_computed, request.state_position
-                )
-            except Exception as failure:
-                logger.warning("the end of a reply was not saved for reuse: %s", str(failure))
-                error = failure
-        self._finish(request, reason)
-        if error:
-            self._repair(error)
-
-    def _finish(self, request: Request, reason: EndReason, error: BaseException | None = None) -> None:
+            request.record_chunk(passes)
         if request.done:
             return
-        (self.active if request in self.active else self.waiting).remove(request)
-        try:
-            request.finish(reason, error)
-        except BaseException:
-            logger.exception("on_event failed at the end of a request")
+        is_near_end = request.num_computed > self._reading_end(request) - self._limits.chunk
+        if is_near_end or request.num_computed in request.branches:  # the last whole chunk serves another question
+            self._save_snapshot(request)
+        if not self._has_read_prompt(request):
+            self._steps_before_chunk = _STEPS_PER_CHUNK
+        elif not isinstance(request, Generation):
+            self._finish(request, "length")
 
-    # Errors
+    def _record_step(self, request: Generation, result: StepResult, *, ran_on: bool) -> None:
+        self._age(self.waiting.copy(), request, self._limits.window)
+        with self._own_errors(request):
+            request.record_step(result)
+        if request.end_reason and not request.done:
+            # Only the host sees a stop string, so a step queued meanwhile may have moved the state past it.
+            if not (request.end_reason == "stop_string" and ran_on):
+                self._save_snapshot(request)
+            self._finish(request, request.end_reason)
 
     @contextlib.contextmanager
     def _own_errors(self, request: Request) -> Iterator[None]:
@@ -362,31 +305,25 @@ class Scheduler:
         except BaseException as error:
             self._finish(request, "error", error)
 
-    @contextlib.contextmanager
-    def _device_errors(self, requests: Sequence[Request]) -> Iterator[None]:
-        """An error ends these requests alone, unless it took state that others share."""
+    def _finish(self, request: Request, reason: EndReason, error: BaseException | None = None) -> None:
+        if request.done:
+            return
+        (self.waiting if request.slot is None else self.active).remove(request)
+        if not request.parked:
+            self.pool.unpin(request.pages)
+        for page in request.pages:
+            page.has_writer = False
+        self.pool.release(request.pages)
+        if request.path:
+            self.prefix_cache.end(request.path)
+        request.pages, request.path, self._holdings_changed = [], None, True
         try:
-            yield
-        except Exception as error:
-            cause = self.runner.failure or out_of_memory(error) or error
-            for request in requests:
-                if not request.done:
-                    self.prefix_cache.forget(request.slot)
-                    self._finish(request, "error", cause)
-            self._repair(cause)
+            request.finish(reason, error)
+        except BaseException:
+            logger.exception("on_event failed at the end of a request")
 
-    def _repair(self, cause: BaseException) -> None:
-        if self.runner.repair():
-            # As text: a kept log record would otherwise keep the traceback, and so the model, in memory.
-            logger.error("the decoding state was lost, so every running request ends: %s", str(cause))
-            self._in_flight.clear()
-            self.prefix_cache.clear()
-            for request in self.active.copy():
-                self._finish(request, "error", cause)
-
-    def abandon(self, error: BaseException) -> None:
-        """After an error that belongs to no request: end them all."""
-        self._in_flight.clear()
-        self.prefix_cache.clear()
-        for request in self.requests:
+    def abandon(self, requests: Sequence[Request], error: BaseException) -> None:
+        """After an error that leaves no page or snapshot to be trusted. `requests` must include the active ones."""
+        for request in list(requests):
             self._finish(request, "error", error)
+        self.forget_all()

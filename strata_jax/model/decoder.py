@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.expert_cache import Pool
 from pallas_kernels.residual import Update, summed
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.errors import StrataError
 from strata_jax.model.feed_forward import FeedForward
 from strata_jax.model.linear import Block, Linear, Projection
-from strata_jax.model.mixers import Attention, DeltaNet, StateShape
+from strata_jax.model.mixers import Attention, AttentionState, DeltaNet, StateShape
 from strata_jax.model.ngram import NgramEmbedding, table_rows
 from strata_jax.model.points import NO_POINTS, Points, Tap
 from strata_jax.model.residual import Entry, Residual
@@ -51,15 +51,24 @@ class Layer(Block):
     def empty_state(self, shape: StateShape) -> LayerState:
         return LayerState(self.mixer.empty_state(shape), None if self.ngram is None else self.ngram.empty_state(shape))
 
+    def mix(self, x: Array, state: Any, pool: Pool | None, step: Step) -> tuple[Array, Any, Pool | None]:
+        """Call the mixer. One whose state has pages borrows the pool's memory for that."""
+        mixer: Any = self.mixer
+        if pool is None or not isinstance(state, AttentionState):
+            mixed, state = mixer(x, state, step)
+            return mixed, state, pool
+        mixed, state = mixer(x, state._replace(pages=state.pages.within(pool.paged_memory)), step)
+        return mixed, state._replace(pages=state.pages.within(None)), pool.with_paged_memory(state.pages.memory)
+
     @checks_shapes
     def __call__(
         self,
         residual: Annotated[Residual, "rows streams width"],
         state: LayerState,
-        cache: ExpertCache | None,
+        pool: Pool | None,
         step: Step,
     ) -> tuple[
-        Annotated[Residual, "rows streams width"], LayerState, ExpertCache | None, Annotated[Array | None, "rows used"]
+        Annotated[Residual, "rows streams width"], LayerState, Pool | None, Annotated[Array | None, "rows used"]
     ]:
         """Also returns the experts picked."""
         ring = state.ngram
@@ -70,12 +79,12 @@ class Layer(Block):
 
         with jax.named_scope("mixer"):
             streams, x, inject = self.mixer_entry(residual)
-            mixed, mixer_state = self.mixer(step.at("mixer.input", x), state.mixer, step)
+            mixed, mixer_state, pool = self.mix(step.at("mixer.input", x), state.mixer, pool, step)
             residual = Residual(streams, Update(step.at("mixer.output", mixed), inject=inject))
 
         with jax.named_scope("feed_forward"):
             streams, x, inject = self.ffn_entry(residual)
-            update, picks, cache = self.ffn(step.at("ffn.input", x), step, cache)
+            update, picks, pool = self.ffn(step.at("ffn.input", x), step, pool)
             if step.wants("ffn.output"):
                 output = step.at("ffn.output", self.row_wise(summed, update))
                 update = Update(output) if step.changes("ffn.output") else update
@@ -83,13 +92,13 @@ class Layer(Block):
 
         if self.implementation == "reference":  # XLA would round the sum differently inside the next layer's program
             residual = self.ffn_entry.settle(residual)
-        return lax.optimization_barrier(residual), LayerState(mixer_state, ring), cache, picks
+        return lax.optimization_barrier(residual), LayerState(mixer_state, ring), pool, picks
 
 
 class LayerOutput(NamedTuple):
     residual: Residual
     state: LayerState
-    cache: ExpertCache | None
+    pool: Pool | None
     experts: Array | None  # int32[rows, used]
     captured: dict[str, Array]  # by the names within the layer, such as "router"
 
@@ -107,7 +116,7 @@ def run_layer(
     layer: Layer,
     residual: Residual,
     state: LayerState,
-    cache: ExpertCache | None,
+    pool: Pool | None,
     step: Step,
     points: Points = NO_POINTS,
 ) -> LayerOutput:
@@ -116,14 +125,14 @@ def run_layer(
     Without points, this traces exactly what the call itself does. A hook at the residual leaves no pending update.
     """
     if not points:
-        return LayerOutput(*layer(residual, state, cache, step), captured={})
+        return LayerOutput(*layer(residual, state, pool, step), captured={})
     tap = Tap(points)
     step = step._replace(tap=tap)
-    residual, state, cache, experts = layer(residual, state, cache, step)
+    residual, state, pool, experts = layer(residual, state, pool, step)
     residual = at_residual(layer, residual, step)
     if missed := sorted(tap.wanted - tap.visited):
         raise StrataError(f"{type(layer).__name__} never passes the point {missed[0]}; call step.at there")
-    return LayerOutput(residual, state, cache, experts, tap.captured)
+    return LayerOutput(residual, state, pool, experts, tap.captured)
 
 
 class Embedding(Block):
@@ -177,7 +186,7 @@ class Decoder(nnx.Module):
         cached: bool = False,
         table: Any = None,
     ) -> None:
-        """With `cached`, the experts stay in host RAM and reach the kernels through an `ExpertCache`."""
+        """With `cached`, the experts stay in host RAM and reach the kernels through the pool's slots."""
         layers = range(config.layers) if layers is None else layers
         self.embedding = nnx.data(Embedding(config, source, table) if layers.start == 0 else None)
         self.layers = nnx.List(
@@ -187,7 +196,7 @@ class Decoder(nnx.Module):
                 recurrent=config.recurrent[i],
                 sparse=config.sparse[i],
                 ngram=config.ngram is not None and config.ngram.layer == i,
-                cache_layer=i - layers.start if cached else None,
+                cache_layer=i if cached else None,
             )
             for i in layers
         )

@@ -1,11 +1,12 @@
 """The multi-token-prediction layer: from the state at position i and token i + 1, it predicts token i + 2."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from pallas_kernels.expert_cache import Pool
 from pallas_kernels.residual import add_norm
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import DraftCheckpoint, ModelConfig
@@ -18,11 +19,29 @@ from strata_jax.model.step import Step
 from strata_jax.model.weights import Source
 
 
+class DraftOutput(NamedTuple):
+    hidden: Array  # for the next draft
+    logits: Array  # float32[rows, head rows]
+    state: LayerState
+    pool: Any
+
+
 class DraftHead(Block):
     """Immutable, and shared by all slots: the head's rows, their type and the token map travel together."""
 
-    def __init__(self, config: ModelConfig, draft: DraftCheckpoint, source: Source, joint_norm: bool = False) -> None:
-        """`source` has the draft's tensors. `joint_norm` takes one RMS over all the state's streams, not one each."""
+    def __init__(
+        self,
+        config: ModelConfig,
+        draft: DraftCheckpoint,
+        source: Source,
+        joint_norm: bool = False,
+        *,
+        cached: bool = False,
+    ) -> None:
+        """`source` has the draft's tensors. `joint_norm` takes one RMS over all the state's streams, not one each.
+
+        With `cached`, its experts go through the expert cache, as those of a layer after the model's last.
+        """
         config = draft_config(draft.tensors, config)
         super().__init__(config, source)
         self.joint_norm = joint_norm
@@ -30,7 +49,7 @@ class DraftHead(Block):
         self.token_norm = nnx.Param(source.vector("nextn.enorm"))
         self.state_norm = nnx.Param(source.vector("nextn.hnorm"))
         self.eh_proj: Projection = Linear(source, "nextn.eh_proj")
-        self.layer = Layer(config, source, sparse=draft.sparse)
+        self.layer = Layer(config, source, sparse=draft.sparse, cache_layer=config.layers if cached else None)
         self.head = Head(config, source, draft.head, "nextn.shared_head_norm", "nextn.hc_head")
         self.token_map: Any = nnx.data(draft.token_map)
 
@@ -50,13 +69,27 @@ class DraftHead(Block):
         both = jnp.concatenate([jnp.repeat(token, streams, 1), state], -1).reshape(size * streams, -1)
         return Residual(self.project(both, self.eh_proj)[0].reshape(hidden.shape))
 
-    def __call__(self, hidden: Array, tokens: Array, state: LayerState, rows: Rows) -> tuple[Array, Array, LayerState]:
-        """Returns the state for the next draft, the logits float32[rows, head rows], and the layer's cache.
+    def fill(self, hidden: Array, tokens: Array, state: LayerState, pool: Pool, rows: Rows) -> tuple[LayerState, Any]:
+        """Only extend the K/V. Nothing reads the attention's result, so the compiler drops it."""
+        _, x, _ = self.layer.mixer_entry(self.join(hidden, tokens))
+        _, mixer_state, filled = self.layer.mix(x, state.mixer, pool, Step.of(self.config, rows))
+        return state._replace(mixer=mixer_state), filled
 
-        To fill the cache, keep only the last: the compiler then drops the attention, the experts and the head.
-        With `LayerState(None, None)` there is no cache, as in `Layer`, and the call has a gradient.
+    def __call__(
+        self,
+        hidden: Array,
+        tokens: Array,
+        state: LayerState,
+        rows: Rows,
+        pool: Pool | None = None,
+        wanted: Rows | None = None,
+    ) -> DraftOutput:
+        """Rows that are dead in `wanted` only extend the K/V, and so fetch no experts.
+
+        With `LayerState(None, None)` nothing is cached, as in `Layer`, and the call has a gradient.
         """
-        residual, state, _, _ = self.layer(self.join(hidden, tokens), state, None, Step.of(self.config, rows))
+        step = Step.of(self.config, rows)._replace(routed=wanted)
+        residual, state, pool, _ = self.layer(self.join(hidden, tokens), state, pool, step)
         hidden, logits = self.head(residual)
         assert logits is not None
-        return hidden, logits, state
+        return DraftOutput(hidden, logits, state, pool)

@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 
 from pallas_kernels import differentiable, expert_cache
-from pallas_kernels.expert_cache import ExpertCache
+from pallas_kernels.expert_cache import Pool
 from pallas_kernels.experts import Beside, apply_cached_experts, apply_experts
 from pallas_kernels.residual import Update
 from pallas_kernels.routing import Groups, route, softmax_over_all
@@ -45,16 +45,16 @@ class FeedForward(Block):
         self.down_proj = optional(f"ffn_down{suffix}")
         self.shared_expert_gate = optional("ffn_gate_inp_shexp")
         # An array, so that all layers of one shape share a compiled program.
-        self.cache_layer = nnx.data(None if cache_layer is None else np.array(cache_layer, np.int32))
+        self.cache_layer: Any = nnx.data(None if cache_layer is None else np.array(cache_layer, np.int32))
 
     @checks_shapes
     def __call__(
-        self, x: Annotated[Array, "rows width"], step: Step, cache: ExpertCache | None
-    ) -> tuple[Update, Annotated[Array | None, "rows used"], ExpertCache | None]:
-        """The residual's update, the experts picked, and the cache."""
+        self, x: Annotated[Array, "rows width"], step: Step, pool: Pool | None
+    ) -> tuple[Update, Annotated[Array | None, "rows used"], Pool | None]:
+        """The residual's update, the experts picked, and the pool."""
         if self.router is None:
             (hidden,) = self.project(x, (self.gate_proj, self.up_proj), trim=False)
-            return Update(dense=self.project(hidden, self.down_proj)[0]), None, cache
+            return Update(dense=self.project(hidden, self.down_proj)[0]), None, pool
 
         moe = self.config.moe
         assert moe is not None
@@ -66,28 +66,30 @@ class FeedForward(Block):
             logits, shared_gate, shared_hidden = self.project(x, *parts, trim=False)
 
         logits = step.at("router", logits[:, : moe.experts])
-        routing = route(logits, step.rows, moe.used, implementation=self.implementation)
+        routing = route(logits, step.routed or step.rows, moe.used, implementation=self.implementation)
         weights = routing.weights if moe.renormalized else softmax_over_all(logits, routing, step.rows)
 
         beside = None  # the shared expert's last product joins the routed experts' launch if it can
         if shared_hidden is not None and self.fuses(self.down_proj):
             beside = shared_hidden, self.down_proj.matrix
-        routed, shared, cache = self._apply_experts(x, routing.groups, moe.used, beside, cache, step.rows.chunk)
+        routed, shared, pool = self._apply_experts(x, routing.groups, moe.used, beside, pool, step.rows.chunk)
         if shared_hidden is not None and beside is None:
             (shared,) = self.project(shared_hidden, self.down_proj)
         routed, weights = _at_expert_points(step, routing.experts, routed, weights)
-        return Update(dense=shared, dense_gate=shared_gate, routed=routed, weights=weights), routing.experts, cache
+        return Update(dense=shared, dense_gate=shared_gate, routed=routed, weights=weights), routing.experts, pool
 
     def _apply_experts(
-        self, x: Array, groups: Groups, used: int, beside: Beside | None, cache: Any, chunk: bool
+        self, x: Array, groups: Groups, used: int, beside: Beside | None, pool: Any, chunk: bool
     ) -> tuple[Array, Array | None, Any]:
-        """The routed experts' outputs, that of the product `beside` them, and the cache."""
+        """The routed experts' outputs, that of the product `beside` them, and the pool."""
         how, experts = self.implementation, self.experts.held_in(self.experts.data)
-        if self.cache_layer is not None and not chunk:
-            return apply_cached_experts(x, experts, groups, used, beside, cache, self.cache_layer, implementation=how)
+        if self.cache_layer is not None and not (chunk or pool.cache.bypassed):
+            return apply_cached_experts(x, experts, groups, used, beside, pool, self.cache_layer, implementation=how)
         if self.cache_layer is not None:
-            staged = expert_cache.stage(cache, experts.data, self.cache_layer, groups.expert, implementation=how)
+            assert self.config.moe is not None
+            wanted = expert_cache.wanted_mask(groups.expert, self.config.moe.experts)
+            staged = expert_cache.stage(pool, experts.data, self.cache_layer, wanted, implementation=how)
             experts = self.experts.held_in(staged)
         if self.differentiable:
-            return differentiable.apply_experts(x, experts, groups, used), None, cache
-        return *apply_experts(x, experts, groups, used, beside, implementation=how), cache
+            return differentiable.apply_experts(x, experts, groups, used), None, pool
+        return *apply_experts(x, experts, groups, used, beside, implementation=how), pool

@@ -25,13 +25,15 @@ from strata_jax.model.weights import Source
 
 class StateShape(NamedTuple):
     slots: int
-    capacity: int  # in tokens, a multiple of `attention.CAPACITY_STEP`
+    capacity: int  # in tokens, a multiple of `attention.PAGE`
     kv: str  # a key of `attention.KV_TYPES`
 
 
 class AttentionState(NamedTuple):
-    cache: attention.KeyValues
-    indexer: attention.IndexCache | None
+    """`Pages` are paged state: valid for every beginning of a text. All else is recurrent: valid at one position."""
+
+    pages: attention.Pages
+    index_ring: Array | None
 
 
 class Indexer(Block):
@@ -46,36 +48,27 @@ class Indexer(Block):
         self.q_norm = nnx.Param(source.vector("indexer.q_norm"))
         self.k_norm = nnx.Param(source.vector("indexer.k_norm"))
 
-    def empty_state(self, shape: StateShape) -> attention.IndexCache:
-        return attention.IndexCache.empty(shape.slots, shape.capacity, self.geometry.dim, shape.kv)
-
-    def __call__(
-        self, queries: Array, keys: Array, cache: attention.IndexCache | None, step: Step
-    ) -> tuple[Array, attention.IndexCache | None]:
+    def append(self, queries: Array, keys: Array, state: AttentionState, step: Step) -> tuple[Array, AttentionState]:
         """From the results of `q_proj` and `k_proj`, which attention makes in one launch with its own."""
-        turns = step.turns, step.block_turns
-        if cache is not None:
-            return self._select(queries, keys, turns, cache, step.rows)
+        queries = queries.reshape(len(queries), self.geometry.heads, -1)
+        norms, turns = (value_of(self.q_norm), value_of(self.k_norm)), (step.turns, step.block_turns)
+        operands = queries, keys, norms, turns, state.index_ring, state.pages, step.rows, self.config.eps
+        queries, ring, pages = attention.index_append(*operands, implementation=self.implementation)
+        return queries, AttentionState(pages, ring)
 
-        def from_empty(queries: Array, keys: Array, turns: tuple[Array, Array]) -> Array:
-            length, zero = len(keys), jnp.zeros(1, jnp.int32)
-            empty = self.empty_state(StateShape(1, length + attention.INDEX_BLOCK, "f32"))
-            rows = Rows.of(length, zero, zero + length, zero, zero, chunk=True)
-            return self._select(queries, keys, turns, empty, rows)[0]
+    def select(self, queries: Array, pages: attention.Pages, rows: Rows) -> Array:
+        budget = self.geometry.budget // self.geometry.block
+        return attention.select_blocks(queries, pages, rows, budget, implementation=self.implementation)
 
-        return step.by_sequence(from_empty, *lax.stop_gradient((queries, keys)), turns), None
+    def select_in_whole_sequences(self, queries: Array, keys: Array, step: Step) -> Array:
+        def from_empty(queries: Array, keys: Array, turns: Array, block_turns: Array) -> Array:
+            length, zero, dim = len(keys), jnp.zeros(1, jnp.int32), self.geometry.dim
+            pages = attention.Pages.apart(attention.PageFormat.of(0, dim, "f32", dim), 1, length)
+            own = Step(Rows.of(length, zero, zero + length, zero, zero, chunk=True), turns, block_turns, None)
+            queries, state = self.append(queries, keys, AttentionState(pages, attention.empty_ring(1, dim)), own)
+            return self.select(queries, state.pages, own.rows)
 
-    def _select(
-        self, queries: Array, keys: Array, turns: tuple[Array, Array | None], cache: attention.IndexCache, rows: Rows
-    ) -> tuple[Array, attention.IndexCache]:
-        geometry, how = self.geometry, self.implementation
-        queries = queries.reshape(len(queries), geometry.heads, -1)
-        norms = value_of(self.q_norm), value_of(self.k_norm)
-        queries, cache = attention.index_append(
-            queries, keys, norms, turns, cache, rows, self.config.eps, implementation=how
-        )
-        budget = geometry.budget // geometry.block
-        return attention.select_blocks(queries, cache.pooled, rows, budget, implementation=how), cache
+        return step.by_sequence(from_empty, *lax.stop_gradient((queries, keys)), step.turns, step.block_turns)
 
 
 class Attention(Block):
@@ -92,9 +85,11 @@ class Attention(Block):
         self.o_proj: Projection = Linear(source, "attn_output")
 
     def empty_state(self, shape: StateShape) -> AttentionState:
-        heads = self.config.attention
-        cache = attention.KeyValues.empty(shape.slots, heads.kv_heads, shape.capacity, heads.head_dim, shape.kv)
-        return AttentionState(cache, None if self.indexer is None else self.indexer.empty_state(shape))
+        """With a table that has no pages yet."""
+        heads, index_dim = self.config.attention, None if self.indexer is None else self.indexer.geometry.dim
+        format = attention.PageFormat.of(heads.kv_heads, heads.head_dim, shape.kv, index_dim)
+        pages = attention.Pages(jnp.zeros((shape.slots, shape.capacity // attention.PAGE), jnp.int32), format)
+        return AttentionState(pages, attention.empty_ring(shape.slots, index_dim) if index_dim else None)
 
     @checks_shapes
     def __call__(
@@ -107,28 +102,30 @@ class Attention(Block):
         keys = keys.reshape(len(x), heads.kv_heads, -1)
         values = values.reshape(keys.shape)
 
-        blocks, index = None, None if state is None else state.indexer
-        if self.indexer is not None:
-            index_queries, index_keys = indexed
-            blocks, index = self.indexer(index_queries, index_keys, index, step)
-
         if state is None:
+            blocks = (
+                None if self.indexer is None else self.indexer.select_in_whole_sequences(indexed[0], indexed[1], step)
+            )
             attended = self._attend_whole(projected, keys, values, blocks, step)
         else:
-            attended, cache = self._attend_cached(projected, keys, values, blocks, state.cache, step)
-            state = AttentionState(cache, index)
+            attended, state = self._attend_cached(projected, keys, values, indexed, state, step)
         return self.project(attended, self.o_proj)[0], state
 
     def _attend_cached(
-        self, projected: Array, keys: Array, values: Array, blocks: Array | None, cache: attention.KeyValues, step: Step
-    ) -> tuple[Array, attention.KeyValues]:
+        self, projected: Array, keys: Array, values: Array, indexed: list[Array], state: AttentionState, step: Step
+    ) -> tuple[Array, AttentionState]:
+        """Both writes come before both reads. A read that a write could overtake would make XLA copy the pool."""
         heads, how = self.config.attention, self.implementation
+        if self.indexer is not None:
+            index_queries, state = self.indexer.append(indexed[0], indexed[1], state, step)
         norms = value_of(self.q_norm), value_of(self.k_norm)
-        queries, cache = attention.append(
-            projected, keys, values, norms, step.turns, cache, step.rows, self.config.eps, implementation=how
+        queries, pages = attention.append(
+            projected, keys, values, norms, step.turns, state.pages, step.rows, self.config.eps, implementation=how
         )
+        blocks = None if self.indexer is None else self.indexer.select(index_queries, pages, step.rows)
         gates = projected if heads.gated else None
-        return attention.attend(queries, cache, step.rows, heads.scale, blocks, gates, implementation=how), cache
+        attended = attention.attend(queries, pages, step.rows, heads.scale, blocks, gates, implementation=how)
+        return attended, state._replace(pages=pages)
 
     def _attend_whole(self, projected: Array, keys: Array, values: Array, blocks: Array | None, step: Step) -> Array:
         heads, eps = self.config.attention, self.config.eps

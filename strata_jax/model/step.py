@@ -18,6 +18,7 @@ class Step(NamedTuple):
     block_turns: Array | None  # and at the start of the index block that it would complete
     ngram_rows: Array | None  # uint8[rows, heads, row bytes], from the n-gram table
     tap: Tap | None = None  # only inside a layer that is hooked or captured
+    routed: Rows | None = None  # `rows`, with those dead whose experts nobody needs
 
     @classmethod
     def of(cls, config: ModelConfig, rows: Rows, ngram_rows: Array | None = None) -> "Step":

@@ -1,5 +1,6 @@
 """What each device can do. Nothing is concluded from an ordinal."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -50,6 +51,13 @@ def start_runtime(cpu_devices: int | None, vram_limit: Sequence[int] | None = No
                 f"--cpu-devices {cpu_devices} comes too late: JAX has already started with {present}. "
                 "Call jax.config.update('jax_num_cpu_devices', N) before any other use of JAX"
             ) from error
+
+
+def count_cards() -> int:
+    """Before JAX has started."""
+    with contextlib.suppress(StrataError):  # there is no driver
+        return 0 if jax.config.jax_platforms == "cpu" else cuda.device_count()
+    return 0
 
 
 def dispatch_in_threads() -> None:

@@ -1,22 +1,27 @@
 """A plan says where everything goes, and so which modules each role loads."""
 
-import weakref
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from pallas_kernels.attention import PAGE
 from pallas_kernels.expert_cache import Policy, PoolLayout
+from pallas_kernels.expert_cache.layout import ROW_BYTES
+from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import Checkpoint
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.serving import engine_decoder
 from strata_jax.model.weights import raw_rows
 from strata_jax.options import LoadOptions
 from strata_jax.placement.devices import Capability
-from strata_jax.placement.report import Use, html_table, text_table
+from strata_jax.placement.report import Use, format_size, html_table, text_table
 from strata_jax.placement.roles import Arithmetic
 
+_SMALLEST_BUCKET = 32
 
-class Location(NamedTuple):
-    """Roles with one location share a process, and so their weights and workspace."""
+
+class Place(NamedTuple):
+    """A device, and the process that drives it. The roles of one place share its weights and its pool."""
 
     device: Capability
     in_worker: bool
@@ -25,18 +30,32 @@ class Location(NamedTuple):
 class StagePlan(NamedTuple):
     device: Capability
     layers: range
-    cache: PoolLayout | None = None  # None: its experts are all on the device
     in_worker: bool = False  # in a process of its own
+
+    @property
+    def place(self) -> Place:
+        return Place(self.device, self.in_worker)
+
+
+class PoolPlan(NamedTuple):
+    place: Place
+    cached: bool = False  # whether its experts lie in host RAM and pass through slots; otherwise they are resident
+    layout: PoolLayout = PoolLayout()
+    lent_above: tuple[int, ...] = ()  # for each array after the first: the most rows of a chunk that leaves it there
     fixed_experts: int = 0  # of each layer. They never leave the cache, and so need no copy in host RAM.
 
     @property
-    def cache_slots(self) -> int | None:
-        """While decoding."""
-        return self.cache.slots if self.cache else None
+    def page_bytes(self) -> int:
+        return ROW_BYTES * self.layout.page_rows
 
     @property
-    def lent_bytes(self) -> int:
-        return self.cache.lent_bytes if self.cache else 0
+    def shares_slots(self) -> bool:
+        """Whether pages can take the place of experts."""
+        return len(self.layout.page_starts) > self.layout.own_pages
+
+    def arrays_beside(self, rows: int) -> int:
+        """How many of its arrays stay while a chunk of so many rows is read. Decoding counts as 0 rows."""
+        return 1 + sum(rows <= most for most in self.lent_above)
 
 
 @dataclass(frozen=True)
@@ -54,28 +73,73 @@ class Plan:
     window_rows: int  # in the largest launch
     ngram_table: str | None
     reuse: bool
-    expert_slots: int = 0  # over all stages, resident experts included
-    uses: tuple[Use, ...] = ()
+    invariant: bool
+    pools: tuple[PoolPlan, ...] = ()  # one for each place
     budgets: tuple[tuple[str, int], ...] = ()
     draft_in_worker: bool = False
     expert_policy: Policy | None = None  # of the expert caches, if there are any
     embedding_on_host: bool = False
     reuse_memory: int = 0
-    invariant: bool = False
+    notes: tuple[str, ...] = ()  # for the start-up report
+    # `account` gives the rest.
+    uses: tuple[Use, ...] = ()
+    expert_slots: int = 0  # with no context in use, over all devices, resident experts included
+    snapshot_bytes: int = 0  # of one batch slot's recurrent state
 
     @property
     def prompts_in_windows(self) -> bool:
         """Without kernels, that is the only way to give a prompt the bits of decoding."""
         return self.invariant and self.arithmetic.implementation == "reference"
 
-    @property
-    def locations(self) -> list[Location]:
-        """Of each stage, and then of the drafter if there is one."""
-        drafter = [Location(self.draft_device, self.draft_in_worker)] if self.draft_device else []
-        return [Location(stage.device, stage.in_worker) for stage in self.stages] + drafter
+    def bucket(self, count: int) -> int:
+        """The rows that `count` tokens of a prompt are padded to: the chunk size, or a quarter of it, and so on."""
+        rows = TILE if self.prompts_in_windows else self.chunk
+        while rows % (4 * TILE) == 0 and rows // 4 >= max(count, _SMALLEST_BUCKET):
+            rows //= 4
+        return rows
 
-    def stages_at(self, location: Location) -> list[StagePlan]:
-        return [stage for stage, own in zip(self.stages, self.locations, strict=False) if own == location]
+    @property
+    def buckets(self) -> list[int]:
+        """The largest first."""
+        listed = [self.bucket(min(self.chunk, self.max_context))]
+        while (smaller := self.bucket(listed[-1] // 4)) < listed[-1]:
+            listed.append(smaller)
+        return listed
+
+    @property
+    def places(self) -> list[Place]:
+        """Of each stage, and then of the drafter if there is one."""
+        drafter = [Place(self.draft_device, self.draft_in_worker)] if self.draft_device else []
+        return [stage.place for stage in self.stages] + drafter
+
+    def pool_at(self, place: Place) -> PoolPlan:
+        return next(pool for pool in self.pools if pool.place == place)
+
+    @property
+    def has_expert_cache(self) -> bool:
+        return any(pool.cached for pool in self.pools)
+
+    @property
+    def cache_layers(self) -> int:
+        """That an expert cache's directory and policy have: the model's, and the drafter's if it is cached."""
+        return self.stages[-1].layers.stop + (self.draft_device is not None and self.pool_at(self.places[-1]).cached)
+
+    @property
+    def context_pages(self) -> int:
+        return self.shape.capacity // PAGE
+
+    @property
+    def frames(self) -> int:
+        """How many pages the devices can hold. A page has a share on each."""
+        counts = [len(pool.layout.page_starts) for pool in self.pools if pool.page_bytes]
+        return min(counts, default=self.shape.slots * self.context_pages)
+
+    @property
+    def idle_frames(self) -> int:
+        """That idle conversations may keep: a quarter of any pool in which they take experts' slots."""
+        shared = [pool for pool in self.pools if pool.shares_slots]
+        quarters = [max(pool.layout.own_pages, math.floor(pool.layout.nbytes / 4 / pool.page_bytes)) for pool in shared]
+        return min([self.frames, *quarters])
 
     @property
     def ram(self) -> int:
@@ -84,6 +148,13 @@ class Plan:
 
     def total(self, place: str) -> int:
         return sum(use.bytes for use in self.uses if use.place == place)
+
+    @property
+    def choices(self) -> str:
+        """What `auto` or a flag has chosen, for the start-up report."""
+        reuse = f"{format_size(self.reuse_memory)} of RAM for reuse" if self.reuse else "no reuse"
+        sizes = f"context: {self.max_context} tokens; batch: {self.shape.slots}; prompt chunks: {self.chunk} tokens"
+        return "\n".join([f"{sizes}; {reuse}", *self.notes])
 
     def __str__(self) -> str:
         return text_table(self.uses, dict(self.budgets))
@@ -96,7 +167,7 @@ class Plan:
 
 def adapts_width(options: LoadOptions, plan: Plan) -> bool:
     has_drafts = options.spec > 1 or options.suffix_draft > 0
-    misses_are_dear = any(stage.cache and stage.device.platform == "gpu" for stage in plan.stages)
+    misses_are_dear = any(pool.cached and pool.place.device.platform == "gpu" for pool in plan.pools)
     return has_drafts and (misses_are_dear if options.spec_adapt is None else options.spec_adapt)
 
 
@@ -105,34 +176,13 @@ def stage_module(checkpoint: Checkpoint, plan: Plan, stage: StagePlan) -> Decode
     source = Source(checkpoint.tensors, plan.arithmetic.implementation, plan.arithmetic.widen, host_matrix=on_host)
     held = plan.ngram_table in ("device", "host")
     table = raw_rows(checkpoint.tensors["per_layer_token_embd"], plan.ngram_table == "host") if held else None
-    return engine_decoder(
-        checkpoint, source, stage.layers, lambda: stage.device.device, cached=stage.cache is not None, table=table
-    )
-
-
-_SKETCHES: weakref.WeakKeyDictionary[Checkpoint, dict[Any, Decoder]] = weakref.WeakKeyDictionary()
-
-
-def stage_sketch(checkpoint: Checkpoint, plan: Plan, stage: StagePlan) -> Decoder:
-    """`stage_module`, only to be looked at. Building one is slow, and many plans that are tried share it."""
-    key = (
-        plan.arithmetic,
-        plan.embedding_on_host,
-        plan.ngram_table,
-        stage.device.name,
-        stage.layers,
-        stage.cache is None,
-    )
-    known = _SKETCHES.setdefault(checkpoint, {})
-    if key not in known:
-        known[key] = stage_module(checkpoint, plan, stage)
-    return known[key]
+    cached = plan.pool_at(stage.place).cached
+    return engine_decoder(checkpoint, source, stage.layers, lambda: stage.device.device, cached=cached, table=table)
 
 
 def draft_module(checkpoint: Checkpoint, plan: Plan) -> DraftHead:
-    assert checkpoint.draft is not None and plan.draft_arithmetic is not None
-    shares_embedding = plan.embedding_on_host and plan.locations[-1] == plan.locations[0]
-    on_host = checkpoint.tensors["token_embd"] if shares_embedding else None
-    arithmetic = plan.draft_arithmetic
-    source = Source(checkpoint.draft.tensors, arithmetic.implementation, arithmetic.widen, host_matrix=on_host)
-    return DraftHead(checkpoint.config, checkpoint.draft, source, plan.joint_norm)
+    draft, arithmetic, cached = checkpoint.draft, plan.draft_arithmetic, plan.pool_at(plan.places[-1]).cached
+    assert draft is not None and arithmetic is not None
+    on_host = draft.embedding if plan.embedding_on_host and cached and draft.embedding is not draft.head else None
+    source = Source(draft.tensors, arithmetic.implementation, arithmetic.widen, host_matrix=on_host)
+    return DraftHead(checkpoint.config, draft, source, plan.joint_norm, cached=cached and "ffn_gate_inp" in source)

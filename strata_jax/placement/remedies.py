@@ -20,8 +20,8 @@ def _savings(options: LoadOptions, chunk: int, context: int) -> dict[str, list[A
     listed: dict[str, list[Any]] = {
         "expert_cache": ["auto"],
         "ngram_table": ["disk"],
-        "prefill": _halves(chunk, _SHORTEST_CHUNK),
-        "reuse_memory": [0],
+        "prefill": [] if options.prefill == "auto" else _halves(chunk, _SHORTEST_CHUNK),
+        "reuse_memory": ["auto"],
         "kv": ["bf16", "int8"] if options.kv == "f32" else ["int8"],
         "batch": _halves(options.batch, 1),
         "spec": [1] if options.spec > 1 else [],

@@ -59,7 +59,7 @@ def assign_roles(options: LoadOptions, devices: Sequence[Capability], has_head: 
     role_flag = None if options.draft_device is None else f"--draft-device {options.draft_device}"
     role_flag = "--auto-roles" if options.auto_roles else role_flag
     main = devices[0] if options.main_device is None else find(devices, options.main_device, "--main-device")
-    if options.layer_split is not None:
+    if options.layer_split not in (None, "none"):
         if role_flag:
             raise StrataError(
                 f"--layer-split cannot go with {role_flag}: with a split, the drafter sits on the last stage"

@@ -2,7 +2,7 @@
 
 import math
 
-from pallas_kernels.attention import CAPACITY_STEP, INDEX_BLOCK
+from pallas_kernels.attention import INDEX_BLOCK
 from pallas_kernels.attention.selection import SCORES_AT_ONCE
 from pallas_kernels.rows import MOST_WINDOW_ROWS
 from strata_jax.checkpoint import ModelConfig
@@ -10,7 +10,7 @@ from strata_jax.checkpoint import ModelConfig
 GPU_RUNTIME = 768 << 20  # the CUDA context, loaded programs and cuBLAS
 GPU_GAPS = 96 << 20  # that the allocator leaves between weights and state
 HOST_RUNTIME = 4 << 30  # a full-size run's peak, less its experts, is 3.5 GiB
-KV_BLOCK = CAPACITY_STEP  # positions of K/V that are saved or restored at a time
+PAGES_AT_ONCE = 4  # on their way between a device and RAM
 _FLOAT = 4
 _FRAGMENTATION = 1.2  # as a chunk's arrays come and go
 _SAMPLING_COPIES = 8  # of the logits: penalties, filters and noise
@@ -27,9 +27,8 @@ def for_decoding(config: ModelConfig, window_rows: int) -> int:
     return _FLOAT * _SAMPLING_COPIES * window_rows * config.vocab
 
 
-def for_blocks(kv_bytes_per_token: int) -> int:
-    """A block's parts and their packed form, while the block before is still being written."""
-    return 3 * KV_BLOCK * kv_bytes_per_token
+def for_pages(page_bytes: int) -> int:
+    return (PAGES_AT_ONCE + 1) * page_bytes
 
 
 def for_drafter(config: ModelConfig, chunk: int, window_rows: int) -> int:

@@ -63,7 +63,7 @@ def memory(engine: Engine) -> Figures:
     return {
         "device peak_gb": (device.device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9,
         "device planned_gb": plan.total(device.name) / 1e9,
-        "state_gb": sum(use.bytes for use in plan.uses if use.what.startswith("state")) / 1e9,
+        "state_gb": sum(use.bytes for use in plan.uses if use.what.startswith(("state", "pool"))) / 1e9,
         "host peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
         "host planned_gb": plan.total("host") / 1e9,
         "expert_slots": plan.expert_slots,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 
 from strata_jax import Engine, Result, StrataError
+from strata_jax.placement.host_memory import array_at
 from strata_jax.runners.profile_round import steady_rounds
 from strata_jax.runners.traces import device_events
 
@@ -20,6 +22,8 @@ type Figures = dict[str, Any]
 
 NEW_TOKENS = 256
 SHORT, LONG, LONGEST = 4096, 32768, 131072
+_UNTIL_IDLE_SECONDS = 0.3
+_TURNS_AT = 28000
 ROOM = 1024  # for the replies
 _RECORD = {
     "type": "object",
@@ -48,7 +52,7 @@ class Runner:
         return self._rng.integers(self.engine.config.vocab, size=length).tolist()
 
     def generate(self, prompt: Sequence[int], tokens: int = NEW_TOKENS, **options: Any) -> Result:
-        return self.engine.generate(prompt, max_new_tokens=tokens, ignore_eos=True, **options)
+        return self.engine.submit(prompt, max_new_tokens=tokens, ignore_eos=True, **options).result
 
     def medians(self, run: Callable[[], Mapping[str, float]]) -> Figures:
         runs = [run() for _ in range(self.repeats)]
@@ -117,7 +121,7 @@ def under_schema(runner: Runner) -> Figures:
 
 
 def one_arithmetic(runner: Runner) -> Figures:
-    """A reply's log-probabilities as it is generated, scored and continued. With --invariant the hashes are equal."""
+    """A reply's log-probabilities as it is generated, scored and continued. The hashes must be equal."""
     prompt = runner.fixed_prompt()
     whole = runner.generate(prompt, 64, temperature=1)
     text = [*prompt, *whole.tokens]
@@ -143,7 +147,7 @@ def hooked(runner: Runner) -> Figures:
 
 def staged(runner: Runner) -> Figures:
     """As on several cards, though one card holds everything."""
-    with mock.patch.object(runner.engine._loop.scheduler.runner.steps, "fuses", False):  # noqa: SLF001
+    with mock.patch.object(runner.engine._loop.runner.steps, "fuses", False):  # noqa: SLF001
         return short_only(runner) | {"staged hash": runner.stream_hash()}
 
 
@@ -191,8 +195,11 @@ def traced_slots(runner: Runner) -> Figures:
 
 def link(runner: Runner) -> Figures:
     """How fast a kernel that does nothing else reads the experts in host RAM."""
-    decoder = runner.engine._loop.scheduler.runner.deployment.stages[0].target.weights  # noqa: SLF001
-    arrays = [layer.ffn.experts.data for layer in decoder.layers]
+    resources = runner.engine._loop.runner.deployment.beside_logits.target  # noqa: SLF001
+    arrays = [
+        array_at(host.unsafe_buffer_pointer(), (int((~fixed).sum()), host.shape[1]), host.dtype, host.device)
+        for host, fixed, *_ in resources.cached_layers.values()
+    ]
     read = jax.jit(lambda array: array.max())
     read(arrays[0]).block_until_ready()
     began = time.perf_counter()
@@ -236,12 +243,14 @@ def sampled(runner: Runner) -> Figures:
 
 def held_widths(runner: Runner) -> Figures:
     """`sampled` again, with the adaptive width held at each number of rows. The head still makes three drafts."""
-    width = runner.engine._loop.scheduler._width  # noqa: SLF001
+    width = runner.engine._loop.runner.lookahead.width  # noqa: SLF001
     if width is None:
         raise StrataError("this case needs an engine whose width adapts; see --spec-adapt")
     figures: Figures = {}
     for rows in (1, 2, 3, 4):
-        with mock.patch.object(width, "worth_verifying", lambda _, drafts=rows - 1: drafts):
+        with mock.patch.multiple(
+            width, worth_verifying=lambda _, drafts=rows - 1: drafts, least_confidence=lambda _: (0, 0)
+        ):
             held = sampled(dataclasses.replace(runner))
         figures |= {f"width {rows}: {name}": value for name, value in held.items()}
     return figures
@@ -251,6 +260,60 @@ def short_turns(runner: Runner) -> Figures:
     return runner.medians(
         lambda: {f"first_token_s of {n}": runner.generate(runner.prompt(n), 32).prompt_seconds for n in (40, 200)}
     )
+
+
+def taking_turns(runner: Runner) -> Figures:
+    """The first token of a turn of 40 tokens: in a conversation that is alone, and in two that alternate."""
+
+    def turn(history: list[int]) -> float:
+        history.extend(runner.prompt(40))
+        result = runner.generate(history, 32, temperature=1)
+        history.extend(result.tokens)
+        return result.prompt_seconds
+
+    one, other = runner.prompt(_TURNS_AT), runner.prompt(_TURNS_AT)
+    turn(one)
+    lone = runner.medians(lambda: {"lone first_token_s": turn(one)})
+    turn(other)
+    return lone | runner.medians(lambda: {"alternating first_token_s": (turn(one) + turn(other)) / 2})
+
+
+def full_context(runner: Runner) -> Figures:
+    """Replies that end at the context's limit. All but the first reuse the prompt."""
+    length = min(LONGEST, runner.engine.plan.max_context) - NEW_TOKENS
+    prompt, seeds = (
+        np.random.default_rng(3).integers(runner.engine.config.vocab, size=length).tolist(),
+        itertools.count(),
+    )
+    cold = runner.generate(prompt, temperature=1, seed=next(seeds))
+
+    def run() -> dict[str, float]:
+        result = runner.generate(prompt, temperature=1, seed=next(seeds))
+        missed = result.expert_bytes_moved / len(result.tokens) / 1e6
+        return {"full context tok_s": result.tokens_per_second, "full context missed_mb a token": missed}
+
+    read = {
+        "full context hash": _hash(cold.tokens, cold.logprobs),
+        "full context prompt_tok_s": length / cold.prompt_seconds,
+    }
+    return read | runner.medians(run)
+
+
+def on_a_fresh_server(runner: Runner) -> Figures:
+    """With no earlier conversation in the pool."""
+    one_at_a_time, runs = dataclasses.replace(runner, repeats=1), []
+    for _ in range(runner.repeats):
+        time.sleep(_UNTIL_IDLE_SECONDS)
+        runner.engine._loop.scheduler.forget_all()  # noqa: SLF001
+        runs.append({name: each["median"] for name, each in decoding(one_at_a_time, SHORT, temperature=1).items()})
+    return runner.medians(runs.pop)
+
+
+def agents_day(runner: Runner) -> Figures:
+    """The same short prompts before and after long conversations. Another scope keeps them from being reused."""
+    figures = on_a_fresh_server(runner) | taking_turns(runner) | full_context(runner)
+    after = decoding(dataclasses.replace(runner), SHORT, temperature=1, scope="after")
+    return figures | {f"afterwards {name}": value for name, value in after.items()} | link(runner)
 
 
 def _reading(*lengths: int) -> Callable[[Runner], Figures]:
@@ -270,15 +333,17 @@ def _nothing(_: Runner) -> Figures:
 _PLAIN, _BATCH = {"spec": 1}, {"batch": 8, "max_context": SHORT + ROOM}
 _SPLIT = {"layer_split": "auto", "split_device": 0}
 _CUT_OTHERWISE = {"reuse": True, "prefill": 1000, "spec": 2}
-_SMALL = {"vram_limit": "12GiB", "ngram_table": "disk"}
+_SMALL = {"vram_limit": "12GiB", "ngram_table": "disk", "max_context": "auto"}
+_SERVED = _SMALL | {"batch": 2, "reuse": True}  # as `serve` loads it
 CASES = {
     "step": Case(_PLAIN, steps),
     "round": Case({}, rounds),
     "top-p": Case({}, top_p),
     "schema": Case({}, under_schema),
     "hook": Case({}, hooked),
-    "invariant": Case({"invariant": True}, lambda runner: one_arithmetic(runner) | short_only(runner)),
-    "invariant-reuse": Case(_CUT_OTHERWISE | {"invariant": True}, one_arithmetic, warm_up=_nothing),
+    "invariant": Case({}, one_arithmetic),
+    "noinvariant": Case({"invariant": False}, short_only),
+    "invariant-reuse": Case(_CUT_OTHERWISE, one_arithmetic, warm_up=_nothing),
     "split": Case(_SPLIT, short_only),
     "split-staged": Case(_SPLIT, staged),
     "disk-round": Case({"ngram_table": "disk"}, short_only),
@@ -294,8 +359,10 @@ CASES = {
     "small-card-speed": Case(_SMALL, lambda runner: sampled(runner) | short_turns(runner) | link(runner)),
     "small-card-widths": Case(_SMALL, held_widths, warm_up=_nothing),
     "small-card-fixed-width": Case(_SMALL | {"spec_adapt": False}, sampled),
+    "agent": Case(_SERVED, agents_day, warm_up=lambda runner: runner.engine.warm_up(time_drafts=False)),
+    "agent-step": Case(_SERVED | _PLAIN, on_a_fresh_server),
     "small-ram": Case(_SMALL | {"vram_limit": "23GiB", "ram_limit": "28GiB"}, _reading(LONG), warm_up=_nothing),
-    "longest": Case({"max_context": LONGEST + ROOM}, _reading(LONGEST), warm_up=_nothing),
+    "longest": Case({"max_context": LONGEST, "reuse": True}, full_context, warm_up=_nothing),
     "batch": Case(_PLAIN | _BATCH, slots),
     "batch-mtp": Case(_BATCH | {"batch_mtp": True}, slots),
     "trace-batch": Case(_BATCH | {"batch_mtp": True}, traced_slots),

@@ -16,14 +16,14 @@ from strata_jax.decoding.taps import trace_taps
 from strata_jax.errors import StrataError
 from strata_jax.model.points import Points
 from strata_jax.model.transfer import send, zeros_on
-from strata_jax.placement.plan import Location, Plan
+from strata_jax.placement.plan import Place, Plan
 from strata_jax.runtime.programs import program
 
 
-def _refuse_worker(location: Location, what: str) -> None:
-    if location.in_worker:
+def _refuse_worker(place: Place, what: str) -> None:
+    if place.in_worker:
         raise StrataError(
-            f"{what} would run in the worker process of {location.device.name}, and a traced function cannot be sent "
+            f"{what} would run in the worker process of {place.device.name}, and a traced function cannot be sent "
             "there; load the model so that this process has that layer (see --layer-split and --device-processes)"
         )
 
@@ -36,14 +36,14 @@ class Attachment:
 
     def __init__(self, config: ModelConfig, plan: Plan, points: Points, proposer: Proposer[Any] | None) -> None:
         self.points, self._plan = points, plan
-        self._locations = plan.locations[: len(plan.stages)]
-        for stage, location in zip(plan.stages, self._locations, strict=True):
+        self._places = plan.places[: len(plan.stages)]
+        for stage, place in zip(plan.stages, self._places, strict=True):
             for number in stage.layers:
                 if points.of_layer(number).hooks:
-                    _refuse_worker(location, f"the hook in layer {number}")
+                    _refuse_worker(place, f"the hook in layer {number}")
         propose, self._first_state = None, None
         if proposer is not None:
-            _refuse_worker(self._locations[-1], "a drafter with start and propose, which follows the last layer,")
+            _refuse_worker(self._places[-1], "a drafter with start and propose, which follows the last layer,")
             propose, self._first_state = own_proposer.trace_proposer(proposer, config, plan.shape.capacity)
         self.code = UserCode(
             {n: trace_taps(config, points, each.layers) for n, each in enumerate(plan.stages)}, propose
@@ -66,7 +66,7 @@ class Attachment:
 
     def enter(self, slot: int) -> None:
         """Put the functions' arrays on their devices, and start the slot's proposer."""
-        devices = [None if each.in_worker else each.device.device for each in self._locations]
+        devices = [None if each.in_worker else each.device.device for each in self._places]
         self.code = UserCode(
             taps={number: send(taps, devices[number]) for number, taps in self.code.taps.items()},
             propose=send(self.code.propose, devices[-1]),

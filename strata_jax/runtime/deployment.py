@@ -2,80 +2,69 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from strata_jax.checkpoint import Checkpoint
-from strata_jax.decoding.step import DRAFTER, OWN_PROPOSER, SEQUENCES, Role, stage_role
+from strata_jax.decoding.state import DRAFTER, OWN_PROPOSER, SEQUENCES, Role, stage_role
 from strata_jax.options import LoadOptions
 from strata_jax.placement.expert_profile import Order
-from strata_jax.placement.plan import Location, Plan
-from strata_jax.runtime.places import Place, Placed, ThisProcess
-from strata_jax.runtime.roles import Drafter, Sampler, Stage
-from strata_jax.runtime.site import Site
+from strata_jax.placement.plan import Place, Plan
+from strata_jax.runtime.processes import Placed, Process, ThisProcess
+from strata_jax.runtime.resources import Resources
 from strata_jax.runtime.transfers import Transfers
 from strata_jax.runtime.worker import Worker
 
-type OpenInWorker = Callable[[Location], Checkpoint]  # picklable; it prepares the worker and opens the model there
+type OpenInWorker = Callable[[Place], Checkpoint]  # picklable; it prepares the worker and opens the model there
 
 
-def _close(places: Sequence[Place]) -> None:
-    for place in places:
-        place.close()
+def _close(processes: Iterable[Process]) -> None:
+    for process in processes:
+        process.close()
 
 
 class Deployment:
     def __init__(
         self, checkpoint: Checkpoint, options: LoadOptions, plan: Plan, order: Order, open_in_worker: OpenInWorker
     ) -> None:
-        budgets = dict(plan.budgets)
         # All workers start now, so that they import while this process loads.
-        places: dict[Location, Place] = {
-            location: Worker(location.device, budgets[location.device.name])
-            if location.in_worker
-            else ThisProcess(location.device)
-            for location in dict.fromkeys(plan.locations)
+        processes: dict[Place, Process] = {
+            place: Worker(place.device, dict(plan.budgets)[place.device.name])
+            if place.in_worker
+            else ThisProcess(place.device)
+            for place in dict.fromkeys(plan.places)
         }
-        self.places: list[Place] = list(places.values())
-        self.end_workers = weakref.finalize(self, _close, self.places)
-        sites: dict[Location, Placed[Site]] = {}
+        self.processes = list(processes.values())
+        self.end_workers = weakref.finalize(self, _close, self.processes)
+        self.resources: dict[Place, Placed[Resources]] = {}
 
-        def site_at(location: Location) -> Placed[Site]:
-            if location not in sites:
-                place, device, opened = places[location], location.device, checkpoint
-                if location.in_worker:
-                    device, opened = dataclasses.replace(device, index=0), place.make(open_in_worker, location)
-                sites[location] = Placed(place, place.make(Site, device, opened, plan, location))
-            return sites[location]
+        def at(place: Place) -> Placed[Resources]:
+            if place not in self.resources:
+                process, device, opened = processes[place], place.device, checkpoint
+                if place.in_worker:
+                    device, opened = dataclasses.replace(device, index=0), process.make(open_in_worker, place)
+                self.resources[place] = Placed(process, process.make(Resources, device, opened, plan, place, order))
+            return self.resources[place]
 
         try:
-            self.stages: list[Placed[Stage]] = [
-                site_at(plan.locations[number]).make(Site.load_stage, number, order)
-                for number in range(len(plan.stages))
-            ]
-            self.drafter: Placed[Drafter] | None = None
-            if plan.draft_device:
-                self.drafter = site_at(plan.locations[-1]).make(Site.load_drafter, options)
-            self.sampler_site = site_at(plan.locations[len(plan.stages) - 1])
-            self.sampler: Placed[Sampler] = self.sampler_site.make(Site.make_sampler)
-            self.sites = list(sites.values())
-            self.transfers = Transfers(self.sites)
+            self.stages = [at(stage.place).make(Resources.load_stage, n) for n, stage in enumerate(plan.stages)]
+            self.drafter = at(plan.places[-1]).make(Resources.load_drafter, options) if plan.draft_device else None
+            self.beside_logits = at(plan.stages[-1].place)
+            self.sampler = self.beside_logits.make(Resources.make_sampler)
+            self.transfers = Transfers(list(self.resources.values()))
         except BaseException:
             self.end_workers()
             raise
-        for place in self.places:
-            if isinstance(place, Worker):
-                place.on_failure = self.transfers.abort
+        for process in self.processes:
+            if isinstance(process, Worker):
+                process.on_failure = self.transfers.abort
+        self.with_layers: dict[Role, Placed[Any]] = {stage_role(n): stage for n, stage in enumerate(self.stages)}
+        self.with_layers |= {DRAFTER: self.drafter} if self.drafter else {}
+        self.roles: dict[Role, Placed[Any]] = self.with_layers | {SEQUENCES: self.sampler, OWN_PROPOSER: self.sampler}
 
-    @property
-    def roles(self) -> dict[Role, Placed[Any]]:
-        stages: dict[Role, Placed[Any]] = {stage_role(number): stage for number, stage in enumerate(self.stages)}
-        beside_logits: dict[Role, Placed[Any]] = {SEQUENCES: self.sampler, OWN_PROPOSER: self.sampler}
-        return stages | beside_logits | ({DRAFTER: self.drafter} if self.drafter else {})
-
-    def close(self, state: Any) -> None:
+    def close(self, state: object) -> None:
         self.transfers.abort()
         self.end_workers()
-        for site in self.sites:
-            if isinstance(site.place, ThisProcess):
-                site.target.close(state)
+        for each in self.resources.values():
+            if isinstance(each.process, ThisProcess):
+                each.target.close(state)

@@ -15,10 +15,10 @@ from pallas_kernels import mailbox
 from pallas_kernels.mailbox import Port
 from strata_jax.decoding.masks import MaskFormat
 from strata_jax.decoding.sequences import row_counts
-from strata_jax.decoding.state import DecodeState, StepInputs, StepOutput
-from strata_jax.decoding.step import DRAFTER, NO_USER_CODE, OWN_PROPOSER, Role, StepConfig, UserCode, decode_step
+from strata_jax.decoding.state import DRAFTER, OWN_PROPOSER, DecodeState, Role, StepInputs, StepOutput
+from strata_jax.decoding.step import NO_USER_CODE, StepConfig, UserCode, decode_step
 from strata_jax.runtime.packing import Packing
-from strata_jax.runtime.places import Placed
+from strata_jax.runtime.processes import Placed
 from strata_jax.runtime.programs import Programs
 from strata_jax.runtime.transfers import Transfers
 
@@ -73,7 +73,7 @@ class Staged:
         self, role: Role, part: Callable[..., Any], state: State, *inputs: Any, **options: Any
     ) -> tuple[Any, State]:
         owner = self._roles[role]
-        inputs = self._transfers.move(inputs, owner.place, in_step=True)
+        inputs = self._transfers.move(inputs, owner.process, in_step=True)
         with TraceAnnotation("draft_chain" if role == DRAFTER else part.__name__):
             return owner.call(Programs.run, part, state, *inputs, **options)
 

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from strata_jax.model.transfer import zeros_on
+
+type Device = jax.Device  # type: ignore[valid-type]
 
 COMPILER_OPTIONS = {
     # The compiler has no say in rounding: no wider intermediates, and no kernel chosen by timing.
@@ -21,10 +23,9 @@ ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # a step's small bookkeeping kernels then overlap
-    # It turns a scan's slices into copies whose offsets the host works out, which takes the loop out of the graph.
-    "xla_disable_hlo_passes": "dynamic-slice-annotator",
-    # A trace then shows a step as it really runs. A prompt's graphs are updated all the time, and can crash in a trace.
-    "xla_enable_command_buffers_during_profiling": True,
+    # The first turns a scan's slices into copies with offsets from the host, which takes the loop out of the graph.
+    # The second counts the state that a loop carries several times, and warns that it cannot save that memory.
+    "xla_disable_hlo_passes": "dynamic-slice-annotator,rematerialization",
 }
 _OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}  # a call to CUB would cut the graph in two
 _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants
@@ -53,14 +54,31 @@ def _over_leaves(function: Callable[..., Any], structure: Any) -> Callable[..., 
     return run
 
 
-def bind(function: Callable[..., Any], module: Any, **options: Any) -> functools.partial[Any]:
+def bind(function: Callable[..., Any], module: object, **options: Any) -> functools.partial[Any]:
     """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share it."""
     leaves, structure = jax.tree.flatten(module)
     return functools.partial(program(_over_leaves(function, structure), **options), leaves)
 
 
+class _Shared(NamedTuple):
+    """A tree whose leaves are passed once each. XLA would count a matrix that two roles share twice."""
+
+    structure: Any
+    places: tuple[int, ...]
+
+    @classmethod
+    def flatten(cls, tree: object) -> tuple[list[Array], "_Shared"]:
+        leaves, structure = jax.tree.flatten(tree)
+        distinct = {id(leaf): leaf for leaf in leaves}
+        place_of = {key: place for place, key in enumerate(distinct)}
+        return list(distinct.values()), cls(structure, tuple(place_of[id(leaf)] for leaf in leaves))
+
+    def unflatten(self, leaves: list[Array]) -> Any:
+        return self.structure.unflatten(leaves[place] for place in self.places)
+
+
 @functools.cache
-def _compile_part(part: Callable[..., Any], structure: Any, static: tuple[str, ...]) -> tuple[Any, Any]:
+def _compile_part(part: Callable[..., Any], structure: _Shared, static: tuple[str, ...]) -> tuple[Any, Any]:
     """The part for tracing, and as a program whose first argument lends its buffers to the output."""
 
     def over_leaves(leaves: list[Array], state: Any, *inputs: Any, **options: Any) -> Any:
@@ -86,9 +104,9 @@ class Programs:
     is written over the same part's last one, which is then gone.
     """
 
-    def __init__(self, device: Any, weights: Any = None) -> None:
+    def __init__(self, device: Device, weights: Any = None) -> None:
         self.device, self.weights = device, weights
-        self._leaves, self._structure = jax.tree.flatten(() if weights is None else (weights,))
+        self._leaves, self._structure = _Shared.flatten(() if weights is None else (weights,))
         self._last_outputs: dict[tuple[Any, ...], Any] = {}
 
     def run(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> tuple[Any, Any]:

@@ -1,13 +1,17 @@
 """The host's end of the mailboxes: it writes each step's inputs, reads its output, and keeps launches ahead."""
 
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from strata_jax.decoding.step import NO_USER_CODE
 from strata_jax.runtime.attachments import Attachment
-from strata_jax.runtime.executors import Fused, Staged, StepFormat
+from strata_jax.runtime.deployment import Deployment
+from strata_jax.runtime.executors import Fused, Launched, Staged, StepFormat
+from strata_jax.runtime.memory import Memory
+from strata_jax.runtime.processes import is_ready
+from strata_jax.runtime.resources import Resources
 from strata_jax.runtime.shared_memory import SharedMailbox
 
 MOST_PENDING = 32
@@ -21,23 +25,15 @@ class StepProgram(NamedTuple):
     attachment: Attachment | None
 
 
-class Device(NamedTuple):
-    """What the queue needs of whoever owns the state."""
-
-    launch: Callable[[StepProgram], None]
-    is_idle: Callable[[], bool]  # whether all launches have ended
-    wait: Callable[[], None]  # until they have
-    check: Callable[[], None]  # raises if an output cannot be trusted
-
-
 class StepQueue:
     """Steps are numbered from 1, and run in order. One that has not run by a pause, or has no rows, is dropped."""
 
-    def __init__(self, largest: StepFormat, device: Device) -> None:
+    def __init__(self, largest: StepFormat, deployment: Deployment, memory: Memory) -> None:
         self.inbox = SharedMailbox(MOST_PENDING, largest.inputs.size)
         self.masks = SharedMailbox(largest.masks.slots, largest.masks.size)  # a constrained request has one step queued
         self.outbox = SharedMailbox(MOST_PENDING, largest.output.size)
-        self._device = device
+        self._deployment, self._transfers, self._memory = deployment, deployment.transfers, memory
+        self.token = deployment.beside_logits.call(Resources.new_token)  # ready once all launches have ended
         self._program: StepProgram | None = None  # of the launches since the last pause
         self._spare = 0  # steps that those can take beyond the ones already written
         self._written = self._resolved = 0  # the last step, and the last that has run or been dropped
@@ -64,11 +60,26 @@ class StepQueue:
             self._without_masks.remove(number)
             self.masks.post(words)
 
+    def _send(self, program: StepProgram) -> None:
+        attachment = program.attachment
+        state = self._memory.state._replace(own_proposer=attachment.proposer_states if attachment else None)
+        user = attachment.code if attachment else NO_USER_CODE
+        state, self.token = program.executor.launch(Launched(state, self.token), program.format, user)
+        self._memory.state = state._replace(own_proposer=None)
+        if attachment:
+            attachment.proposer_states = state.own_proposer
+
+    def _is_idle(self) -> bool:
+        return self._deployment.sampler.process.ask(is_ready, self.token)
+
+    def _wait_for_launches(self) -> None:
+        self._transfers.wait(self.token)
+
     def launch(self, *, ahead: bool) -> None:
         """Send the last step's program if none is waiting for it; and `ahead`, that of the step after it too."""
         assert self._program is not None
         while self._spare < ahead:
-            self._device.launch(self._program)
+            self._send(self._program)
             self._spare += self._program.executor.steps_per_launch
 
     def _read_outputs(self) -> None:
@@ -84,8 +95,8 @@ class StepQueue:
         while self._resolved < number:
             time.sleep(0 if urgent else _RELAXED_POLL_SECONDS)
             if time.monotonic() > next_check:
-                self._device.check()
-                if self._device.is_idle():
+                self._transfers.check()
+                if self._is_idle():
                     self._stop()
                 next_check = time.monotonic() + _CHECK_SECONDS
             self._read_outputs()
@@ -93,16 +104,21 @@ class StepQueue:
     def take(self, number: int) -> np.ndarray | None:
         """Wait for a step's output. None if it was dropped."""
         self._wait_for(number)
-        self._device.check()
+        self._transfers.check()
         return self._outputs.pop(number, None)
 
     def _stop(self) -> None:
         self.inbox.close()
-        self._device.wait()
+        self._wait_for_launches()
         self._read_outputs()
-        self.reset()
+        self.drop_steps()
 
-    def reset(self) -> None:
+    def start_afresh(self) -> None:
+        """After an error, which the token may carry."""
+        self.token = self._deployment.beside_logits.call(Resources.new_token)
+        self._transfers.wait((self._memory.state, self.token))  # and so for the launches before them
+
+    def drop_steps(self) -> None:
         """Drop all steps whose output has not been read. No launch may be running."""
         self.inbox.clear()
         self.masks.clear()

@@ -10,6 +10,7 @@ import os
 import pickle
 import select
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -23,7 +24,7 @@ from strata_jax.errors import StrataError
 from strata_jax.placement.allocator import worker_environment
 from strata_jax.placement.devices import Capability
 from strata_jax.runtime import channel, worker_process
-from strata_jax.runtime.places import Place
+from strata_jax.runtime.processes import Process
 from strata_jax.runtime.worker_process import HEARTBEAT_SECONDS, Command, Header, Key, Kind, Leaf, Reply
 
 SILENCE_SECONDS = 5  # after which a worker counts as hung
@@ -34,10 +35,10 @@ _MAIN = "from strata_jax.runtime.worker_process import main; main()"
 class Remote:
     """Stands for an array or an object in a worker, which lets go of it when this is dropped."""
 
-    __slots__ = ("dtype", "key", "place", "shape", "signature")
+    __slots__ = ("dtype", "key", "process", "shape", "signature")
 
-    def __init__(self, place: "Worker", key: Key, leaf: Leaf | None = None) -> None:
-        self.place, self.key = place, key
+    def __init__(self, process: "Worker", key: Key, leaf: Leaf | None = None) -> None:
+        self.process, self.key = process, key
         self.shape: Any = leaf and leaf.shape
         self.dtype: Any = leaf and leaf.dtype
         self.signature: Hashable = leaf.signature if leaf else key  # all that a result's shape depends on
@@ -50,7 +51,7 @@ class Remote:
         return worker_process.held, (self.key,)
 
     def __del__(self) -> None:
-        self.place.released.append(self.key)
+        self.process.released.append(self.key)
 
 
 def _signature(leaf: Any) -> Hashable:
@@ -69,7 +70,7 @@ def _environment(device: Capability, budget: int) -> dict[str, str]:
     return environment | {"CUDA_VISIBLE_DEVICES": visible.split(",")[ordinal] if visible else str(ordinal)}
 
 
-class Worker(Place):
+class Worker(Process):
     """One thread at a time sends commands. Another starts the process, reads its replies and watches it."""
 
     def __init__(self, capability: Capability, budget: int) -> None:
@@ -112,7 +113,7 @@ class Worker(Place):
                     self._news.notify_all()
         return f"hung: it gave no sign of life for {limit} s"
 
-    def _watch(self, theirs: Any, environment: dict[str, str]) -> None:
+    def _watch(self, theirs: socket.socket, environment: dict[str, str]) -> None:
         try:
             with theirs:
                 self.process = subprocess.Popen(
@@ -172,8 +173,8 @@ class Worker(Place):
             raise reply.error
         return reply
 
-    def make(self, build: Callable[..., Any], /, *arguments: Any) -> Remote:
-        return Remote(self, (self._round_trip(Kind.MAKE, Command(build, arguments, {})).number, 0))
+    def make(self, build: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        return Remote(self, (self._round_trip(Kind.MAKE, Command(build, arguments, options)).number, 0))
 
     def ask(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         return self._round_trip(Kind.ASK, Command(function, arguments, options)).value

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from strata_jax.decoding.state import StageState
-from strata_jax.runtime import channel, places
+from strata_jax.decoding.state import Held
+from strata_jax.runtime import channel, processes
 
 type Key = tuple[int, int]  # a command's number, and a leaf's among its results
 
@@ -55,7 +55,7 @@ class Reply(NamedTuple):
 
 
 class Leaf:
-    """Describes an array, or with no shape a stage's whole state."""
+    """Describes an array, or with no shape a whole `Held` value."""
 
     def __init__(self, value: Any) -> None:
         self.shape, self.dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
@@ -73,7 +73,7 @@ def _keep(header: Header, result: Any) -> Any:
     if header.kind is Kind.MAKE:
         _HELD[header.number, 0] = result
         return None
-    leaves, structure = jax.tree.flatten(result, is_leaf=lambda node: isinstance(node, StageState))
+    leaves, structure = jax.tree.flatten(result, is_leaf=lambda node: isinstance(node, Held))
     _HELD.update(((header.number, i), leaf) for i, leaf in enumerate(leaves))
     return jax.tree.unflatten(structure, map(Leaf, leaves)) if header.wants_reply else None
 
@@ -109,7 +109,7 @@ class _Server:
             header: Header = pickle.load(message)
             try:
                 command: Command = pickle.load(message)
-                self._working = command.function not in (places.wait_for, places.fetch)
+                self._working = command.function not in (processes.wait_for, processes.fetch)
                 reply = Reply(header.number, _keep(header, command.function(*command.arguments, **command.options)))
             except Exception as error:
                 reply = Reply(header.number, error=_portable(error), awaited=header.wants_reply)

@@ -29,24 +29,33 @@ def scheduler_of(engine):
 
 
 def runner_of(engine):
-    return engine._loop.scheduler.runner
+    return engine._loop.runner
 
 
-def _launching_in_a_thread(device):
+def caches_of(engine):
+    return runner_of(engine).memory.state.caches
+
+
+def forget_conversations(engine):
+    eventually(lambda: engine._loop._thread is None)
+    scheduler_of(engine).forget_all()
+
+
+def _launch_in_a_thread(queue):
     """A CPU runs a program with callbacks in the thread that launches it, so the host could queue nothing meanwhile."""
     stream, launches = ThreadPoolExecutor(1), []
 
-    def launch(program):
-        launches.append(stream.submit(device.launch, program))
+    def send(program, real=queue._send):
+        launches.append(stream.submit(real, program))
         if program.executor.steps_per_launch == 1:
             wait()
 
-    def wait():
+    def wait(real=queue._wait_for_launches):
         while launches:
             launches.pop(0).result()
-        device.wait()
+        real()
 
-    return device._replace(launch=launch, is_idle=lambda: all(each.done() for each in launches), wait=wait)
+    queue._send, queue._is_idle, queue._wait_for_launches = send, lambda: all(each.done() for each in launches), wait
 
 
 def as_on_a_gpu(engine, *, fused):
@@ -54,7 +63,7 @@ def as_on_a_gpu(engine, *, fused):
     runner = runner_of(engine)
     runner.steps.queues_ahead, runner.steps.fuses = True, fused
     if fused and jax.default_backend() == "cpu":
-        runner.steps._queue._device = _launching_in_a_thread(runner.steps._queue._device)
+        _launch_in_a_thread(runner.steps._queue)
     return engine
 
 

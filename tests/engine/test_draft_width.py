@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from strata_jax.engine.draft_width import Drafts, DraftWidth, Round
+from strata_jax.runtime.draft_width import Drafts, DraftWidth, Round
 
 ROUNDS, LINK = 3000, 25e9
 

@@ -20,6 +20,7 @@ from tests.engine.support import (
     as_on_a_gpu,
     assert_varied,
     bits,
+    forget_conversations,
     load,
     oracle,
     random_ids,
@@ -69,7 +70,7 @@ def engines(request, flash, baselines):
 def fresh(engines):
     """fresh(length): a prompt that neither engine has seen in another test."""
     for engine in engines:
-        engine._loop.scheduler.prefix_cache.clear()
+        forget_conversations(engine)
     return lambda length, seed=0: random_ids(length, seed + length)
 
 
@@ -106,11 +107,11 @@ def test_a_stop_string_and_then_the_same_prompt_again(engines, fresh, reply):
     assert (bits(again), again.reused_tokens) == (bits(wanted), len(PROMPT) - 8)
 
 
-def test_a_conversation_that_is_saved_to_the_host_and_taken_up_again(engines, fresh):
+def test_a_conversation_that_two_requests_take_up_again(engines, fresh):
     def converse(engine):
         history = fresh(40)
         history += engine.generate(history, **REPLY | {"max_new_tokens": 8}).tokens
-        # The second finds the conversation's slot taken, and so starts from a copy.
+        # The second finds the conversation's last page taken, and so starts from a copy.
         return engine.generate_batch([history + fresh(12, seed) for seed in (1, 2)], **REPLY | {"max_new_tokens": 8})
 
     turns, wanted = map(converse, engines)
@@ -144,7 +145,7 @@ def test_masks_that_come_late_cost_a_step_and_change_no_token(engines, fresh, mo
 
 def test_a_worker_captures_but_takes_no_function(engines):
     engine, _ = engines
-    if not engine.plan.locations[len(engine.plan.stages) - 1].in_worker:
+    if not engine.plan.stages[-1].in_worker:
         pytest.skip("no stage is in a worker")
     options = REPLY | {"capture": ["layers.2.router"], "record": True, "max_new_tokens": 6}
     result, wanted = (each.generate(PROMPT[:40], **options) for each in engines)
@@ -164,7 +165,7 @@ def test_a_lone_request_with_a_grammar_has_its_steps_queued_before_their_masks(e
     assert bits(result) == bits(plain.generate(prompt, **options))
     assert bool(supplied.call_count) == (runner.steps.lookahead > 2)
 
-    engine._loop.scheduler.prefix_cache.clear()
+    forget_conversations(engine)
     stopped = engine.generate(prompt, stop=stop_at(result, 6), **options)  # while a step waits for its masks
     assert stopped.tokens == result.tokens[:7]
     assert not runner.steps._queue.masks.expired

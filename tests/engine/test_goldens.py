@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from unittest import mock
 
 import chex
 import jax
@@ -9,10 +10,11 @@ import numpy as np
 import pytest
 
 from pallas_kernels.rows import TILE
-from strata_jax.engine import prefill
-from strata_jax.runtime.model_runner import Span
+from strata_jax.decoding.state import DRAFTER
+from strata_jax.engine.request import Errand
 from strata_jax.runtime.programs import program
-from tests.engine.support import GOLDEN, PRESETS, load
+from strata_jax.runtime.work import Chunk
+from tests.engine.support import CHUNK, GOLDEN, PRESETS, caches_of, load
 
 WINDOWS = pytest.mark.parametrize("window", [None, 1, 3, 8], ids=["prompt", "1-row", "3-rows", "8-rows"])
 
@@ -26,7 +28,8 @@ def case(request, tiny_model):
     preset, f32 = request.param
     path, golden = tiny_model(preset, f32=f32), dict(np.load(GOLDEN / f"{preset}{'-f32' if f32 else ''}.npz"))
     assert hashlib.sha256(path.read_bytes()).hexdigest() == golden["sha256"], "the generator's output has changed"
-    with load(path, suffix_draft=0) as engine:
+    # Without kernels, only then does a prompt take another way than a window.
+    with load(path, suffix_draft=0, invariant=jax.default_backend() != "cpu") as engine:
         yield engine, golden
 
 
@@ -46,33 +49,33 @@ def assert_meets(engine, logits, wanted, same_picks=True):
     assert not same_picks or np.mean(logits.argmax(1) == wanted.argmax(1)) >= 0.85
 
 
-_draft = program(lambda head, state, rows: head(rows.hidden, rows.tokens, state, rows.layout()))
+_draft = program(lambda head, state, pool, rows: head(rows.hidden, rows.tokens, state, rows.layout(), pool))
 
 
 def chain_logits(engine, ids, window, fed):
     """The head's logits when it reads the tokens `fed` after `ids`, each with the state of the step before."""
 
-    def read(runner, request):
-        drafter, last, found, last_rows = runner.deployment.drafter.target, len(ids) - 1, [], []
-
-        def fill(span, output):
-            paired = span._replace(length=min(span.length, last - span.start))
-            runner.draft_logits(paired, output.hidden, chunk=not window)
-            last_rows.append(np.array(output.hidden)[span.length - 1])
-
-        list(prefill.read_all(runner, request, window, fill))
-        place = runner.deployment.drafter.place
-        hidden, state = last_rows[-1], runner.state.drafter.layers[0]
+    def read(runner, slot):
+        drafter, prompts, found = runner.deployment.drafter, runner.prompts, []
+        with mock.patch.object(prompts, "_output", wraps=prompts._output) as output:
+            settled = 0
+            for start in range(0, len(ids), CHUNK):
+                chunk = Chunk(
+                    0, slot, ids, start, min(CHUNK, len(ids) - start), settled, output="draft logits", window=window
+                )
+                settled = prompts.read(chunk)[-1].state_position
+        piece, last = output.call_args.args
+        hidden, (layers, pool) = np.asarray(last.hidden)[piece.length - 1], caches_of(engine)[DRAFTER]
+        (state,), pool = layers.value, pool.value
         for step in range(len(fed)):
-            tile = jax.device_put(np.stack([hidden] * TILE), drafter.device)
-            rows = runner._drafter_rows(Span(request.slot, ids + fed, last + step, 1, 0), tile, place)
-            hidden, logits, state = _draft(drafter.weights.head, state, rows)
+            tile = jax.device_put(np.stack([hidden] * TILE), drafter.target.device)
+            rows = prompts._drafter_rows(Chunk(0, slot, ids + fed, len(ids) - 1 + step, 1, 0), tile, drafter.process)
+            hidden, logits, state, pool = _draft(drafter.target.weights.head, state, pool, rows)
             hidden = np.asarray(hidden)[0]
             found.append(np.asarray(logits)[0])
-        request.result = np.stack(found)
-        yield False
+        return np.stack(found)
 
-    return engine._run([engine._prefill_only(ids, read)])[0]
+    return engine._run([Errand(read)])[0][0]
 
 
 @WINDOWS

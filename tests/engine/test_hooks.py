@@ -16,10 +16,10 @@ from tests.engine.support import (
     SAMPLED,
     assert_varied,
     bits,
+    caches_of,
     load,
     oracle,
     random_ids,
-    runner_of,
     scheduler_of,
     steering,
     watching_compilations,
@@ -96,10 +96,10 @@ def test_a_hook_reaches_no_other_request_in_its_batch_or_its_slot(engine, steere
         assert others[0].result.logprobs == reply.logprobs[:20] and bits(others[1].result) == bits(steered)
     assert engine.generate(PROMPT, **REPLY).logprobs == reply.logprobs[:20]
     # The references skip what lies past a sequence's end, but a kernel may multiply it by zero.
-    chex.assert_tree_all_finite([each[0] for each in jax.tree.leaves(runner_of(engine).state.stages)])
+    chex.assert_tree_all_finite([each[0] for each in jax.tree.leaves(caches_of(engine).layers)])
 
 
-def test_checkpoints_and_a_split_model(flash, engine, steered):
+def test_snapshots_and_a_split_model(flash, engine, steered):
     with load(flash, suffix_draft=0, reuse=True, layer_split=1, split_device="cpu:0") as split:
         first = split.generate(PROMPT, hooks=steering(engine), **REPLY)
         assert bits(first) == bits(steered) and not scheduler_of(split).prefix_cache.held_bytes

@@ -13,7 +13,6 @@ from jax.extend.core import jaxprs_in_params
 
 from strata_jax import Engine
 from strata_jax.decoding.proposers import MtpProposer
-from strata_jax.engine.prefill import bucket
 from strata_jax.options import GenerateOptions
 from tests.engine.support import GOLDEN, SAMPLED, as_on_a_gpu, load, random_ids, runner_of, watching_compilations
 
@@ -93,14 +92,17 @@ def test_the_draft_chain_is_one_scan_over_the_whole_head(engine):
     assert count(traced, "callback") == 0
 
 
-def test_prompt_lengths_fall_in_a_few_buckets():
-    sizes = {count: bucket(count, 4096) for count in range(1, 4097)}
-    assert set(sizes.values()) == {64, 256, 1024, 4096}
+def test_prompt_lengths_fall_in_a_few_buckets(engine):
+    plan = dataclasses.replace(engine.plan, chunk=4096, max_context=8192, invariant=False)
+    sizes = {count: plan.bucket(count) for count in range(1, 4097)}
+    assert set(sizes.values()) == set(plan.buckets) == {64, 256, 1024, 4096}
     assert all(count <= size < max(4 * count, 65) for count, size in sizes.items())
 
 
 def test_a_new_length_within_a_bucket_compiles_nothing():
-    with Engine.load(GOLDEN / "hf-llama", max_context=200, prefill=128, spec=1, suffix_draft=0) as engine:
+    with Engine.load(
+        GOLDEN / "hf-llama", max_context=200, prefill=128, invariant=False, spec=1, suffix_draft=0
+    ) as engine:
 
         def compilations(*lengths):
             with watching_compilations() as events:

@@ -1,4 +1,4 @@
-"""With `invariant`, a position has the same bits however the text is cut."""
+"""A position has the same bits however the text is cut."""
 
 from unittest import mock
 
@@ -16,7 +16,7 @@ REPLY = SAMPLED | {"max_new_tokens": 20}
 @pytest.mark.parametrize("preset", ["tiny-qwen4exp", "tiny-qwen35moe"])
 def test_chunks_windows_reuse_and_score_agree(tiny_model, preset):
     model = tiny_model(preset)
-    with load(model, invariant=True, reuse=True) as engine:
+    with load(model, reuse=True) as engine:
         first = engine.generate(PROMPT, **REPLY)
         history = PROMPT + first.tokens + random_ids(21, seed=1)
         continued = engine.generate(history, **REPLY)
@@ -25,7 +25,7 @@ def test_chunks_windows_reuse_and_score_agree(tiny_model, preset):
         logits = engine.logits(text)
         for window in (3, 8):
             np.testing.assert_array_equal(engine.logits(text, window=window), logits)
-    with load(model, invariant=True, prefill=128, **PLAIN) as engine:
+    with load(model, prefill=128, **PLAIN) as engine:
         cold = engine.generate(history, **REPLY)
     assert_varied(first)
     assert continued.reused_tokens > len(PROMPT) and cold.reused_tokens == 0
@@ -43,7 +43,7 @@ def test_on_kernels_a_chunk_that_copies_ahead_agrees_with_windows(tiny_model):
         mock.patch.object(
             staging.ExpertsAhead, "layers", autospec=True, side_effect=staging.ExpertsAhead.layers
         ) as ahead,
-        Engine.load(model, invariant=True, expert_cache=5, **PLAIN | options) as engine,
+        Engine.load(model, expert_cache=5, **PLAIN | options) as engine,
     ):
         in_windows = engine.logits(text, window=8)
         np.testing.assert_array_equal(engine.logits(text), in_windows)  # with some of each layer's experts cached

@@ -65,6 +65,6 @@ def test_the_fused_loop_stops_at_an_end_token(load, stepwise, monkeypatch):
     monkeypatch.setattr(Tokenizer, "end_ids", (wanted[last],))
     with load(spec=1) as engine:
         result = engine.generate(PROMPT, max_new_tokens=40, **SAMPLED | {"ignore_eos": False})
-        position = int(runner_of(engine).state.sequences.num_computed[0])
+        position = int(runner_of(engine).memory.state.sequences.num_computed[0])
     assert (result.tokens, result.finish_reason, result.rounds) == (wanted[: last + 1], "stop", last + 1)
     assert position == len(PROMPT) + last

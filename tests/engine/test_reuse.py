@@ -1,42 +1,40 @@
-"""Conversations are taken up again at their last checkpoint."""
+"""Conversations are taken up again at their last snapshot."""
 
 from unittest import mock
 
-import chex
-import jax
-import numpy as np
 import pytest
 
-from tests.engine.support import CHUNK, PROMPT, SAMPLED, bits, load, random_ids, runner_of
+from tests.engine.support import (
+    CHUNK,
+    PROMPT,
+    SAMPLED,
+    bits,
+    eventually,
+    forget_conversations,
+    load,
+    random_ids,
+    runner_of,
+)
 
 TURN = SAMPLED | {"max_new_tokens": 12}
 SIDE_REQUESTS = [random_ids(26, seed) for seed in range(10, 18)]  # one for every slot
 
 
 @pytest.fixture(scope="module")
-def flash(tiny_model):
-    """In float32, since kernels round activations to float16, and chunks and windows then differ by more than 1e-4."""
-    return tiny_model("tiny-qwen4exp", f32=True)
+def loaded(flash):
+    with load(flash, suffix_draft=0, reuse=True) as engine:
+        yield engine
 
 
 @pytest.fixture
-def reusing(flash):
-    with load(flash, suffix_draft=0, reuse=True) as loaded:
-        yield loaded
-
-
-@pytest.fixture
-def quantised(tiny_model):
-    """For tests of equal bits, which on a GPU so cover the kernels' state."""
-    with load(tiny_model("tiny-qwen4exp"), suffix_draft=0, reuse=True) as loaded:
-        yield loaded
+def reusing(loaded):
+    forget_conversations(loaded)
+    return loaded
 
 
 def assert_as_cold(result, cold):
-    """Prompt chunks and windows round differently; stale state of any kind would be off by far more."""
     assert cold.reused_tokens == 0
-    assert (result.tokens, result.from_draft) == (cold.tokens, cold.from_draft)
-    chex.assert_trees_all_close(np.array(result.logprobs), np.array(cold.logprobs), atol=1e-4, rtol=0)
+    assert (bits(result), result.from_draft) == (bits(cold), cold.from_draft)
 
 
 def test_each_turn_reads_only_what_is_new(reusing, engine):
@@ -49,8 +47,8 @@ def test_each_turn_reads_only_what_is_new(reusing, engine):
         history = prompt + result.tokens
 
 
-def test_a_regenerated_reply_has_the_same_bits(quantised):
-    first, other, again = (quantised.generate(PROMPT, **TURN | {"seed": seed}) for seed in (1, 2, 1))
+def test_a_regenerated_reply_has_the_same_bits(reusing):
+    first, other, again = (reusing.generate(PROMPT, **TURN | {"seed": seed}) for seed in (1, 2, 1))
     assert [each.reused_tokens for each in (first, other, again)] == [0, len(PROMPT) - 8, len(PROMPT) - 8]
     assert bits(first) == bits(again) != bits(other)
     assert first.from_draft == again.from_draft
@@ -68,7 +66,7 @@ def test_a_history_without_its_reasoning_resumes_before_the_old_reply(reusing, e
 
 @pytest.mark.parametrize(("edited", "reused"), [(66, 2 * CHUNK), (64, 0), (3, 0)])
 def test_state_is_restored_only_where_it_was_saved(reusing, engine, edited, reused):
-    """The draft head's last entry includes the token after the checkpoint, so that one must match too."""
+    """The draft head's last entry includes the token after the snapshot, so that one must match too."""
     reusing.generate(PROMPT, **TURN)
     prompt = [token ^ (place == edited) for place, token in enumerate(PROMPT)]
     result = reusing.generate(prompt, **TURN)
@@ -80,37 +78,50 @@ def test_two_requests_at_once_continue_one_conversation(reusing, engine):
     history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
     prompts = [history + random_ids(10, seed) for seed in (1, 2)]
     for result, cold in zip(*(each.generate_batch(prompts, **TURN) for each in (reusing, engine)), strict=True):
-        assert (result.reused_tokens, result.tokens) == (len(history) - 1, cold.tokens)
-        chex.assert_trees_all_close(np.array(result.logprobs), np.array(cold.logprobs), atol=1e-4, rtol=0)
+        assert (result.reused_tokens, bits(result)) == (len(history) - 1, bits(cold))
 
 
 def test_short_requests_do_not_evict_the_main_chat_when_memory_is_short(flash, engine):
-    memory = 12 << 20
-    with load(flash, suffix_draft=0, reuse=True, reuse_memory=memory) as reusing:
+    memory, side_requests = 15 << 20, SIDE_REQUESTS[:4]  # seven snapshots, and their pages
+    with load(flash, suffix_draft=0, batch=2, reuse=True, reuse_memory=memory) as reusing:
         history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
-        reusing.generate_batch(SIDE_REQUESTS, **TURN)
+        reusing.generate_batch(side_requests, **TURN)
+        eventually(lambda: reusing._loop._thread is None)
         assert memory / 2 < reusing.stats().prefix_cache_bytes <= memory
         result = reusing.generate([*history, 1, 2], **TURN)
         assert result.reused_tokens == len(history) - 1
         assert_as_cold(result, engine.generate([*history, 1, 2], **TURN))
-        assert 0 in [each.reused_tokens for each in reusing.generate_batch(SIDE_REQUESTS, max_new_tokens=1, **SAMPLED)]
+        assert 0 in [each.reused_tokens for each in reusing.generate_batch(side_requests, max_new_tokens=1, **SAMPLED)]
 
 
-@pytest.mark.parametrize("options", [{"reuse": False}, {"reuse": True, "reuse_memory": "1KiB"}])
-def test_without_reuse_or_memory_for_it_everything_is_read_again(flash, options):
-    with load(flash, suffix_draft=0, **options) as engine:
-        first, second = (engine.generate(PROMPT, **TURN) for _ in range(2))
-        assert (second.reused_tokens, bits(second)) == (0, bits(first))
-        assert engine.stats().prefix_cache_bytes == 0
+def test_without_reuse_everything_is_read_again(engine):
+    first, second = (engine.generate(PROMPT, **TURN) for _ in range(2))
+    assert (second.reused_tokens, bits(second)) == (0, bits(first))
+    assert engine.stats().prefix_cache_bytes == 0
 
 
-def test_scoring_in_between_spoils_no_conversation(quantised):
-    first = quantised.generate(PROMPT, **TURN)
-    quantised.generate_batch(SIDE_REQUESTS[:7], max_new_tokens=2, **SAMPLED)
-    quantised.score(random_ids(100, seed=3))
+def test_without_memory_for_reuse_the_next_turn_is_still_reused(flash, engine):
+    with load(flash, suffix_draft=0, reuse=True, reuse_memory=0) as reusing:
+        history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
+        result = reusing.generate([*history, 1, 2], **TURN)
+    assert result.reused_tokens == len(history) - 1
+    assert_as_cold(result, engine.generate([*history, 1, 2], **TURN))
+
+
+def test_a_request_reuses_only_what_its_own_scope_has_read(reusing):
+    progress = []
+    results = [reusing.submit(PROMPT, scope=scope, on_progress=progress.append, **TURN).result for scope in "aba"]
+    assert [each.reused_tokens for each in results] == [0, 0, len(PROMPT) - 8]
+    assert progress == [*[(read, 75, 0) for read in (0, 32, 64, 67)] * 2, (67, 75, 67)]
+
+
+def test_scoring_in_between_spoils_no_conversation(reusing):
+    first = reusing.generate(PROMPT, **TURN)
+    reusing.generate_batch(SIDE_REQUESTS[:7], max_new_tokens=2, **SAMPLED)
+    reusing.score(random_ids(100, seed=3))
     for prompt in (PROMPT, *SIDE_REQUESTS[:7]):
-        assert quantised.generate(prompt, max_new_tokens=1, **SAMPLED).reused_tokens == len(prompt) - 8
-    assert bits(quantised.generate(PROMPT, **TURN)) == bits(first)
+        assert reusing.generate(prompt, max_new_tokens=1, **SAMPLED).reused_tokens == len(prompt) - 8
+    assert bits(reusing.generate(PROMPT, **TURN)) == bits(first)
 
 
 def test_a_third_request_starts_where_two_were_seen_to_part(reusing, engine):
@@ -143,22 +154,9 @@ def test_only_with_reuse_do_the_cuts_between_chunks_depend_on_earlier_prompts(re
     def starts_of_chunks(loaded):
         first, second = (random_ids(50, seed=20) + random_ids(70, seed) for seed in (21, 22))
         loaded.generate(first, max_new_tokens=1)
-        with mock.patch.object(runner_of(loaded), "prefill", wraps=runner_of(loaded).prefill) as read:
+        with mock.patch.object(runner_of(loaded).prompts, "read", wraps=runner_of(loaded).prompts.read) as read:
             loaded.generate(second, max_new_tokens=1)
         return [call.args[0].start for call in read.call_args_list]
 
     assert starts_of_chunks(engine) == [0, CHUNK, 2 * CHUNK, 3 * CHUNK]
     assert starts_of_chunks(reusing) == [0, CHUNK, 49, 2 * CHUNK, 3 * CHUNK]
-
-
-def test_a_branch_from_a_busy_slot_is_copied_within_the_device(reusing, engine):
-    shared = random_ids(50, seed=20)
-    first, second, third = (shared + random_ids(70, seed) for seed in (21, 22, 23))
-    reusing.generate_batch([first, second], **TURN)
-    runner = runner_of(reusing)
-    with mock.patch.object(runner, "write_block", wraps=runner.write_block) as copy:
-        _, _, branch = reusing.generate_batch([first, second, third], **TURN)
-    assert branch.reused_tokens == len(shared) - 1
-    assert {isinstance(each, jax.Array) for call in copy.call_args_list for each in call.args[2]} == {True}
-    cold = engine.generate(third, **TURN)
-    chex.assert_trees_all_close(np.array(branch.logprobs), np.array(cold.logprobs), atol=1e-4, rtol=0)

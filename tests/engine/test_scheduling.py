@@ -85,7 +85,7 @@ def test_running_out_of_memory_in_a_prompt_ends_that_request_alone(engine, neigh
     def exhausted(*_, **__):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 GiB")
 
-    monkeypatch.setattr(runner_of(engine), "prefill", exhausted)
+    monkeypatch.setattr(runner_of(engine).prompts, "read", exhausted)
     with pytest.raises(StrataError, match=r"ran out of memory; lower --vram-limit or --prefill"):
         engine.generate(random_ids(50), **REPLY)
 
@@ -94,13 +94,13 @@ def test_a_failure_that_takes_shared_state_ends_all_requests_and_the_engine_live
     runner = runner_of(engine)
 
     def fail_after_donation(*_, **__):
-        jax.tree.leaves(runner.state.stages[0])[0].delete()
+        jax.tree.leaves(runner.memory.state.caches)[0].delete()
         raise jax.errors.JaxRuntimeError("INTERNAL: lost")
 
     running = engine.stream(PROMPT, **REPLY)
     next(running)
     with monkeypatch.context() as patched:
-        patched.setattr(runner, "prefill", fail_after_donation)
+        patched.setattr(runner.prompts, "read", fail_after_donation)
         for request in (lambda: engine.generate(random_ids(50), **REPLY), lambda: list(running)):
             with pytest.raises(RuntimeError, match="lost"):
                 request()
@@ -213,10 +213,11 @@ def test_a_failed_snapshot_at_the_end_of_a_reply_fails_no_request(flash, reply, 
         streams = [engine.stream(PROMPT, **REPLY | {"max_new_tokens": count}) for count in (30, 40)]
         for stream in streams:
             next(stream)
-        monkeypatch.setattr(runner_of(engine), "snapshot_recurrent", lambda _: 1 / 0)
+        monkeypatch.setattr(runner_of(engine).memory, "save", lambda *_: 1 / 0)
         for stream, count in zip(streams, (30, 40), strict=True):
             list(stream)
             assert (stream.result.logprobs, stream.result.finish_reason) == (reply.logprobs[:count], "length")
+        assert engine.generate(PROMPT + reply.tokens, max_new_tokens=1).reused_tokens == len(PROMPT) - 8
     assert "not saved for reuse: division by zero" in caplog.text
 
 

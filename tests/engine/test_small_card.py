@@ -8,18 +8,30 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.simt import Stacked
 from strata_jax import StrataError
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
 from strata_jax.placement.expert_profile import write_profile
 from strata_jax.runners import synth_gguf
 from strata_jax.runtime import roles
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, SHAPE, assert_varied, bits, load, random_ids, runner_of
+from strata_jax.runtime.resources import Resources
+from tests.engine.support import (
+    PLAIN,
+    PROMPT,
+    SAMPLED,
+    SHAPE,
+    assert_varied,
+    bits,
+    caches_of,
+    eventually,
+    load,
+    random_ids,
+    runner_of,
+)
 
 LAYERS, EXPERTS = 6, 32
 TYPES = ("Q4_0", "Q8_0")  # of the layers' experts, in turn
-COMMON = {"batch": 2, "reuse": True, "suffix_draft": 0}
+COMMON = {"batch": 2, "reuse": True, "suffix_draft": 0, "invariant": False}
 REPLY = SAMPLED | {"max_new_tokens": 12}
 
 
@@ -43,12 +55,11 @@ def plan_of(model, **given):
 
 @pytest.fixture(scope="module")
 def limit(model):
-    """Too little for the workspace and a fifth of the experts."""
+    """Too little for the workspace, the pages and a fifth of the experts."""
     resident = plan_of(model)
-    sizes = {"main experts": 0.2, "main workspace for chunks of 32": 1}
+    sizes = {"main experts": 0.2, "main workspace for chunks of 32": 1, "main pool: 512 tokens of K/V": 1}
     short = sum(use.bytes * sizes.get(f"{use.role} {use.what}", 0) for use in resident.uses)
-    in_transit = sum(use.bytes for use in plan_of(model, expert_cache=EXPERTS).uses if use.what.startswith("K/V"))
-    return resident.total(resident.stages[0].device.name) + in_transit - int(short)
+    return resident.total(resident.stages[0].device.name) - int(short)
 
 
 def converse(engine):
@@ -68,70 +79,65 @@ def wanted(model):
         return converse(engine)
 
 
-def cache_of(engine):
-    return runner_of(engine).state.stages[0].expert_cache
+def pool_of(engine):
+    return caches_of(engine).pools[0].value
 
 
 def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wanted, monkeypatch):
-    pools, before_loan, strays = {"prompt": set(), "window": set()}, set(), []
+    sizes, before_loan, strays = {"prompt": set(), "window": set()}, set(), []
 
     def addresses():
         return {each.unsafe_buffer_pointer(): each.nbytes for each in jax.live_arrays()}
 
     def prefill(stage, state, x, taps, *, record, real=roles.Stage.prefill):
-        pools["prompt"].add(sum(part.nbytes for part in jax.tree.leaves(state.expert_cache.pool)))
+        sizes["prompt"].add(sum(part.nbytes for part in state.pool.value.memory.parts))
         return real(stage, state, x, taps, record=record)
 
-    def lend_slots(stage, state, real=roles.Stage.lend_slots):
-        lent_part = state.expert_cache.pool.second
-        real(stage, state)
-        assert lent_part.is_deleted()
-        before_loan.clear()
-        before_loan.update(addresses())
-
-    def take_slots_back(stage, state, real=roles.Stage.take_slots_back):
-        own = {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(runner_of(engine).state)}
-        if before_loan:
+    def keep_arrays(resources, pool, count, real=Resources.keep_arrays):
+        parts = pool.value.memory.parts
+        if count > len(parts) and before_loan:
+            own = {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(runner_of(engine).memory.state)}
             strays.append([size for address, size in addresses().items() if address not in before_loan | own])
-        real(stage, state)
-        pools["window"].add(sum(part.nbytes for part in jax.tree.leaves(state.expert_cache.pool)))
+        real(resources, pool, count)
+        if count < len(parts):
+            assert parts[-1].is_deleted()
+            before_loan.clear()
+            before_loan.update(addresses())
+        else:
+            sizes["window"].add(sum(part.nbytes for part in pool.value.memory.parts))
 
-    for spy in (prefill, lend_slots, take_slots_back):
-        monkeypatch.setattr(roles.Stage, spy.__name__, spy)
+    monkeypatch.setattr(roles.Stage, "prefill", prefill)
+    monkeypatch.setattr(Resources, "keep_arrays", keep_arrays)
     with load(model, **COMMON, vram_limit=limit, spec_adapt=True) as engine:
         assert converse(engine) == wanted
-        layout = engine.plan.stages[0].cache
+        layout = engine.plan.pools[0].layout
     assert engine.plan.embedding_on_host
     assert [4 * size.words for size in layout.sizes] == [3 * 128 * 128 // 32 * size for size in (18, 34)]
-    assert all(size.lent for size in layout.sizes) and layout.slots < LAYERS * EXPERTS
-    assert pools == {"prompt": {layout.nbytes - layout.lent_bytes}, "window": {layout.nbytes}}
+    assert all(size.lent for size in layout.sizes) and layout.slots < (LAYERS + 1) * EXPERTS
+    assert sizes == {"prompt": {layout.nbytes - layout.lent_bytes()}, "window": {layout.nbytes}}
     assert len(strays) > 3 and not any(strays)
 
 
 @pytest.mark.slow
 def test_a_stage_in_a_worker_lends_its_slots_too(model, wanted):
     second = "cpu:1" if jax.default_backend() == "cpu" else "gpu:0"
-    split = {"layer_split": 2, "split_device": second, "device_processes": "always", "expert_cache": 48}
-    beside = plan_of(model, **split)
-    limit = beside.total(beside.stages[1].device.name) - beside.stages[1].cache.nbytes // 4
+    split = {"layer_split": 2, "split_device": second, "device_processes": "always"}
+    resident = plan_of(model, **split)
+    workspace = sum(use.bytes for use in resident.uses if use.what.startswith("workspace for chunks")) // 2
+    limit = resident.total(resident.stages[1].device.name) - workspace
     with load(model, **COMMON | split, vram_limit=limit, expert_policy="lfru") as engine:
-        assert engine.plan.stages[1].in_worker and engine.plan.stages[1].lent_bytes
+        assert engine.plan.pools[1].place.in_worker and engine.plan.pools[1].lent_above
+        assert engine.plan.pools[1].shares_slots
         assert converse(engine) == wanted
 
 
 @pytest.mark.slow
 def test_without_room_to_take_them_back_decoding_goes_on_and_says_so(model, limit, wanted, caplog):
+    exhausted = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
     with load(model, **COMMON, vram_limit=limit) as engine:
-        lent = engine.plan.stages[0].cache.lent_rows, engine.plan.stages[0].cache.row_words
-
-        def zeros_on(device, like, real=roles.zeros_on):
-            if getattr(like, "shape", None) == lent:
-                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
-            return real(device, like)
-
-        with mock.patch.object(roles, "zeros_on", zeros_on):
+        with mock.patch("strata_jax.runtime.resources.pool_array", side_effect=exhausted):
             assert converse(engine) == wanted
-        assert not isinstance(cache_of(engine).pool, Stacked)
+        assert len(pool_of(engine).memory.parts) == 1
     assert caplog.text.count("no room to take back") == 1
 
 
@@ -144,13 +150,15 @@ def test_with_little_ram_the_profiles_experts_stay_on_the_device_alone(model, li
         model, **COMMON, vram_limit=limit, ram_limit=ram_limit, expert_profile=tmp_path / "profile.json"
     ) as engine:
         assert converse(engine) == wanted
-        fixed, decoder = engine.plan.stages[0].fixed_experts, runner_of(engine).deployment.stages[0].target.weights
+        fixed, decoder = engine.plan.pools[0].fixed_experts, runner_of(engine).deployment.stages[0].target.weights
         assert 0 < fixed < EXPERTS / 3
         assert [len(layer.ffn.experts.data) for layer in decoder.layers] == [EXPERTS - fixed] * LAYERS
-        np.testing.assert_array_equal(np.asarray(cache_of(engine).host_row) < 0, uses >= np.sort(uses)[:, -fixed, None])
+        np.testing.assert_array_equal(
+            np.asarray(pool_of(engine).cache.host_row)[:LAYERS] < 0, uses >= np.sort(uses)[:, -fixed, None]
+        )
 
-        runner_of(engine).pause()
-        jax.tree.leaves(cache_of(engine).pool)[0].delete()  # as a failed program would, so they are read again
+        eventually(lambda: engine._loop._thread is None)
+        pool_of(engine).paged_memory.delete()  # as a failed program would, so they are read again
         with pytest.raises(Exception, match="deleted"):
             engine.generate(PROMPT, **REPLY)
         assert bits(engine.generate(PROMPT, **REPLY)) == wanted[0]

@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 from strata_jax import Engine, StrataError
+from strata_jax.decoding.state import DRAFTER
 from strata_jax.placement.devices import survey
 from strata_jax.runtime import worker
 from strata_jax.runtime.worker import Worker
-from tests.engine.support import SAMPLED, bits, eventually, random_ids, runner_of
+from tests.engine.support import SAMPLED, bits, caches_of, eventually, random_ids, runner_of
 
 OPTIONS = {"max_context": 240, "prefill": 32, "suffix_draft": 0, "device_processes": "always", "reuse": False}
 REPLY = SAMPLED | {"max_new_tokens": 12}
@@ -34,7 +35,7 @@ def model(tiny_model):
 
 
 def process_of(engine):
-    return psutil.Process(runner_of(engine).deployment.drafter.place.process.pid)
+    return psutil.Process(runner_of(engine).deployment.drafter.process.process.pid)
 
 
 def has_ended(process):
@@ -68,7 +69,7 @@ def test_the_engine_goes_on_after_work_fails_in_a_worker_and_a_dropped_engine_en
     assert "in a worker process" in caplog.text.partition("drafter on")[2]
     prompt = random_ids(20)
     wanted, process = bits(engine.generate(prompt, **REPLY)), process_of(engine)
-    runner_of(engine).state.drafter.key = (0, 0)  # which the worker does not hold
+    caches_of(engine).layers[DRAFTER].key = (0, 0)  # which the worker does not hold
     with pytest.raises(KeyError):
         engine.generate([1, 2, 3], **REPLY)
     assert bits(engine.generate(prompt, **REPLY)) == wanted

@@ -1,21 +1,19 @@
-from types import SimpleNamespace
-from unittest import mock
-
 import numpy as np
 import pytest
 
 from experiments.agent_workload import TARGET, replay, reused_share, session, work
-from strata_jax.engine import prefill
-from strata_jax.engine.prefix_cache import PrefixCache
-from strata_jax.engine.request import Generation
-from strata_jax.options import GenerateOptions, LoadOptions
-from strata_jax.placement.workspace import KV_BLOCK
+from strata_jax.engine.generation import Generation
+from strata_jax.engine.prefix_cache import CacheLimits
+from strata_jax.engine.scheduler import Limits, Scheduler
+from strata_jax.options import GenerateOptions
+from strata_jax.runtime.work import Outcome, Pass, StepResult
 from strata_jax.text import ChatTemplate
 from strata_jax.text.branch_points import branch_points
 from tests.checkpoint.files import SMALL
 from tests.text.vocabularies import tokenizer, vocabulary
 
-CHECKPOINT_BYTES, BYTES_PER_TOKEN = 120 << 20, 28 << 10  # of the order of a full-size model's
+SNAPSHOT_BYTES, BYTES_PER_TOKEN = 120 << 20, 28 << 10  # of the order of a full-size model's
+MEMORY = 2 << 30
 
 
 @pytest.mark.slow
@@ -26,49 +24,49 @@ def test_a_short_session_on_an_engine(tiny_model, tmp_path):
 
 
 class EngineWithoutAModel:
-    """The real prefill and cache, over a runner that computes nothing and whose snapshots are of full size."""
+    """The real scheduler, with full-size pages and snapshots in 2 GiB of RAM, over a runner that computes nothing."""
 
     def __init__(self, slots):
-        shape = SimpleNamespace(slots=slots, capacity=131072)
-        self.runner = mock.Mock(
-            plan=SimpleNamespace(shape=shape, chunk=4096, stages=[0], prompts_in_windows=False),
-            read_block=lambda *_: [SimpleNamespace(nbytes=KV_BLOCK * BYTES_PER_TOKEN)],
-            snapshot_recurrent=lambda _: [SimpleNamespace(nbytes=CHECKPOINT_BYTES)],
-            fetch=lambda arrays: arrays,
-        )
-        self.cache = PrefixCache(self.runner, LoadOptions().reuse_memory)
+        cache = CacheLimits(256, 256 * BYTES_PER_TOKEN, SNAPSHOT_BYTES, MEMORY, idle_frames=280, conversations=slots)
+        self.scheduler = Scheduler(Limits(slots, 4096, 8, 136, frames=620, shares_slots=True, reuse=True, cache=cache))
         self.template = ChatTemplate(vocabulary("tagged"), tokenizer("tagged"))
 
     def encode(self, messages, **variables):
         return self.template.encode(messages, **variables)
 
     def generate(self, ids, **_):
-        request = Generation(ids.tolist(), GenerateOptions(), len(ids) + 50, tokenizer("tagged"), None)
+        request = Generation(ids.tolist(), GenerateOptions(), None, len(ids) + 1, tokenizer("tagged"), 1000)
         request.branch_points = branch_points(request.prompt, self.template, tokenizer("tagged"))
-        request.slot = self.cache.choose_slot(request.prompt, len(ids), range(self.runner.plan.shape.slots))
-        list(prefill.prompt(self.runner, self.cache, request))
-        self.cache.prepare(request.slot, len(ids) + 50)
-        self.cache.save(request.slot, np.pad(ids, (0, 50)), len(ids) + 49, 0)
-        assert self.cache.held_bytes <= self.cache.memory
+        self.scheduler.submit(request)
+        while not request.done:
+            work, outcome = self.scheduler.schedule(), Outcome()
+            if chunk := work.chunk:
+                outcome.passes = [Pass(chunk.length, 0, {}, None, [])]
+            for wish in work.decode:
+                rows = len(wish.tokens) - wish.num_computed
+                outcome.steps = [{wish.request: StepResult([0] * rows, [0] * rows, None, rows, None, {}, [], [], [])}]
+            self.scheduler.record(work, outcome)
+        self.scheduler.housekeeping()
+        assert self.scheduler.prefix_cache.held_bytes <= MEMORY
         return request.result
 
 
 @pytest.mark.parametrize("slots", [1, 4])
 @pytest.mark.parametrize("keep_reasoning", [True, False])
 @pytest.mark.hub(name="tokenizer.json")
-def test_the_default_memory_is_enough_at_full_size(slots, keep_reasoning):
+def test_two_gib_are_enough_at_full_size(slots, keep_reasoning):
     engine = EngineWithoutAModel(slots)
     rows = replay(engine, list(session(turns=30, scale=1)), keep_reasoning=keep_reasoning)
-    assert len(rows) * CHECKPOINT_BYTES > 2 * engine.cache.memory  # so it has had to evict
+    assert len(rows) * SNAPSHOT_BYTES > 2 * MEMORY  # so it has had to evict
     assert reused_share(rows) >= TARGET
     assert reused_share([row for row in rows if row.kind == "edit"]) >= TARGET
 
 
 @pytest.mark.hub(name="tokenizer.json")
-def test_a_conversation_larger_than_the_default_memory_outlasts_titles_and_sub_agents_in_its_slot():
+def test_a_conversation_larger_than_that_outlasts_titles_and_sub_agents():
     engine = EngineWithoutAModel(slots=1)
     rows = replay(engine, list(session(turns=30, scale=9)), keep_reasoning=True)
-    assert max(row.prompt_tokens for row in rows) * BYTES_PER_TOKEN > engine.cache.memory
+    assert max(row.prompt_tokens for row in rows) * BYTES_PER_TOKEN > MEMORY
     assert reused_share(rows) >= TARGET
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from pallas_kernels.attention import with_own_pages
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import open_checkpoint, write_draft_head
 from strata_jax.checkpoint.sidecar import PACKAGED_HEADS
@@ -51,7 +52,7 @@ def read_as_prompt(checkpoint, tokens):
     def read(decoder, recent):
         rows = Rows.of(len(tokens), zero, zero + len(tokens), zero, zero, chunk=True)
         residual, step = decoder.embedding(recent, rows)
-        states = decoder.empty_state(StateShape(1, 256, "bf16"))
+        states = with_own_pages(decoder.empty_state(StateShape(1, 256, "bf16")))
         return decoder.head(through_layers(decoder, residual, states, None, step)[0])
 
     return jax.device_get(read(decoder, np.stack([padded[2:], padded[1:-1], padded[:-2]], 1)))

@@ -24,14 +24,14 @@ def logits_of(model, ids):
     return model(ids)
 
 
-def through_layers(decoder, residual, states, cache, step):
-    """The engine's path between the embedding and the head. Returns the residual, the states and the cache."""
+def through_layers(decoder, residual, states, pool, step):
+    """The engine's path between the embedding and the head. Returns the residual, the states and the pool."""
     updated = []
     for layer, state in zip(decoder.layers, states, strict=True):
-        output = jax.jit(run_layer)(layer, residual, state, cache, step)
-        residual, cache = output.residual, output.cache
+        output = jax.jit(run_layer)(layer, residual, state, pool, step)
+        residual, pool = output.residual, output.pool
         updated.append(output.state)
-    return residual, updated, cache
+    return residual, updated, pool
 
 
 def golden(name):

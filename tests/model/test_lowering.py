@@ -9,12 +9,15 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.expert_cache import Directory, ExpertCache
+from pallas_kernels.attention import with_own_pages
+from pallas_kernels.expert_cache import PoolLayout, SizeClass
 from pallas_kernels.rows import Rows
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.weights import Pending, raw_rows
+from strata_jax.placement.expert_policies import POLICIES
 from strata_jax.placement.roles import choose_arithmetic
 from tests.model.support import through_layers
+from tests.pallas_kernels.support import empty_pool
 from tests.placement.rigs import gpu
 
 SHAPE = StateShape(slots=2, capacity=4352, kv="bf16")
@@ -50,25 +53,28 @@ def test_the_decoder(hollow_model, preset, size, cached, expected):
     config, experts = model.config, model.config.moe.experts
     table = raw_rows(model.tensors["per_layer_token_embd"], False) if config.ngram else None
     decoder = Decoder(config, Source(model.tensors, "cuda"), cached=cached, table=table)
-    directory = Directory(array(4, experts), array(100), array(100), array(4, experts), array(1), array(4, 2))
-    pool = array(100, decoder.layers[0].ffn.experts.data.shape[1], dtype=np.uint32)
+    layout = PoolLayout((SizeClass(decoder.layers[0].ffn.experts.data.shape[1], fixed=0, kept=100),))
+    pool = jax.eval_shape(lambda: empty_pool(layout, 4, experts, POLICIES["ema"])) if cached else None
 
     def run(decoder, recent, spans, states, cache):
         residual, step = decoder.embedding(recent, rows_of(size, spans))
         residual, states, cache = through_layers(decoder, residual, states, cache, step)
         return decoder.head(residual, with_logits=size == 8), states, cache
 
-    states, recent = jax.eval_shape(lambda: decoder.empty_state(SHAPE)), array(size, 3 if config.ngram else 1)
-    assert (
-        launches(run, decoder, recent, array(4, 2), states, ExpertCache(pool, directory) if cached else None)
-        == expected
+    states, recent = (
+        jax.eval_shape(lambda: with_own_pages(decoder.empty_state(SHAPE))),
+        array(size, 3 if config.ngram else 1),
     )
+    assert launches(run, decoder, recent, array(4, 2), states, pool) == expected
 
 
 def test_the_draft_head(hollow_model):
     model = hollow_model("flash-next", layers=4)
     head = DraftHead(model.config, model.draft, Source(model.draft.tensors, "cuda"))
-    state, hidden = jax.eval_shape(lambda: head.layer.empty_state(SHAPE)), array(8, 4, 2560, dtype=np.float32)
+    state, hidden = (
+        jax.eval_shape(lambda: with_own_pages(head.layer.empty_state(SHAPE))),
+        array(8, 4, 2560, dtype=np.float32),
+    )
 
     def run(head, hidden, tokens, state, spans):
         return head(hidden, tokens, state, rows_of(8, spans))
@@ -86,7 +92,10 @@ def test_the_kernels_take_the_other_architectures(hollow_model, preset, expected
         return decoder.head(through_layers(decoder, residual, states, None, step)[0])
 
     assert (
-        launches(run, decoder, array(8, 1), array(4, 2), jax.eval_shape(lambda: decoder.empty_state(SHAPE))) == expected
+        launches(
+            run, decoder, array(8, 1), array(4, 2), jax.eval_shape(lambda: with_own_pages(decoder.empty_state(SHAPE)))
+        )
+        == expected
     )
     with_kernels = choose_arithmetic(model.config, model.tensors, gpu(0, 24), "auto")
     assert with_kernels.implementation == "cuda"

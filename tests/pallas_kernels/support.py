@@ -1,9 +1,15 @@
 """The kernel tests run the real kernels where there is a GPU, and interpret the same bodies elsewhere."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.attention import PAGE, Pages
+from pallas_kernels.expert_cache import Directory, ExpertCache, Pool
+from pallas_kernels.expert_cache.layout import ROW_WORDS
+from pallas_kernels.expert_cache.ranking import rank
 from pallas_kernels.rows import Rows
+from pallas_kernels.simt import Stacked
 from pallas_kernels.weights import FORMATS, Matrix
 from strata_jax.checkpoint import dequantize
 from strata_jax.runners.synth_gguf import random_blocks
@@ -36,3 +42,26 @@ def relative_error(got, want):
 
 def silu(x):
     return x / (1 + np.exp(-x))
+
+
+def scattered_pages(format, slots, positions, seed=0):
+    """In a random order, at odd rows of a memory that is full of NaN, as a pool's pages may be."""
+    count = -(-positions // PAGE)
+    frames = np.random.default_rng(seed).permutation(slots * count).reshape(slots, count)
+    memory = np.full((slots * count * (format.rows + 3), ROW_WORDS), 0xFFFFFFFF, np.uint32)
+    return Pages(jnp.int32(frames * (format.rows + 3) + 1), format, jnp.asarray(memory))
+
+
+def with_index_keys(pages, keys):
+    """`keys` is [slots, blocks, dim]."""
+    slot, block = np.indices(keys.shape[:2]).reshape(2, -1)
+    where = pages.page_at(slot, 4 * block, True), block % (PAGE // 4)
+    return pages.within(pages.format.index_keys.write(pages.memory, *where, keys.reshape(len(slot), 1, -1)))
+
+
+def empty_pool(layout, layers, experts, policy):
+    """With all its arrays."""
+    directory = Directory.empty(layers, experts, layout.slots)
+    ranking = rank(policy, policy.start(layers, experts), directory.uses, directory.owner)
+    memory = Stacked(tuple(jnp.zeros((rows, ROW_WORDS), jnp.uint32) for rows in layout.array_rows))
+    return Pool(memory, layout, ExpertCache(directory, ranking, policy))

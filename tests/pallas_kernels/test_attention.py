@@ -2,8 +2,10 @@ import chex
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import IndexCache, KeyValues, append, attend, index_append, rope_turns, select_blocks
-from tests.pallas_kernels.support import BOTH, normal, relative_error, rows_of
+from pallas_kernels.attention import PageFormat, append, attend, empty_ring, index_append, rope_turns, select_blocks
+from pallas_kernels.attention.cache import write
+from pallas_kernels.attention.selection import read_index
+from tests.pallas_kernels.support import BOTH, normal, relative_error, rows_of, scattered_pages, with_index_keys
 
 TOLERANCE = {"f32": 2e-3, "bf16": 1e-2, "int8": 2e-2}  # the rounding of 11, 8 and about 7 bits
 
@@ -35,7 +37,7 @@ def spread(values, positions, first, size):
     [(24, 2, 256, "bf16", True), (16, 2, 256, "int8", False), (9, 3, 64, "f32", False), (4, 2, 128, "bf16", False)],
 )
 def test_attention_matches_the_plain_formula(heads, kv_heads, dim, kv, sparse, implementation):
-    rng, tokens, budget = np.random.default_rng(0), 136, 20
+    rng, tokens, budget = np.random.default_rng(0), 264, 20
     projected = normal(rng, tokens, heads, 2 * dim)
     keys, values = (normal(rng, tokens, kv_heads, dim) for _ in range(2))
     norms, every = tuple(1 + normal(rng, dim) / 4 for _ in range(2)), np.arange(tokens)
@@ -50,7 +52,7 @@ def test_attention_matches_the_plain_formula(heads, kv_heads, dim, kv, sparse, i
         1 + np.exp(-projected[..., dim:])
     )
 
-    cache = KeyValues.empty(2, kv_heads, 256, dim, kv)
+    cache = scattered_pages(PageFormat.of(kv_heads, dim, kv), 2, tokens)
     for positions, first, rows in passes(tokens):
         q, k, v, chosen = (spread(each, positions, first, len(rows.slot)) for each in (projected, keys, values, blocks))
         turns = rope_turns(rows.position, 64, 1e4)
@@ -61,18 +63,13 @@ def test_attention_matches_the_plain_formula(heads, kv_heads, dim, kv, sparse, i
 
 
 @pytest.mark.parametrize("implementation", BOTH)
-def test_a_long_row_depends_on_neither_its_place_nor_the_capacity(implementation):
+def test_a_long_row_depends_on_neither_its_place_nor_its_pages(implementation):
     rng = np.random.default_rng(1)
     keys, values, query = normal(rng, 4300, 64), normal(rng, 4300, 64), normal(rng, 2, 64).astype(np.float16)
     outputs = []
     for capacity, row, spans in [(4352, 0, [(0, 1, 4299, 0)]), (8192, 5, [(3, 5, 4297, 0), (0, 3, 7, 0)])]:
-        empty = KeyValues.empty(len(spans), 1, capacity, 64, "f32")
-        cache = KeyValues(
-            *(
-                side._replace(data=side.data.at[0, 0, :4300].set(x))
-                for side, x in zip(empty, (keys, values), strict=True)
-            )
-        )
+        empty = scattered_pages(PageFormat.of(1, 64, "f32"), len(spans), capacity, seed=capacity)
+        cache = write(empty, keys[:, None], values[:, None], rows_of(4300, (0, 4300, 0, 0), chunk=True))
         queries = normal(rng, 8, 2, 64).astype(np.float16)
         queries[row] = query
         outputs.append(attend(queries, cache, rows_of(8, *spans), 0.125, implementation=implementation)[row])
@@ -84,13 +81,14 @@ def test_a_long_row_depends_on_neither_its_place_nor_the_capacity(implementation
 @pytest.mark.parametrize("implementation", BOTH)
 @pytest.mark.parametrize(("heads", "dim"), [(4, 128), (16, 256)])
 def test_the_indexer_pools_each_complete_block(heads, dim, implementation):
-    rng, tokens = np.random.default_rng(2), 40
+    rng, tokens = np.random.default_rng(2), 264
     projected, keys, norms = normal(rng, tokens, heads, dim), normal(rng, tokens, dim), tuple(normal(rng, 2, dim))
-    cache = IndexCache.empty(2, 256, dim, "bf16")
+    cache = scattered_pages(PageFormat.of(1, 64, "bf16", dim), 2, tokens)
+    ring = empty_ring(2, dim)
     for positions, first, rows in passes(tokens):
         q, k = (spread(each, positions, first, len(rows.slot)) for each in (projected, keys))
         turns = tuple(rope_turns(rows.position - back, 64, 1e4) for back in (0, 3))
-        queries, cache = index_append(q, k, norms, turns, cache, rows, 1e-6, implementation=implementation)
+        queries, ring, cache = index_append(q, k, norms, turns, ring, cache, rows, 1e-6, implementation=implementation)
         assert (
             relative_error(
                 queries[first : first + len(positions)], turned(projected[positions], norms[0], positions, 64)
@@ -98,7 +96,7 @@ def test_the_indexer_pools_each_complete_block(heads, dim, implementation):
             < 5e-4
         )
     want = turned(keys.reshape(-1, 4, dim).mean(1, keepdims=True), norms[1], np.arange(0, tokens, 4), 64)
-    assert relative_error(cache.pooled[1, : tokens // 4], want[:, 0]) < 5e-4
+    assert relative_error(read_index(cache, 1)[: tokens // 4], want[:, 0]) < 5e-4
 
 
 @pytest.mark.parametrize("implementation", BOTH)
@@ -109,7 +107,8 @@ def test_selection_keeps_the_best_blocks_and_the_earliest_of_equals(budget, star
     rng = np.random.default_rng(3)  # small integers make every score exact, and many equal
     pooled, queries = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((2, 5120, dim), (8, heads, dim)))
     rows = rows_of(8, (0, 3, starts[0], 0), (3, 5, starts[1], 0))
-    blocks = np.asarray(select_blocks(queries, pooled, rows, budget, implementation=implementation))
+    pages = with_index_keys(scattered_pages(PageFormat.of(0, dim, "bf16", dim), 2, 4 * 5120), pooled)
+    blocks = np.asarray(select_blocks(queries, pages, rows, budget, implementation=implementation))
     for query, slot, length, got in zip(queries, np.asarray(rows.slot), np.asarray(rows.length), blocks, strict=True):
         scores = np.maximum(pooled[slot, : length // 4].astype(float) @ query.T, 0).sum(1)
         best = sorted(np.argsort(-scores, kind="stable")[:budget])

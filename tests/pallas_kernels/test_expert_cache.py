@@ -5,18 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.expert_cache import Directory, ExpertCache, PoolLayout, SizeClass, end_window, fetch, lend, stage
+from pallas_kernels.expert_cache import PoolLayout, SizeClass, end_window, fetch, lend, stage, yield_to_pages
 from pallas_kernels.expert_cache.ranking import rank
 from pallas_kernels.simt import Stacked
-from tests.pallas_kernels.support import BOTH
+from strata_jax.placement.expert_policies import POLICIES
+from tests.pallas_kernels.support import BOTH, empty_pool
 
 
-def empty_cache(slots, layers, experts, words):
-    def full(shape, value):
-        return jnp.full(shape, value, jnp.int32)
+def words_at(pool, row, count):
+    return np.concatenate(pool.memory.parts).ravel()[32 * row :][:count]
 
-    tables = full((layers, experts), -1), full(slots, -1), full(slots, -1), full((layers, experts), 0)
-    return ExpertCache(jnp.zeros((slots, words), jnp.uint32), Directory(*tables, full(1, 0), full((layers, 2), 0)))
+
+def after_window(pool):
+    return dataclasses.replace(pool, cache=jax.jit(end_window)(pool.cache))
 
 
 @pytest.mark.parametrize("implementation", BOTH)
@@ -24,25 +25,25 @@ def empty_cache(slots, layers, experts, words):
 def test_the_cache_serves_the_right_bytes_and_evicts_the_least_recent(slots, implementation):
     rng = np.random.default_rng(slots)
     hosts = [rng.integers(2**32, size=(12, words), dtype=np.uint32) for words in (4104, 64)]
-    cache, last_used, traffic = empty_cache(slots, 2, 12, 4104), {}, np.zeros((2, 2), int)
+    pool = empty_pool(PoolLayout((SizeClass(4104, fixed=0, kept=slots),)), 2, 12, POLICIES["lru"])
+    last_used, traffic = {}, np.zeros((2, 2), int)
     for clock in range(24):
         layer, wanted = clock % 2, rng.integers(-1, 12, (2, 3), np.int32)
-        cache, places = fetch(cache, hosts[layer], np.int32(layer), wanted, implementation=implementation)
-        pool, places = np.asarray(cache.pool), np.asarray(places)
-        np.testing.assert_array_equal(
-            pool[places[wanted >= 0], : hosts[layer].shape[1]], hosts[layer][wanted[wanted >= 0]]
-        )
+        pool, places = fetch(pool, hosts[layer], np.int32(layer), wanted, implementation=implementation)
+        pool, places = after_window(pool) if layer else pool, np.asarray(places)
+        for row, expert in zip(places[wanted >= 0], wanted[wanted >= 0], strict=True):
+            np.testing.assert_array_equal(words_at(pool, row, hosts[layer].shape[1]), hosts[layer][expert])
         np.testing.assert_array_equal(places < 0, wanted < 0)
         keys = {layer * 12 + expert for expert in wanted.ravel() if expert >= 0}
         traffic[layer] += len(keys & set(last_used)), len(keys - set(last_used))
         last_used |= dict.fromkeys(keys, clock)
-        kept = set(np.asarray(cache.directory.owner).tolist()) - {-1}
+        kept = set(np.asarray(pool.cache.directory.owner).tolist()) - {-1}
         assert len(kept) == min(slots, len(last_used))
         assert max((last_used[key] for key in set(last_used) - kept), default=-1) <= min(last_used[key] for key in kept)
         last_used = {key: last_used[key] for key in kept}
-    np.testing.assert_array_equal(cache.directory.traffic, traffic)
-    np.testing.assert_array_equal(cache.directory.uses.sum(1), traffic.sum(1))
-    staged = stage(cache, hosts[1], np.int32(1), np.arange(-1, 9, dtype=np.int32), implementation=implementation)
+    np.testing.assert_array_equal(pool.cache.directory.traffic, traffic)
+    np.testing.assert_array_equal(pool.cache.directory.uses.sum(1), traffic.sum(1))
+    staged = stage(pool, hosts[1], np.int32(1), np.arange(12) < 9, implementation=implementation)
     np.testing.assert_array_equal(staged[:9], hosts[1][:9])
 
 
@@ -62,27 +63,30 @@ class Listed:
         return history
 
 
-WORDS, EXPERTS = (48, 4112, 48), 12  # of each layer
+WORDS, EXPERTS = (80, 4112, 80), 12  # of each layer
 FIXED = 5  # the one expert of each layer that is not in host RAM
-# Rows of 16 words. Slots 0 to 9 take 3 rows and slots 10 to 16 take 257; the lent ones follow all the others.
-LAYOUT = PoolLayout((SizeClass(48, fixed=2, kept=4, lent=4), SizeClass(4112, fixed=1, kept=4, lent=2)))
-FIXED_SLOTS, FIXED_ROWS, KEPT_ROWS, LENT_ROWS = (0, 10, 1), (0, 18, 3), 6 * 3 + 5 * 257, 4 * 3 + 2 * 257
+# Slots 0 to 9 take 3 rows and slots 10 to 16 take 129; the lent ones follow all the others.
+LAYOUT = PoolLayout((SizeClass(80, fixed=2, kept=4, lent=(1, 3)), SizeClass(4112, fixed=1, kept=4, lent=(2, 0))))
+FIXED_SLOTS, FIXED_ROWS, ARRAY_ROWS = (0, 10, 1), (0, 18, 3), [6 * 3 + 5 * 129, 3 + 2 * 129, 3 * 3]
 
 
-def mixed_cache(weights, priorities):
-    pool, directory = np.zeros((KEPT_ROWS, 16), np.uint32), Directory.empty(3, EXPERTS, 17)
+def mixed_pool(weights, priorities):
+    pool = empty_pool(LAYOUT, 3, EXPERTS, Listed(tuple(priorities)))
+    assert [len(part) for part in pool.memory.parts] == ARRAY_ROWS
+    memory, directory, policy = np.array(pool.paged_memory), pool.cache.directory, pool.cache.policy
     slot_of, owner = np.array(directory.slot_of), np.array(directory.owner)
     for layer, (slot, row) in enumerate(zip(FIXED_SLOTS, FIXED_ROWS, strict=True)):
-        pool.reshape(-1)[16 * row :][: WORDS[layer]] = weights[layer][FIXED]
+        memory.reshape(-1)[32 * row :][: WORDS[layer]] = weights[layer][FIXED]
         slot_of[layer, FIXED], owner[slot] = slot, layer * EXPERTS + FIXED
-    policy, directory = Listed(tuple(priorities)), dataclasses.replace(directory, slot_of=slot_of, owner=owner)
-    ranking = rank(policy, policy.start(3, EXPERTS), directory.uses, owner)
-    host_row = np.array([[*range(FIXED), -1, *range(FIXED, EXPERTS - 1)]] * 3, np.int32)
-    return ExpertCache(pool, directory, LAYOUT, policy, ranking, host_row)
+    return dataclasses.replace(pool, memory=Stacked((memory,))).with_cache(
+        directory=dataclasses.replace(directory, slot_of=slot_of, owner=owner),
+        ranking=rank(policy, policy.start(3, EXPERTS), directory.uses, owner),
+        host_row=np.array([[*range(FIXED), -1, *range(FIXED, EXPERTS - 1)]] * 3, np.int32),
+    )
 
 
-def held(cache):
-    return set(np.asarray(cache.directory.owner).tolist()) - {-1}
+def held(pool):
+    return {key for key in np.asarray(pool.cache.directory.owner).tolist() if key >= 0}
 
 
 @pytest.mark.parametrize("implementation", BOTH)
@@ -92,8 +96,8 @@ def test_slots_of_two_sizes_with_fixed_experts_and_loans(implementation, priorit
     weights = [rng.integers(2**32, size=(EXPERTS, words), dtype=np.uint32) for words in WORDS]
     hosts = [np.delete(each, FIXED, 0) for each in weights]
     worth = rng.permutation(36) - 18.0 if priorities == "distinct" else rng.choice([np.nan, np.inf, -np.inf], 36)
-    cache, fixed = mixed_cache(weights, worth), {layer * EXPERTS + FIXED for layer in range(3)}
-    classes = [{key for key in range(36) if WORDS[key // EXPERTS] == words} - fixed for words in (48, 4112)]
+    pool, fixed = mixed_pool(weights, worth), {layer * EXPERTS + FIXED for layer in range(3)}
+    classes = [{key for key in range(36) if WORDS[key // EXPERTS] == words} - fixed for words in (80, 4112)]
     take_loan = jax.jit(lend, static_argnames="implementation")
 
     def best(keys, count):
@@ -101,23 +105,54 @@ def test_slots_of_two_sizes_with_fixed_experts_and_loans(implementation, priorit
 
     for window in range(12):
         if window % 4 == 1:  # so one window in four has only the kept slots
-            cache = dataclasses.replace(cache, pool=Stacked(cache.pool, jnp.zeros((LENT_ROWS, 16), jnp.uint32)))
+            lent = (jnp.zeros((rows, 32), jnp.uint32) for rows in ARRAY_ROWS[1:])
+            pool = dataclasses.replace(pool, memory=Stacked((pool.paged_memory, *lent)))
         for layer in range(3):
-            before, wanted = held(cache), rng.integers(-1, EXPERTS, 4, np.int32)
-            cache, rows = fetch(cache, hosts[layer], np.int32(layer), wanted, implementation=implementation)
-            words = np.concatenate([np.ravel(part) for part in jax.tree.leaves(cache.pool)])
+            before, wanted = held(pool), rng.integers(-1, EXPERTS, 4, np.int32)
+            pool, rows = fetch(pool, hosts[layer], np.int32(layer), wanted, implementation=implementation)
             for expert, row in zip(wanted[wanted >= 0], np.asarray(rows)[wanted >= 0], strict=True):
-                np.testing.assert_array_equal(words[16 * row :][: WORDS[layer]], weights[layer][expert])
+                np.testing.assert_array_equal(words_at(pool, row, WORDS[layer]), weights[layer][expert])
             own, keys = classes[layer == 1], {layer * EXPERTS + expert for expert in wanted[wanted >= 0]} - fixed
             room = ((8, 6) if window % 4 else (4, 4))[layer == 1]
             if priorities == "distinct":
-                assert held(cache) == (before - own) | keys | best((before & own) - keys, room - len(keys))
-        cache = end_window(cache)
+                assert held(pool) == (before - own) | keys | best((before & own) - keys, room - len(keys))
+        pool = after_window(pool)
         if window % 4 == 3:
-            before, cache = held(cache), take_loan(cache, implementation=implementation)
-            assert cache.pool.shape == (KEPT_ROWS, 16) and len(before) > len(held(cache)) == 3 + 4 + 4
-            if priorities == "distinct":
-                assert held(cache) == fixed | best(before & classes[0], 4) | best(before & classes[1], 4)
+            before = held(pool)
+            for rooms in ((5, 6), (4, 4)):
+                *staying, last = pool.memory.parts
+                pool = take_loan(
+                    dataclasses.replace(pool, memory=Stacked(tuple(staying))), last, implementation=implementation
+                )
+                if priorities == "distinct":
+                    assert held(pool) == fixed | best(before & classes[0], rooms[0]) | best(
+                        before & classes[1], rooms[1]
+                    )
+            assert len(before) > len(held(pool)) == 3 + 4 + 4
             for layer in range(3):
-                staged = stage(cache, hosts[layer], np.int32(layer), np.arange(EXPERTS), implementation=implementation)
+                staged = stage(
+                    pool, hosts[layer], np.int32(layer), np.ones(EXPERTS, bool), implementation=implementation
+                )
                 np.testing.assert_array_equal(staged, weights[layer])
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_no_expert_lands_on_a_page_and_a_freed_page_is_slots_again(implementation):
+    rng = np.random.default_rng(0)
+    host = rng.integers(1, 2**32, size=(40, 96), dtype=np.uint32)
+    # Twelve slots of three rows, after a page of seven. Four more pages fit above the floor, at rows 13, 20, 27 and 34.
+    layout = PoolLayout((SizeClass(96, fixed=0, kept=12, floor=2),), page_rows=7, own_pages=1)
+    assert layout.page_starts.tolist() == [0, 13, 20, 27, 34]
+    pool = empty_pool(layout, 1, 40, POLICIES["ema"])
+    for frames, serving in [((), 12), ((0, 1, 3), 6), ((0, 1, 2, 3, 4), 2), ((4,), 9)]:
+        memory, page_rows = np.array(pool.paged_memory), layout.page_starts[list(frames), None] + np.arange(7)
+        memory[page_rows] = 0
+        pool = dataclasses.replace(
+            pool.with_paged_memory(memory), cache=yield_to_pages(pool.cache, layout.slots_under(frames))
+        )
+        for wanted in rng.permutation(40)[:24].astype(np.int32).reshape(-1, 2):
+            pool, rows = fetch(pool, host, np.int32(0), wanted, implementation=implementation)
+            np.testing.assert_array_equal([words_at(pool, row, 96) for row in np.asarray(rows)], host[wanted])
+            pool = after_window(pool)
+        assert len(held(pool)) == serving
+        assert not np.asarray(pool.paged_memory)[page_rows].any()

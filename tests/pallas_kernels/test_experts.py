@@ -3,12 +3,13 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.expert_cache import Directory, ExpertCache, PoolLayout, SizeClass
+from pallas_kernels.expert_cache import PoolLayout, SizeClass
 from pallas_kernels.experts import apply_cached_experts, apply_experts
 from pallas_kernels.routing import route
 from pallas_kernels.simt import Stacked
 from pallas_kernels.weights import Experts
-from tests.pallas_kernels.support import BOTH, KERNEL, normal, random_matrix, relative_error, rows_of, silu
+from strata_jax.placement.expert_policies import POLICIES
+from tests.pallas_kernels.support import BOTH, KERNEL, empty_pool, normal, random_matrix, relative_error, rows_of, silu
 
 WINDOW, CHUNK = (16, [(0, 3, 9, 9), (6, 8, 0, 0)], False), (72, [(0, 70, 0, 0)], True)
 
@@ -59,7 +60,7 @@ def test_each_row_gets_its_experts(types, size, spans, chunk, implementation):
 
 
 @pytest.mark.parametrize("implementation", BOTH)
-def test_experts_of_several_rows_in_two_arrays_give_the_same_bits(implementation):
+def test_experts_of_several_rows_in_three_arrays_give_the_same_bits(implementation):
     rng, count, used, rows_each = np.random.default_rng(2), 5, 2, 3
     made = [[random_matrix(rng, "Q4_0", *shape)[0] for shape in [(64, 128)] * 2 + [(128, 64)]] for _ in range(count)]
     data = np.stack([np.concatenate([np.ravel(matrix.data) for matrix in expert]) for expert in made])
@@ -67,9 +68,9 @@ def test_experts_of_several_rows_in_two_arrays_give_the_same_bits(implementation
     groups = route(normal(rng, 8, count), rows_of(8, (0, 8, 0, 0)), used, implementation=implementation).groups
     wanted, _ = apply_experts(x, Experts(data, layouts), groups, used, implementation=implementation)
 
-    pool = Stacked(*np.split(data.reshape(count * rows_each, -1), [2 * rows_each]))
+    pool = Stacked(tuple(np.split(data.reshape(count * rows_each, -1), [2 * rows_each, 3 * rows_each])))
     by_row = groups._replace(expert=np.where(groups.expert < 0, -1, rows_each * groups.expert))
-    assert {1, 2} <= set(np.ravel(groups.expert).tolist())  # the last of the first array, and the first of the second
+    assert {1, 2, 3} <= set(np.ravel(groups.expert).tolist())  # on both sides of each array's end
     np.testing.assert_array_equal(
         apply_experts(x, Experts(pool, layouts), by_row, used, implementation=implementation)[0], wanted
     )
@@ -82,17 +83,16 @@ def test_experts_that_arrive_during_the_products_give_the_resident_bits(implemen
     data = np.stack([np.concatenate([np.ravel(matrix.data) for matrix in expert]) for expert in made])
     experts = Experts(data, tuple(matrix.layout for matrix in made[0]))
     beside = normal(rng, 16, 64).astype(np.float16), random_matrix(rng, "Q4_0", 256, 64)[0]
-    pool = Stacked(*np.split(np.zeros((slots, data.shape[1]), np.uint32), [4]))
-    layout = PoolLayout((SizeClass(data.shape[1], fixed=0, kept=4, lent=slots - 4),))
-    cache, rows = ExpertCache(pool, Directory.empty(1, count, slots), layout), rows_of(16, (0, 2, 0, 0), (8, 2, 0, 0))
+    layout = PoolLayout((SizeClass(data.shape[1], fixed=0, kept=4, lent=(slots - 6, 2)),))
+    pool, rows = empty_pool(layout, 1, count, POLICIES["lru"]), rows_of(16, (0, 2, 0, 0), (8, 2, 0, 0))
     live, traffic = np.flatnonzero(rows.live), []
     for seed in (0, 1, 1):
         x, logits = (normal(np.random.default_rng(seed), 16, size) for size in (256, count))
         operands = x, experts, route(logits, rows, used, implementation=implementation).groups, used, beside
         wanted, wanted_dense = apply_experts(*operands, implementation=implementation)
-        routed, dense, cache = apply_cached_experts(*operands, cache, np.int32(0), implementation=implementation)
+        routed, dense, pool = apply_cached_experts(*operands, pool, np.int32(0), implementation=implementation)
         chex.assert_trees_all_equal((routed[live], dense), (wanted[live], wanted_dense))
-        traffic.append(np.array(cache.directory.traffic[0]))
+        traffic.append(np.array(pool.cache.directory.traffic[0]))
     assert (np.diff(traffic, axis=0, prepend=0) > 0).tolist() == [[False, True], [True, True], [True, False]]
 
 

@@ -5,7 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import IndexCache, KeyValues, append, attend, index_append, rope_turns, select_blocks
+from pallas_kernels.attention import PageFormat, append, attend, empty_ring, index_append, rope_turns, select_blocks
+from pallas_kernels.attention.cache import write
 from pallas_kernels.deltanet import DeltaInputs, DeltaState, DeltaWeights, gated_delta
 from pallas_kernels.experts import apply_experts
 from pallas_kernels.hyper import mix_streams
@@ -15,7 +16,7 @@ from pallas_kernels.ngram_gate import GateNorms, gate_ngram
 from pallas_kernels.residual import Update, add_norm
 from pallas_kernels.routing import route
 from pallas_kernels.weights import Experts
-from tests.pallas_kernels.support import KERNEL, normal, random_matrix, rows_of
+from tests.pallas_kernels.support import KERNEL, normal, random_matrix, rows_of, scattered_pages, with_index_keys
 
 TOKENS, CHUNK_ROWS = 72, 72
 WINDOW_ROWS, FIRST_ROW = (16, 5) if KERNEL == "cuda" else (8, 0)
@@ -111,18 +112,21 @@ def test_attention_and_its_indexer(sparse, kv, start):
     norms = tuple(1 + normal(rng, 2, dim) / 4)
 
     def operation(rows, state, projected, keys, values):
-        (cache, index), turns = state, tuple(rope_turns(rows.position - back, 32, 1e4) for back in (0, 3))
-        queries, cache = append(projected, keys, values, norms, turns[0], cache, rows, 1e-6, implementation=KERNEL)
+        (pages, ring), turns = state, tuple(rope_turns(rows.position - back, 32, 1e4) for back in (0, 3))
+        queries, pages = append(projected, keys, values, norms, turns[0], pages, rows, 1e-6, implementation=KERNEL)
         blocks = None
         if sparse:
-            probes, index = index_append(values, keys[:, 0], norms, turns, index, rows, 1e-6, implementation=KERNEL)
-            blocks = select_blocks(probes, index.pooled, rows, 40, implementation=KERNEL)
-        return attend(queries, cache, rows, 0.5, blocks, projected, implementation=KERNEL), (cache, index)
+            probes, ring, pages = index_append(
+                values, keys[:, 0], norms, turns, ring, pages, rows, 1e-6, implementation=KERNEL
+            )
+            blocks = select_blocks(probes, pages, rows, 40, implementation=KERNEL)
+        return attend(queries, pages, rows, 0.5, blocks, projected, implementation=KERNEL), (pages, ring)
 
-    earlier = rows_of(start, (0, start, 0, 0), chunk=True)
-    cache = KeyValues(
-        *(side.write(normal(rng, start, 1, dim), earlier) for side in KeyValues.empty(1, 1, capacity, dim, kv))
+    earlier, pages = (
+        rows_of(start, (0, start, 0, 0), chunk=True),
+        scattered_pages(PageFormat.of(1, dim, kv, dim), 1, capacity),
     )
-    index = IndexCache.empty(1, capacity, dim, kv)._replace(pooled=np.float16(normal(rng, 1, capacity // 4, dim)))
+    pages = write(pages, normal(rng, start, 1, dim), normal(rng, start, 1, dim), earlier)
+    pages = with_index_keys(pages, normal(rng, 1, capacity // 4, dim))
     inputs = [normal(rng, TOKENS, heads, 2 * dim), normal(rng, TOKENS, 1, dim), normal(rng, TOKENS, 1, dim)]
-    assert_invariant(operation, inputs, (cache, index), start)
+    assert_invariant(operation, inputs, (pages, empty_ring(1, dim)), start)

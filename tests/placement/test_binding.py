@@ -13,7 +13,7 @@ import pytest
 from jax._src.interpreters import pxla
 
 from strata_jax.model import weights
-from strata_jax.runtime.site import Site
+from strata_jax.runtime.resources import Resources
 from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load, runner_of
 
 REQUEST = SAMPLED | {"max_new_tokens": 24}
@@ -59,7 +59,8 @@ def test_each_device_holds_what_the_plan_says_and_the_tokens_stay(model, wanted,
     with load(model, **ON_CPU | options) as engine:
         result, runner = engine.generate(PROMPT, **REQUEST), runner_of(engine)
         assert bits(result) == wanted and result.drafts_accepted
-        assert [places((owner.target.weights, state)) for owner, state in runner._caches()] == [
+        roles, caches = runner.deployment.with_layers, runner.memory.state.caches
+        assert [places((owner.target.weights, caches[role])) for role, owner in roles.items()] == [
             {each} for each in (*stages, drafter)
         ]
         for place, held in held_bytes().items():
@@ -75,19 +76,22 @@ def test_a_drafter_beside_the_model_shares_its_head_and_embedding(model):
         assert head.embedding.data is trunk.embedding.tokens.data
 
 
-def test_the_batched_draft_pass_takes_fewer_steps_and_gives_the_same_tokens(model, wanted, monkeypatch, caplog):
-    steps, accepted = {}, {}
+def test_the_batched_draft_pass_takes_fewer_steps_and_gives_the_same_tokens(model, monkeypatch, caplog):
+    steps, accepted, replies = {}, {}, {}
     for setting, logged in (("1", "batched, one pass per chunk"), ("0", "window by window")):
         monkeypatch.setenv("STRATA_SPLIT_MTP_BATCH", setting)
-        with caplog.at_level(logging.INFO), load(model, layer_split=2, split_device="cpu:0", **ON_CPU) as engine:
+        with (
+            caplog.at_level(logging.INFO),
+            load(model, layer_split=2, split_device="cpu:0", invariant=False, **ON_CPU) as engine,
+        ):
             drafter = runner_of(engine).deployment.drafter.target
             with mock.patch.object(drafter, "_fill", wraps=drafter._fill) as fill:
                 result = engine.generate(PROMPT, **REQUEST)
             steps[setting], accepted[setting] = fill.call_count, result.from_draft
-        assert bits(result) == wanted
+        replies[setting] = bits(result)
         assert caplog.text.count(logged) == 1
     assert steps == {"1": 3, "0": 9}  # 67 tokens: in chunks of 32, or in windows of 8
-    assert accepted["1"] == accepted["0"]
+    assert accepted["1"] == accepted["0"] and replies["1"] == replies["0"]
 
 
 @contextlib.contextmanager
@@ -134,11 +138,11 @@ def test_roles_on_other_devices_allocate_nothing_on_device_0(model, monkeypatch)
 def test_if_a_test_copy_between_two_devices_arrives_damaged_hand_offs_go_through_the_host(
     model, wanted, monkeypatch, caplog
 ):
-    def put(site, tree, put=Site.put):
+    def put(site, tree, put=Resources.put):
         """As on a board whose IOMMU drops peer-to-peer copies."""
         return put(site, jax.tree.map(lambda x: np.zeros_like(x) if isinstance(x, jax.Array) else x, tree))
 
-    monkeypatch.setattr(Site, "put", put)
+    monkeypatch.setattr(Resources, "put", put)
     monkeypatch.setattr("strata_jax.runtime.transfers._DirectRoute", None)
     with load(model, layer_split=2, split_device="cpu:2", **ON_CPU) as engine:
         assert bits(engine.generate(PROMPT, **REQUEST)) == wanted

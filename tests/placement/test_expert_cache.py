@@ -10,9 +10,10 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.placement.expert_profile import read_profile, write_profile
 from strata_jax.runners import synth_gguf
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load, runner_of
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, caches_of, load
 
 SLOTS = 44
+LRU = {"expert_cache": SLOTS, "expert_policy": "lru", "mtp": "none", "suffix_draft": 1}
 REQUEST = SAMPLED | {"max_new_tokens": 24, "record": True}
 VERSION_1 = Path(__file__).with_name("profile-v1.json")
 
@@ -41,7 +42,7 @@ def replay(slots, *results):
 
 
 def test_reported_misses_equal_a_replay_and_a_prompt_does_not_flush_the_cache(model):
-    with load(model, suffix_draft=0, expert_cache=SLOTS) as engine:
+    with load(model, **LRU) as engine:
         results = [engine.generate(prompt, **REQUEST) for prompt in (PROMPT, PROMPT[::-1])]
     hits, misses = replay(SLOTS, *results)
     assert sum(each.expert_hits for each in results) == hits.total() > 0
@@ -58,7 +59,7 @@ def test_quantised_experts_of_different_sizes_share_a_cache(tmp_path, monkeypatc
     monkeypatch.setattr(synth_gguf, "_block", block)
     monkeypatch.setattr("strata_jax.placement.roles._WIDEN_UP_TO", 0)
     model = synth_gguf.generate("tiny-qwen35moe", tmp_path / "mixed.gguf", mtp="none", overrides={"layers": 2})
-    with load(model, **PLAIN) as resident, load(model, expert_cache=16, **PLAIN) as cached:
+    with load(model, **PLAIN) as resident, load(model, expert_cache=16, expert_policy="lru", **PLAIN) as cached:
         wanted, result = (each.generate(PROMPT[:8], **REQUEST) for each in (resident, cached))
     assert bits(result) == bits(wanted)
     hits, misses = replay(16, result)
@@ -68,14 +69,14 @@ def test_quantised_experts_of_different_sizes_share_a_cache(tmp_path, monkeypatc
 
 def test_a_saved_profile_ranks_by_use_and_fills_the_next_cache(model, tmp_path):
     path = tmp_path / "profile.json"
-    with load(model, suffix_draft=0, expert_cache=SLOTS) as engine:
+    with load(model, **LRU) as engine:
         cold = engine.generate(PROMPT, **REQUEST)
         engine.save_expert_profile(path)
     uses = collections.Counter(key for wanted in lookups(cold) for key in wanted)
     order = read_profile(path, 4, 16)
     assert order == sorted(uses, key=lambda key: (-uses[key], key))
-    with load(model, suffix_draft=0, expert_cache=SLOTS, expert_profile=path) as engine:
-        slot_of = np.array(runner_of(engine).state.stages[0].expert_cache.directory.slot_of)
+    with load(model, **LRU, expert_profile=path) as engine:
+        slot_of = np.array(caches_of(engine).pools[0].value.cache.directory.slot_of)
         warm = engine.generate(PROMPT, **REQUEST)
     assert set(map(tuple, np.argwhere(slot_of >= 0).tolist())) == set(order[:SLOTS])
     assert bits(warm) == bits(cold)
@@ -83,9 +84,19 @@ def test_a_saved_profile_ranks_by_use_and_fills_the_next_cache(model, tmp_path):
 
 
 def test_each_stage_takes_its_own_layers_from_a_version_1_profile(model):
-    with load(model, layer_split=2, split_device=0, expert_cache=16, expert_profile=VERSION_1) as engine:
-        tables = [np.array(stage.expert_cache.directory.slot_of) for stage in runner_of(engine).state.stages]
-    assert np.argwhere(np.concatenate(tables) >= 0).tolist() == [[0, 2], [0, 9], [1, 7], [2, 0], [3, 4], [3, 15]]
+    with load(
+        model, layer_split=2, split_device="cpu:1", main_device="cpu:0", expert_cache=16, expert_profile=VERSION_1
+    ) as engine:
+        tables = [np.array(pool.value.cache.directory.slot_of) for pool in caches_of(engine).pools]
+    assert [np.argwhere(each >= 0).tolist() for each in tables] == [[[0, 2], [0, 9], [1, 7]], [[2, 0], [3, 4], [3, 15]]]
+
+
+def test_the_drafters_experts_pass_through_the_cache_too(model):
+    with load(model, suffix_draft=0, expert_cache=SLOTS) as engine:
+        result = engine.generate(PROMPT, **REQUEST)
+        uses = np.array(caches_of(engine).pools[0].value.cache.directory.uses)
+    assert sum(use.bytes for use in engine.plan.uses if use.what == "experts" and use.place != "host") == 0
+    assert uses[4].sum() == result.rounds * 3 * 4  # three drafts, each from one row with four experts
 
 
 def test_saving_keeps_the_earlier_order_of_unused_experts(tmp_path):

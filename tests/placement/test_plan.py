@@ -39,7 +39,7 @@ def test_a_large_card_holds_everything_and_planning_allocates_nothing(flash_next
     before = {id(each) for each in jax.live_arrays()}
     plan = plan_for(flash_next, [gpu(0, 139), cpu()])
     assert {id(each) for each in jax.live_arrays()} <= before
-    assert (plan.stages[0].cache_slots, plan.expert_slots, plan.ngram_table) == (None, EXPERTS, "device")
+    assert (plan.has_expert_cache, plan.expert_slots, plan.ngram_table) == (False, EXPERTS, "device")
     assert plan.total("host") == 0
     in_file = sum(each.nbytes for name, each in flash_next.tensors.items() if name != "per_layer_token_embd")
     assert in_file <= size(plan, "main experts") + size(plan, "dense weights") <= 1.15 * in_file
@@ -48,18 +48,20 @@ def test_a_large_card_holds_everything_and_planning_allocates_nothing(flash_next
 @pytest.mark.parametrize(("rig", "options"), [(CARD, {}), ([gpu(0), cpu()], {"vram_limit": "12GiB"})])
 def test_a_12_gib_card_is_filled_to_within_a_slot(flash_next, rig, options):
     plan = plan_for(flash_next, rig, max_context=32768, **options)
-    slot = size(plan, "expert cache") / plan.expert_slots
+    slot = size(plan, "pool") / plan.expert_slots
     assert EXPERT_BYTES <= slot <= 1.15 * EXPERT_BYTES
     assert 0 <= 12 * GIB - plan.total("gpu:0") < slot
     assert size(plan, "main experts", "host") == EXPERTS * slot
-    assert 4400 <= plan.expert_slots < 12 * GIB / EXPERT_BYTES
-    assert size(plan, "workspace") < GIB / 10 and plan.stages[0].lent_bytes > 2 * GIB
+    assert 5500 <= plan.expert_slots < 12 * GIB / EXPERT_BYTES
+    assert size(plan, "workspace") < GIB / 10 and plan.pools[0].layout.lent_bytes() > 2 * GIB
     assert size(plan, "embedding", "host") >= flash_next.tensors["token_embd"].nbytes
 
 
-def test_a_long_context_and_an_8_gb_card_still_have_slots(flash_next):
-    assert plan_for(flash_next, [gpu(0, 11.2), cpu()], max_context=131072, kv="int8").expert_slots >= 2800
-    assert plan_for(flash_next, [gpu(0, 7.4), cpu()], max_context=32768, prefill=512).expert_slots >= 800
+@pytest.mark.parametrize(("batch", "slots"), [(1, 5500), (4, 5200)])
+def test_context_that_is_allowed_and_not_used_costs_no_slots(flash_next, batch, slots):
+    short, long = (plan_for(flash_next, CARD, max_context=each, batch=batch) for each in (4096, "128k"))
+    assert long.max_context == 131072
+    assert short.expert_slots - 2 <= long.expert_slots and long.expert_slots >= slots  # its tokens' ids do
 
 
 @pytest.mark.parametrize(
@@ -72,9 +74,9 @@ def test_a_long_context_and_an_8_gb_card_still_have_slots(flash_next):
 )
 def test_ram_and_vram_together_are_what_must_fit(flash_next, rig, options):
     plan = plan_for(flash_next, rig, max_context=32768, **options)
-    on_cards = sum(stage.fixed_experts * len(stage.layers) for stage in plan.stages)
-    assert size(plan, "experts", "host") == (EXPERTS - on_cards) * EXPERT_BYTES
-    assert 0 <= 28 * GIB - plan.total("host") < 2 * 48 * EXPERT_BYTES  # no more leave RAM than must
+    on_cards = sum(each.fixed for pool in plan.pools for each in pool.layout.sizes)
+    assert size(plan, "experts", "host") == (EXPERTS + 512 - on_cards) * EXPERT_BYTES
+    assert 0 <= 28 * GIB - plan.total("host") < 2 * 49 * EXPERT_BYTES  # no more leave RAM than must
     assert all(plan.total(place) <= budget for place, budget in plan.budgets)
 
 
@@ -92,10 +94,11 @@ def test_a_pack_with_five_sizes_of_expert_wastes_none_of_its_cache(tmp_path, mon
         sum(pack.tensors[f"blk.{layer}.ffn_{part}_exps"].nbytes for part in ("gate", "up", "down")) // 512
         for layer in range(48)
     )
-    classes = list(zip(plan.stages[0].cache.sizes, sorted(in_file), strict=True))
+    in_file[max(in_file)] += 1  # the drafter's
+    classes = list(zip(plan.pools[0].layout.sizes, sorted(in_file), strict=True))
     assert len(classes) == 5
     unused = 16 * GIB - plan.total("gpu:0")
-    assert sum(each.slots * size for each, size in classes) > 0.95 * (size(plan, "expert cache") + unused)
+    assert sum(each.slots * size for each, size in classes) > 0.95 * (size(plan, "pool") + unused)
     shares = [each.slots / (512 * in_file[size]) for each, size in classes]
     assert shares == pytest.approx([shares[0]] * 5, rel=0.02)
 
@@ -112,30 +115,31 @@ def test_the_ngram_table_never_takes_room_from_experts(flash_next, card, ram, pl
 
 @pytest.mark.parametrize(
     "more",
-    [{"max_context": 32768}, {"batch": 4}, {"kv": "f32"}, {"spec": 4}, {"reuse": True}],
+    [{"batch": 4}, {"spec": 4}],
     ids=str,
 )
-def test_auto_counts_context_slots_and_drafter(flash_next, more):
+def test_auto_counts_batch_slots_and_the_drafter(flash_next, more):
     lean = {"spec": 1, "reuse": False}
     assert plan_for(flash_next, CARD, **lean | more).expert_slots < plan_for(flash_next, CARD, **lean).expert_slots
 
 
 def test_a_larger_chunk_borrows_more_slots_and_costs_none(flash_next):
-    usual, larger = (plan_for(flash_next, CARD, prefill=chunk) for chunk in (4096, 8192))
+    usual, larger = (plan_for(flash_next, CARD, prefill=chunk, max_context=4096 * 2) for chunk in (4096, 8192))
     assert larger.expert_slots == usual.expert_slots
-    assert larger.stages[0].lent_bytes > 1.5 * usual.stages[0].lent_bytes
+    assert larger.pools[0].layout.lent_bytes() > 1.5 * usual.pools[0].layout.lent_bytes()
+    borrowed = [usual.pools[0].layout.lent_bytes(usual.pools[0].arrays_beside(rows)) for rows in usual.buckets]
+    assert borrowed[0] > 2 * borrowed[1] > 2 * borrowed[-1] > 2 * 512 * EXPERT_BYTES
 
 
-def test_state_grows_by_the_bytes_of_keys_values_and_index(flash_next):
-    short, long = (size(plan_for(flash_next, CARD, max_context=n), "main state") for n in (4096, 8192))
-    assert long - short == 12 * 4096 * (2 * 2 * 256 + 128 // 4) * 2
+def test_a_page_has_the_bytes_of_keys_values_and_index(flash_next):
+    assert plan_for(flash_next, CARD).pools[0].page_bytes == (12 + 1) * 256 * (2 * 2 * 256 + 128 // 4) * 2
 
 
 def test_moving_the_drafter_gives_its_memory_to_the_cache(flash_next):
     rig = [gpu(0, 12), gpu(1, 8), cpu()]
-    together, apart = plan_for(flash_next, rig), plan_for(flash_next, rig, draft_device=1)
-    slot = size(apart, "expert cache") / apart.expert_slots
-    assert apart.expert_slots - together.expert_slots == pytest.approx(size(together, "drafter") / slot, abs=1)
+    together, apart = plan_for(flash_next, rig, layer_split="none"), plan_for(flash_next, rig, draft_device=1)
+    slot = size(apart, "pool", "gpu:0") / apart.expert_slots
+    assert apart.expert_slots - together.expert_slots == pytest.approx(size(together, "drafter", "gpu:0") / slot, abs=1)
     assert size(apart, "drafter", "gpu:0") == 0
     shared = flash_next.tensors["output"].nbytes + flash_next.tensors["token_embd"].nbytes
     assert size(apart, "drafter weights", "gpu:1") >= size(together, "drafter weights") + shared
@@ -147,13 +151,13 @@ def test_an_automatic_split_follows_the_cards_sizes(flash_next):
     assert [*first.layers, *last.layers] == list(range(48))
     assert len(first.layers) > 2 * len(last.layers)
     assert all(0 <= budget - plan.total(place) < 2 * EXPERT_BYTES for place, budget in plan.budgets)
-    assert size(plan, "drafter", "gpu:1") == size(plan, "drafter") > 0
+    assert size(plan, "drafter", "gpu:1") > size(plan, "drafter", "gpu:0") == 0
 
 
 def test_two_stages_on_one_card_share_its_memory(flash_next):
     plan = plan_for(flash_next, CARD, layer_split=24, split_device=0)
     assert plan.total("gpu:0") <= 12 * GIB
-    assert plan.stages[0].cache_slots == plan.stages[1].cache_slots > 2200
+    assert [pool.layout.slots for pool in plan.pools] == [plan_for(flash_next, CARD).expert_slots]
 
 
 def test_each_device_may_have_its_own_limit(flash_next):
@@ -163,7 +167,7 @@ def test_each_device_may_have_its_own_limit(flash_next):
 
 def test_memory_has_no_say_in_the_arithmetic(flash_next):
     plans = [plan_for(flash_next, [gpu(0, free), cpu()]) for free in (11, 24, 139)]
-    assert len({(each.chunk, each.window_rows, each.shape, each.arithmetic) for each in plans}) == 1
+    assert len({(each.invariant, each.window_rows, each.shape.kv, each.arithmetic) for each in plans}) == 1
     assert all(a.expert_slots < b.expert_slots for a, b in itertools.pairwise(plans))
 
 
@@ -177,8 +181,16 @@ def test_the_smallest_cache_holds_one_window(flash_next, options, least):
 @pytest.mark.parametrize(
     ("rig", "options", "message"),
     [
-        ([gpu(0, 12), dataclasses.replace(cpu(), free_bytes=8 * GIB)], {}, "host would need.* has 8.00 GiB. No flag"),
-        ([cpu(free=32)], {}, "cpu:0 would need.* has 32.00 GiB"),  # a cache would only add to the RAM needed
+        (
+            [gpu(0, 12), dataclasses.replace(cpu(), free_bytes=8 * GIB)],
+            {},
+            "RAM is short: it would need.* has 8.00 GiB. No flag",
+        ),
+        (
+            [cpu(free=32)],
+            {},
+            "cpu:0 is short: it would need.* has 32.00 GiB",
+        ),  # a cache would only add to the RAM needed
         ([gpu(0), gpu(1), cpu()], {"layer_split": 48}, "--layer-split 48: .* from 1 to 47"),
         ([gpu(0), cpu()], {"layer_split": "9,9", "split_device": "0,0"}, "--layer-split 9,9: 3 stages need rising"),
         (CARD, {"vram_limit": "1GB,2GB,3GB"}, "3 values; give one, or one for each device in the order gpu:0, cpu:0"),
@@ -192,19 +204,25 @@ def test_a_plan_that_cannot_work_is_refused_with_numbers_and_a_remedy(flash_next
 @pytest.mark.parametrize(
     ("rig", "options", "shortage", "remedies"),
     [
-        ([gpu(0, 7.4), cpu()], {"max_context": 32768}, "gpu:0 .* 7.40 GiB", ["--prefill 512"]),
+        (
+            [gpu(0, 7.4), cpu()],
+            {"max_context": 32768, "prefill": 4096},
+            "gpu:0 .* 7.40 GiB",
+            ["--prefill 1024", "--max-context 4096"],
+        ),
+        (CARD, {"reuse_memory": "40GiB"}, "RAM .* 60.00 GiB", ["--reuse-memory auto"]),
         (CARD, {"expert_cache": 8000}, "gpu:0 .* 12.00 GiB", ["--expert-cache auto"]),
         (
             CARD,
             {"ngram_table": "host", "vram_limit": "2GiB"},
             "gpu:0 .* 2.00 GiB",
-            ["--ngram-table disk and a higher --vram-limit"],
+            ["a higher --vram-limit"],
         ),
-        (CARD, {"ram_limit": "28GiB"}, "host .* 28.00 GiB", ["a higher --ram-limit"]),
+        (CARD, {"ram_limit": "28GiB"}, "RAM .* 28.00 GiB", ["a higher --ram-limit"]),
     ],
 )
 def test_a_refusal_names_values_that_fit(flash_next, rig, options, shortage, remedies):
-    with pytest.raises(StrataError, match=f"does not fit: {shortage}") as refusal:
+    with pytest.raises(StrataError, match=f"does not fit: .*{shortage}") as refusal:
         plan_for(flash_next, rig, **options)
     assert re.search(r"It fits with (.*)\.\n", str(refusal.value))[1].split(", or with ") == remedies
 
@@ -213,7 +231,7 @@ def test_where_no_flag_is_enough_by_itself_a_refusal_names_several():
     def fits(options):
         return options.kv == "int8" and options.prefill != "auto" and options.prefill <= 600
 
-    assert advice(LoadOptions(batch=4), 4096, 32768, fits) == "It fits with --kv int8 --prefill 512"
+    assert advice(LoadOptions(batch=4, prefill=4096), 4096, 32768, fits) == "It fits with --kv int8 --prefill 512"
 
 
 def test_a_dense_model_has_no_expert_cache(tiny_model):
@@ -224,12 +242,14 @@ def test_a_dense_model_has_no_expert_cache(tiny_model):
 def test_a_plan_shows_as_a_table(flash_next):
     plan = plan_for(flash_next, CARD)
     for shown in (str(plan), plan._repr_html_()):
-        assert all(text in shown for text in ("gpu:0", "drafter", f"{plan.expert_slots} slots", "of 12.00 GiB", "host"))
+        assert all(
+            text in shown for text in ("gpu:0", "drafter", f"{plan.expert_slots} expert slots", "of 12.00 GiB", "host")
+        )
     assert len(set(map(len, str(plan).splitlines()))) == 1
 
 
 def workers_in(plan):
-    return [(each.device.name, each.in_worker) for each in plan.locations]
+    return [(each.device.name, each.in_worker) for each in plan.places]
 
 
 @pytest.mark.parametrize(
@@ -265,8 +285,40 @@ def test_a_worker_on_the_same_card_has_its_own_head_and_context(hollow_model):
     assert two.total("gpu:0") - one.total("gpu:0") > copies + (768 << 20)
 
 
-def test_blocks_of_kv_take_slots_only_where_they_outgrow_the_idle_workspace(flash_next, hollow_model):
-    assert size(plan_for(flash_next, CARD), "K/V on its way") == 0
-    plan = plan_for(hollow_model("30b"), CARD)
-    three_blocks = 3 * 256 * 48 * 4 * 128 * 2 * 2  # positions, layers, heads, their width, keys and values, bytes
-    assert size(plan, "K/V on its way") + size(plan, "workspace for decoding") == three_blocks
+def test_pages_on_their_way_take_slots_only_where_they_outgrow_the_idle_workspace(flash_next, hollow_model):
+    assert size(plan_for(flash_next, CARD), "workspace for decoding") == 4 * 8 * 8 * flash_next.config.vocab
+    page = 256 * 48 * 4 * 128 * 2 * 2  # positions, layers, heads, their width, keys and values, bytes
+    assert size(plan_for(hollow_model("30b"), CARD), "workspace for decoding") == 5 * page
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("cards", "ram", "context"),
+    [([11.4], 58, 131072), ([7.4], 58, 32768), ([23.4], 58, 262144), ([19.4, 19.4], 88, 262144)],
+    ids=str,
+)
+def test_a_pc_gets_its_context_with_no_flags(flash_next, cards, ram, context, batch):
+    plan = plan_for(flash_next, [*(gpu(*each) for each in enumerate(cards)), cpu(free=ram)], batch=batch)
+    assert (plan.max_context, len(plan.stages), plan.shape.kv) == (context, len(cards), "bf16")
+    assert plan.chunk >= 1024 and 256 * plan.frames > context
+    assert plan.reuse_memory > 2 * GIB and plan.ram <= ram * GIB
+
+
+def test_a_sidecar_head_in_q8_0_plans_too(tmp_path):
+    types = dict.fromkeys(["embd", "out", "qkv", "gate", "o", "shared", "shared_down", "up", "down", "hc"], "Q8_0")
+    head = synth_gguf.generate("flash-next", tmp_path / "head.gguf", mtp="only", overrides=types, hollow=True)
+    model = open_checkpoint(synth_gguf.generate("flash-next", tmp_path / "m.gguf", mtp="none", hollow=True), mtp=head)
+    plan = plan_for(model, [gpu(0, 11.4), cpu(free=58)], batch=2, ngram_table="disk")
+    assert plan.max_context == 131072 and size(plan, "drafter experts", "host") == 512 * 3 * 640 * 2560 * 34 // 32
+
+
+def test_a_card_of_another_kind_is_left_alone_and_the_flag_is_named(flash_next):
+    other = dataclasses.replace(gpu(1, 24), kind="another card")
+    plan = plan_for(flash_next, [gpu(0, 12), other, cpu()])
+    assert len(plan.stages) == 1 and "gpu:1 (another card)" in plan.choices and "--layer-split auto" in plan.choices
+    assert len(plan_for(flash_next, [gpu(0, 12), gpu(1, 12), cpu()], layer_split="none").stages) == 1
+    assert len(plan_for(flash_next, [gpu(0, 139), gpu(1, 139), cpu()]).stages) == 1
+
+
+def test_auto_stops_at_8192_tokens_on_a_cpu(hollow_model):
+    assert plan_for(hollow_model("35b", layers=4), [cpu()]).max_context == 8192

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.attention import CAPACITY_STEP
+from pallas_kernels.attention import PAGE, with_own_pages
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import Checkpoint
 from strata_jax.model import DraftHead, Loader, Source, StateShape
@@ -33,7 +33,7 @@ def load_head(checkpoint: Checkpoint) -> DraftHead:
 def first_draft_logits(head: DraftHead, conversation: Conversation) -> np.ndarray:
     """float32[n - 1, draft vocabulary]: row i pairs the state at i with token i + 1."""
     count = len(conversation.tokens) - 1
-    padding = (0, -count % CAPACITY_STEP)
+    padding = (0, -count % PAGE)
     hidden = np.pad(conversation.hidden[:-1].astype(np.float32), (padding, (0, 0), (0, 0)))
     return np.asarray(_read_chunk(head, hidden, np.pad(conversation.tokens[1:], padding), count))[:count]
 
@@ -42,7 +42,8 @@ def first_draft_logits(head: DraftHead, conversation: Conversation) -> np.ndarra
 def _read_chunk(head: DraftHead, hidden: Array, tokens: Array, count: Array) -> Array:
     size, zero = len(tokens), jnp.zeros(1, jnp.int32)
     rows = Rows.of(size, zero, zero + count, zero, zero, chunk=True)
-    return head(hidden, tokens, head.layer.empty_state(StateShape(1, size, "f32")), rows)[1]
+    state = with_own_pages(head.layer.empty_state(StateShape(1, size, "f32")))
+    return head(hidden, tokens, state, rows)[1]
 
 
 def measure_agreement(checkpoint: Checkpoint, conversations: Sequence[Conversation]) -> Agreement:

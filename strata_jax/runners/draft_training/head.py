@@ -106,5 +106,5 @@ def read_sequence(head: DraftHead, hidden: Array, tokens: Array, position: Array
         length=position + 1,
         chunk=True,
     )
-    state, logits, _ = head(hidden, tokens, LayerState(None, None), rows)
+    state, logits, *_ = head(hidden, tokens, LayerState(None, None), rows)
     return state, logits

@@ -15,6 +15,7 @@ _ROUNDS_REMEMBERED = 128
 _ROUNDS_PER_FIT = 8
 _STALL = 4  # times the median: such a round has compiled, or waited for something else
 _SUREST = 0.999
+_COST_OF_A_DRAFT = 0.1  # in tokens, with a margin, as the next draft is never sure to be right
 _DRIFT = 2e-3  # of the first doubt, which comes back with each draft, as the text moves on
 
 
@@ -61,6 +62,12 @@ class _Calibration:
         """That a round's draft of that number is right, if those before it are."""
         return 1 / (1 + math.exp(-self._weights @ self._features(number, confidence)))
 
+    def confidence_for(self, number: int, chance: float) -> float:
+        """The least that gives a draft of that number such a chance."""
+        base, slope, if_later = self._weights.tolist()
+        odds = (math.log(chance / (1 - chance)) - base - if_later * (number > 0)) / max(slope, 1e-3)
+        return (1 + math.tanh(odds / 2)) / 2
+
     def learn(self, number: int, confidence: float, *, right: bool) -> None:
         features, chance = self._features(number, confidence), self.chance(number, confidence)
         spread, variance = self._doubt @ features, chance * (1 - chance)
@@ -89,6 +96,12 @@ class DraftWidth:
             if chance < self._least_chance:
                 return number
         return len(drafts.tokens)
+
+    def least_confidence(self, temperature: float) -> tuple[float, float]:
+        """That the head's first draft, and a later one, needs for another after it to be worth making."""
+        calibration = self._calibration(Drafts((), (), temperature))
+        chance = min(max(self._least_chance, 0) + _COST_OF_A_DRAFT, _SUREST)
+        return calibration.confidence_for(0, chance), calibration.confidence_for(1, chance)
 
     def judge(self, drafts: Drafts, tokens: Sequence[int]) -> None:
         """`tokens` are the round's. The last also judges a draft that had no row, so a narrow width can recover."""

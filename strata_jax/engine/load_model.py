@@ -18,9 +18,9 @@ from strata_jax.model.patches import forget_traces_if_patched
 from strata_jax.model.serving import attach_pending
 from strata_jax.model.weights import distinct
 from strata_jax.options import LoadOptions
+from strata_jax.placement.arithmetic import choose_arithmetic
 from strata_jax.placement.devices import find, start_runtime, survey
 from strata_jax.placement.report import format_size
-from strata_jax.placement.roles import choose_arithmetic
 from strata_jax.text import Tokenizer
 
 _HALVES = ("F16", "BF16")

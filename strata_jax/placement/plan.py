@@ -13,9 +13,9 @@ from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.serving import engine_decoder
 from strata_jax.model.weights import raw_rows
 from strata_jax.options import LoadOptions
+from strata_jax.placement.arithmetic import Arithmetic
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.report import Use, format_size, html_table, text_table
-from strata_jax.placement.roles import Arithmetic
 
 _SMALLEST_BUCKET = 32
 

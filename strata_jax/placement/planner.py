@@ -16,12 +16,13 @@ from strata_jax.errors import StrataError
 from strata_jax.model import StateShape
 from strata_jax.options import LoadOptions
 from strata_jax.placement.accounting import account
+from strata_jax.placement.arithmetic import choose_arithmetic
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.plan import Place, Plan, StagePlan
 from strata_jax.placement.pool_planner import plan_caches, with_more_pages, with_resident_experts
 from strata_jax.placement.remedies import advice
 from strata_jax.placement.report import format_size
-from strata_jax.placement.roles import Roles, assign_roles, choose_arithmetic, needs_worker
+from strata_jax.placement.roles import Roles, assign_roles, needs_worker
 
 _CPU_CONTEXT = 8192  # the most that `auto` gives a CPU, which would need hours for more
 _SHORTEST_AUTO_CONTEXT = 4096
@@ -244,7 +245,7 @@ def _spread_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequence
 
 def _note_on_unused(card: Capability, main: Capability) -> str:
     if card.kind == main.kind:
-        return f"{card.name} is not used, as it has too little room; --layer-split auto would give it layers anyway"
+        return f"{card.name} is not used, as a split would not fit or gain nothing; --layer-split auto asks for one"
     flags = f"--layer-split auto --split-device {card.index} gives it layers, and " if card.kernels else ""
     return f"{card.name} ({card.kind}) is of another kind and not used; {flags}--draft-device {card.index} the drafter"
 

@@ -15,7 +15,7 @@ REQUEST = SAMPLED | {"max_new_tokens": 16, "temperature": 2, "record": True}
 @pytest.fixture(autouse=True)
 def quantised(monkeypatch):
     """Widened to float32, all types would be one."""
-    monkeypatch.setattr("strata_jax.placement.roles._WIDEN_UP_TO", 0)
+    monkeypatch.setattr("strata_jax.placement.arithmetic._WIDEN_UP_TO", 0)
 
 
 def drafts(result):
@@ -60,3 +60,14 @@ def test_a_head_for_another_model_is_refused_at_load(tiny_model, other):
     head = tiny_model("tiny-qwen35", layers=1, mtp="only", **other)
     with pytest.raises(StrataError, match="another model"):
         load(tiny_model("tiny-qwen35", layers=1), mtp=head, batch_mtp=True)
+
+
+def test_a_head_with_more_experts_than_a_pruned_model_shares_its_cache(tiny_model):
+    pruned = tiny_model("tiny-qwen35moe", mtp="none", layers=1, experts=8)
+    options = {"mtp": tiny_model("tiny-qwen35moe", mtp="only", layers=1, experts=32), "suffix_draft": 0, "batch": 1}
+    with load(pruned, **options) as engine:
+        resident = engine.generate(PROMPTS[0], **REQUEST)
+    with load(pruned, expert_cache=8, **options) as engine:
+        cached = engine.generate(PROMPTS[0], **REQUEST)
+    assert (bits(cached), drafts(cached)) == (bits(resident), drafts(resident))
+    assert cached.expert_misses > 0

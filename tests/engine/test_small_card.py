@@ -44,7 +44,7 @@ def model(tmp_path_factory):
     sizes = {"layers": LAYERS, "experts": EXPERTS, "used": 1, "ffn": 128, "width": 128, "out": "Q8_0", "down": "Q8_0"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(synth_gguf, "_block", block)
-        patch.setattr("strata_jax.placement.roles._WIDEN_UP_TO", 0)
+        patch.setattr("strata_jax.placement.arithmetic._WIDEN_UP_TO", 0)
         yield synth_gguf.generate("tiny-qwen35moe", tmp_path_factory.mktemp("mixed") / "m.gguf", overrides=sizes)
 
 

@@ -14,8 +14,8 @@ from pallas_kernels.expert_cache import PoolLayout, SizeClass
 from pallas_kernels.rows import Rows
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.weights import Pending, raw_rows
+from strata_jax.placement.arithmetic import choose_arithmetic
 from strata_jax.placement.expert_policies import POLICIES
-from strata_jax.placement.roles import choose_arithmetic
 from tests.model.support import through_layers
 from tests.pallas_kernels.support import empty_pool
 from tests.placement.rigs import gpu

@@ -208,7 +208,7 @@ def test_a_plan_that_cannot_work_is_refused_with_numbers_and_a_remedy(flash_next
             [gpu(0, 7.4), cpu()],
             {"max_context": 32768, "prefill": 4096},
             "gpu:0 .* 7.40 GiB",
-            ["--prefill 1024", "--max-context 4096"],
+            ["--prefill 1024", "--max-context 1024"],
         ),
         (CARD, {"reuse_memory": "40GiB"}, "RAM .* 60.00 GiB", ["--reuse-memory auto"]),
         (CARD, {"expert_cache": 8000}, "gpu:0 .* 12.00 GiB", ["--expert-cache auto"]),

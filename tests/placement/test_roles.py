@@ -3,8 +3,9 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.options import LoadOptions
+from strata_jax.placement.arithmetic import choose_arithmetic
 from strata_jax.placement.devices import peer_access, start_runtime, survey
-from strata_jax.placement.roles import assign_roles, choose_arithmetic, choose_draft_fill
+from strata_jax.placement.roles import assign_roles, choose_draft_fill
 from tests.engine.support import GOLDEN
 from tests.placement.rigs import cpu, gpu
 

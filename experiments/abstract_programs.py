@@ -31,7 +31,7 @@ from strata_jax.decoding.state import (
     stage_role,
 )
 from strata_jax.decoding.step import StepConfig
-from strata_jax.model import Decoder, Layer, LayerState
+from strata_jax.model import Decoder, DraftHead, Layer, LayerState
 from strata_jax.options import LoadOptions
 from strata_jax.placement.host_memory import by_address
 from strata_jax.placement.plan import Plan, adapts_width, draft_module, stage_module
@@ -118,7 +118,8 @@ def of_plan(
         lambda: {role: Held([each.empty_state(plan.shape) for each in own]) for role, own in layers.items()}
     )
     pool = _pool([layer for own in layers.values() for layer in own], plan)
-    for module in filter(None, (decoder, head)):
+    modules: list[Decoder | DraftHead] = [decoder, head] if head else [decoder]
+    for module in modules:
         by_address(module, lambda pending: pending.on_host, lambda pending: pending.pick([0], on_host=True))
     caches = Caches(states, [Held(pool)], tuple((role, 0) for role in layers))
     proposer = head and MtpProposer(head, options.spec - 1, options.spec_min_p, adapts_width(options, plan))

@@ -83,6 +83,7 @@ def first_row(array: Array) -> Array:
 
 def by_address(module: Decoder | DraftHead, is_on_host: Callable[[Any], bool], cut: Callable[[Any], Any]) -> None:
     """Replace the module's arrays in host RAM by what `cut` makes of them: their first rows."""
+    tokens: Any
     if isinstance(module, DraftHead):
         layers, embedding, tokens = [module.layer], None, module.embedding
     else:
@@ -92,6 +93,7 @@ def by_address(module: Decoder | DraftHead, is_on_host: Callable[[Any], bool], c
         if layer.ffn.cache_layer is not None:
             layer.ffn.experts.weight.set_value(cut(layer.ffn.experts.data))
     if type(tokens) is Linear and is_on_host(tokens.data):
-        tokens.weight.set_value(HostRows(cut(tokens.data), "cuda"))
+        rows: Any = HostRows(cut(tokens.data), "cuda")  # it stands in for an array
+        tokens.weight.set_value(rows)
     if embedding and embedding.table is not None and is_on_host(embedding.table):
         embedding.table = HostRows(cut(embedding.table), "cuda")

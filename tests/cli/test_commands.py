@@ -61,7 +61,7 @@ def test_a_schema_a_trace_and_an_expert_profile(generate, tmp_path):
 def test_text_alone_goes_to_standard_output(run, scripted_flags):
     status, out, err = run("generate", *scripted_flags, "--prompt", "hello", "--nothinking")
     assert (status, out) == (0, SCRIPT + "\n")
-    assert f"expert cache, {CACHE} slots" in err
+    assert f"pool: {CACHE} expert slots" in err
     assert re.search(r"tok/s; \d+ of \d+ drafts accepted", err.splitlines()[-1])
 
 

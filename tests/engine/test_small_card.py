@@ -55,9 +55,10 @@ def plan_of(model, **given):
 
 @pytest.fixture(scope="module")
 def limit(model):
-    """Too little for the workspace, the pages and a fifth of the experts."""
+    """Too little for the workspace, the snapshot, the pages and a fifth of the experts."""
     resident = plan_of(model)
     sizes = {"main experts": 0.2, "main workspace for chunks of 32": 1, "main pool: 512 tokens of K/V": 1}
+    sizes["main one snapshot"] = 1
     short = sum(use.bytes * sizes.get(f"{use.role} {use.what}", 0) for use in resident.uses)
     return resident.total(resident.stages[0].device.name) - int(short)
 

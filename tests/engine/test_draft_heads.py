@@ -24,7 +24,11 @@ def drafts(result):
 
 @pytest.mark.parametrize(
     ("stored", "subset", "held"),
-    [("Q5_K", False, "Q5_K"), ("IQ4_XS", True, "IQ4_XS"), ("Q5_K", True, "Q4_0")],
+    [
+        pytest.param("Q5_K", False, "Q5_K", marks=pytest.mark.slow),
+        pytest.param("IQ4_XS", True, "IQ4_XS", marks=pytest.mark.slow),
+        ("Q5_K", True, "Q4_0"),
+    ],
     ids=["whole-Q5_K", "subset-of-IQ4_XS", "subset-requantised"],
 )
 def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, subset, held):

@@ -171,7 +171,9 @@ def test_a_request_is_untouched_by_its_neighbours_settings(engines, plain):
         assert bits(stream.result) == bits(plain(FLASH, mode))
 
 
-@pytest.mark.parametrize(("preset", "slots"), [(FLASH, 16), (MOE, 44)], ids=["the-minimum", "two-thirds"])
+@pytest.mark.parametrize(
+    ("preset", "slots"), [(FLASH, 16), pytest.param(MOE, 44, marks=pytest.mark.slow)], ids=["the-minimum", "two-thirds"]
+)
 def test_the_size_of_the_expert_cache(engines, plain, preset, slots):
     result = run(engines(preset, suffix_draft=0, expert_cache=slots), "sampled")
     assert bits(result) == bits(plain(preset, "sampled"))

@@ -132,7 +132,7 @@ EVERY_OPTION = [
 ]
 
 
-@pytest.mark.parametrize("fused", [False, True], ids=["staged", "fused"])
+@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.slow), True], ids=["staged", "fused"])
 def test_after_warming_up_no_request_compiles_anything(flash, fused):
     covered = {name for options in EVERY_OPTION for name in options} | {"max_new_tokens"}
     assert covered == {field.name for field in dataclasses.fields(GenerateOptions)}

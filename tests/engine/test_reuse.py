@@ -81,6 +81,7 @@ def test_two_requests_at_once_continue_one_conversation(reusing, engine):
         assert (result.reused_tokens, bits(result)) == (len(history) - 1, bits(cold))
 
 
+@pytest.mark.slow
 def test_short_requests_do_not_evict_the_main_chat_when_memory_is_short(flash, engine):
     memory, side_requests = 15 << 20, SIDE_REQUESTS[:4]  # seven snapshots, and their pages
     with load(flash, suffix_draft=0, batch=2, reuse=True, reuse_memory=memory) as reusing:

@@ -151,6 +151,7 @@ def test_the_command_exits_with_1_on_a_model_that_gives_no_stream(moe, tmp_path,
     assert report()["plain"][-1].startswith("CRASH: the model's logits are not finite")
 
 
+@pytest.mark.slow
 def test_both_draft_passes_run_and_give_one_stream(moe, shape, tmp_path, report, one_process):
     assert compare_passes(moe, shape | {"layer_split": 2, "split_device": 0}, tmp_path, **REQUEST)
     arms = [report()[name] for name in ("batched", "by-window", "batched-again")]

@@ -115,6 +115,7 @@ def test_replies_on_disk_open_without_a_version_and_are_refused_if_damaged(tmp_p
         replies._read(tmp_path / "cut.npz")
 
 
+@pytest.mark.slow
 def test_a_trained_head_drafts_the_replies_that_it_saw(model, tmp_path, monkeypatch):
     path, out = model("tiny-qwen4exp"), tmp_path / "head.gguf"
     recipe = Recipe(steps=150, batch=1, sequence=128, ffn_width=128, noise=0)

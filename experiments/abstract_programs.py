@@ -129,7 +129,7 @@ def of_plan(
         config.ngram, checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None
     )
     step = StepConfig(plan.window_rows, True, options.suffix_draft, table.lookback, end_tokens=(2,))
-    format = messages.step_format(step, config, plan, table)
+    format = messages.step_format(step, config, plan, table, adapts=adapts_width(options, plan))
     inbox, mask_port, outbox = (
         Port(_array(*mailbox_shape(MOST_PENDING, each.size)), kernels=True)
         for each in (format.inputs, format.masks, format.output)

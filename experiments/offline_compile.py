@@ -127,6 +127,14 @@ def count_launches(hlo: str) -> int:
     return within("ENTRY")
 
 
+def copies_of_host_rows(hlo: str) -> list[str]:
+    """Kernels read on past a host array's first row, so they must get that row itself. Returns what makes a copy."""
+    makers = dict(re.findall(r"(%[\w.-]+) = u(?:8|32)\[1,\d+\]\S* ([\w-]+)\(", hlo))
+    calls = re.findall(r"custom-call\((.*?)\).*op_name=\S*/(?:host_rows|experts?_)", hlo)
+    operands = {name for call in calls for name in re.findall(r"%[\w.-]+", call)}
+    return [name for name in operands if makers.get(name) in ("copy", "fusion")]
+
+
 def compile_with_graphs(lowered: jax.stages.Lowered) -> tuple[Any, bool]:
     """Also whether the program is one CUDA graph. XLA lists what the host has to send without indentation."""
     with tempfile.TemporaryDirectory() as folder:
@@ -165,6 +173,9 @@ def check(
             compiled, is_one_graph = compile_with_graphs(program.lower())
             if program.one_graph and not is_one_graph:
                 faults.append(f"{program.name} is not one CUDA graph")
+            faults += [
+                f"{program.name} copies a host array: {name}" for name in copies_of_host_rows(compiled.as_text())
+            ]
             memory = compiled.memory_analysis()
             needed = program.held_bytes + memory.temp_size_in_bytes
             needed += memory.output_size_in_bytes - memory.alias_size_in_bytes

@@ -41,7 +41,7 @@ class DrafterRows(NamedTuple):
 class DrafterInputs(NamedTuple):
     accepted: DrafterRows
     sampling: SamplingParams  # of each slot, so that the drafter adds the model's own noise
-    least_confidence: Array  # as in `StepInputs`
+    least_confidence: Array | None  # as in `StepInputs`
 
 
 class Draft(NamedTuple):
@@ -123,6 +123,7 @@ class MtpProposer:
         def one_draft(carry: _Drafting) -> _Drafting:
             (draft, rows), state = self.draft_once(carry.state, seen._replace(accepted=carry.rows))
             draft = draft._replace(probability=jnp.where(carry.rows.num_rows > 0, draft.probability, -1))
+            assert seen.least_confidence is not None
             goes_on = draft.confidence >= seen.least_confidence[:, jnp.minimum(carry.made, 1)]
             chain = jax.tree.map(lambda whole, one: whole.at[carry.made].set(one), carry.chain, draft)
             return _Drafting(carry.made + 1, state, rows._replace(num_rows=jnp.where(goes_on, rows.num_rows, 0)), chain)

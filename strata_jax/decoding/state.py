@@ -138,7 +138,8 @@ class StepInputs(NamedTuple):
     max_rows: Array  # int32[slots]; 0 for a slot that takes no part
     has_drafts: Array  # int32[slots]: 1 where a Python drafter's ids replace the slot's drafts
     drafts: DraftTokens
-    least_confidence: Array  # float32[slots, 2]: that a first draft, and a later one, needs for another to follow it
+    # float32[slots, 2], if the width adapts: what a first draft, and a later one, needs for another to follow it
+    least_confidence: Array | None
     has_mask: Array  # int32[slots]: 1 where a grammar's masks will follow
     ngram_rows: Array | None  # uint8[rows, heads, row bytes], if the n-gram table is on disk
 

@@ -30,7 +30,7 @@ class SlotWork(NamedTuple):
     least_confidence: tuple[float, float] = (0, 0)  # as in `StepInputs`
 
 
-def step_format(config: StepConfig, model: ModelConfig, plan: Plan, table: NgramReader) -> StepFormat:
+def step_format(config: StepConfig, model: ModelConfig, plan: Plan, table: NgramReader, *, adapts: bool) -> StepFormat:
     slots = plan.shape.slots
 
     def array(*shape: int, dtype: Any = np.int32) -> Any:
@@ -43,7 +43,7 @@ def step_format(config: StepConfig, model: ModelConfig, plan: Plan, table: Ngram
         max_rows=array(slots),
         has_drafts=array(slots),
         drafts=drafts,
-        least_confidence=array(slots, 2, dtype=np.float32),
+        least_confidence=array(slots, 2, dtype=np.float32) if adapts else None,
         has_mask=array(slots),
         ngram_rows=array(config.rows, *table.row_shape, dtype=np.uint8) if table.on_disk else None,
     )
@@ -75,7 +75,8 @@ def write_inputs(format: StepFormat, window: Sequence[tuple[SlotWork, int]], tab
         if wish.make_drafts:  # so they are news to the device
             inputs.has_drafts[slot], inputs.drafts.length[slot] = 1, len(drafts)
             inputs.drafts.tokens[slot, : len(drafts)] = drafts
-        inputs.least_confidence[slot] = work.least_confidence
+        if inputs.least_confidence is not None:
+            inputs.least_confidence[slot] = work.least_confidence
         inputs.has_mask[slot] = work.masks is not None
         if table.on_disk:
             since = max(0, wish.num_computed - table.lookback)

@@ -130,7 +130,7 @@ class Steps:
             lookback=self._table.lookback,
             end_tokens=self._end_tokens,
         )
-        return messages.step_format(config, self._config, self._plan, self._table)
+        return messages.step_format(config, self._config, self._plan, self._table, adapts=self.adapts_width)
 
     def queue(self, batch: Sequence[SlotWork], *, head_drafts: bool) -> list[PendingStep]:
         """A step for each request. `collect` gives the results."""

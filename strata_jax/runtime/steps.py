@@ -75,6 +75,7 @@ class Steps:
     ) -> None:
         self._config, self._plan, self._options, self._end_tokens = config, plan, options, end_tokens
         self._deployment, self._transfers, self._table = deployment, deployment.transfers, table
+        self.adapts_width = adapts_width(options, plan)  # the host chooses each step's rows from the last one's drafts
         self._format = functools.cache(self._step_format)
         self._queue = StepQueue(self._format(plan.window_rows, True), deployment, memory)
 
@@ -95,7 +96,6 @@ class Steps:
         on_kernels = plan.arithmetic.implementation == "cuda"
         self.fuses = self._fused is not None and self.queues_ahead and on_kernels
         self.profiling = False  # a trace would show one pass of a loop, and no part by itself
-        self.adapts_width = adapts_width(options, plan)  # the host chooses each step's rows from the last one's drafts
         self._inputs_follow_outputs = table.on_disk or self.adapts_width
         self._expert_bytes = np.sum([each.ask(Resources.expert_bytes) for each in deployment.resources.values()], 0)
         self._counted = np.zeros((plan.cache_layers, 2), np.int32)

@@ -47,6 +47,7 @@ def test_no_buffer_of_a_window_moves_between_rounds(stepwise):
     assert places == [places[0]] * LENGTH
 
 
+@pytest.mark.slow
 def test_the_fused_loop_with_drafts_gives_the_same_bits_in_few_launches(load, stepwise):
     with load(spec=2) as engine:
         engine.generate(PROMPT, max_new_tokens=2, **SAMPLED)  # XLA runs a new program's loop from the host once

@@ -68,6 +68,7 @@ def test_the_decoder(hollow_model, preset, size, cached, expected):
     assert launches(run, decoder, recent, array(4, 2), states, pool) == expected
 
 
+@pytest.mark.slow
 def test_the_draft_head(hollow_model):
     model = hollow_model("flash-next", layers=4)
     head = DraftHead(model.config, model.draft, Source(model.draft.tensors, "cuda"))
@@ -83,6 +84,7 @@ def test_the_draft_head(hollow_model):
 
 
 @pytest.mark.parametrize(("preset", "expected"), [("30b", 46), ("next-80b", 40), ("qwen4", 53)])
+@pytest.mark.slow
 def test_the_kernels_take_the_other_architectures(hollow_model, preset, expected):
     model = hollow_model(preset, layers=4)
     decoder = Decoder(model.config, Source(model.tensors, "cuda"))

@@ -135,6 +135,7 @@ def test_roles_on_other_devices_allocate_nothing_on_device_0(model, monkeypatch)
     assert touched == {1, 2}
 
 
+@pytest.mark.slow
 def test_if_a_test_copy_between_two_devices_arrives_damaged_hand_offs_go_through_the_host(
     model, wanted, monkeypatch, caplog
 ):

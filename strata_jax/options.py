@@ -168,6 +168,10 @@ class LoadOptions(_Checked):
         "none", _one_of("none", "q8_0", "q4_0"), "Quantise a Hugging Face model at load: q8_0, q4_0 or none."
     )
     lora: Any = _option(None, _path, "A LoRA adapter: a folder in PEFT's layout.")
+    mmproj: Any = _option(None, _path, "The picture encoder's GGUF; none for no pictures. Default: the model's own.")
+    image_max_tokens: int = _option(
+        2048, _whole(4, 16384), "Larger pictures are scaled down to this many tokens, each of 32 x 32 pixels."
+    )
     max_context: int | str = _option(
         "auto", _auto_or(_tokens), "Tokens that a sequence can hold, such as 32768 or 128k. auto: as many as fit."
     )
@@ -248,6 +252,10 @@ class LoadOptions(_Checked):
     reuse: bool = _option(True, _switch, "Start a prompt from the longest snapshot that begins it.")
     reuse_memory: int | str = _option(
         "auto", _auto_or(_size), "Host memory for snapshots and their K/V. auto: up to half of what the model leaves."
+    )
+    reuse_dir: Any = _option(None, _path, "Also keep conversations in this folder, so that they outlast a restart.")
+    reuse_disk: int | str = _option(
+        "auto", _auto_or(_size), "The most that --reuse-dir holds. auto: half the disk's room, up to 32GiB."
     )
 
 

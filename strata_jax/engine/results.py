@@ -90,6 +90,7 @@ class Result:
     from_draft: list[bool] = field(default_factory=list)
     prompt_tokens: int = 0
     reused_tokens: int = 0
+    image_tokens: int = 0  # of the prompt's
     rounds: int = 0
     host_waits: int = 0
     drafts_offered: int = 0

@@ -2,6 +2,7 @@
 
 from strata_jax.text.chat import ChatTemplate
 from strata_jax.text.grammar import Grammar
+from strata_jax.text.pictures import Picture, PictureLimits, PlacedPicture, Prompt
 from strata_jax.text.prompts import parse_ids, read_prompt_file
 from strata_jax.text.reply import Content, Reasoning, ReplyParser, ReplyPart
 from strata_jax.text.stream import TextStream
@@ -12,6 +13,10 @@ __all__ = [
     "ChatTemplate",
     "Content",
     "Grammar",
+    "Picture",
+    "PictureLimits",
+    "PlacedPicture",
+    "Prompt",
     "Reasoning",
     "ReplyParser",
     "ReplyPart",

@@ -2,6 +2,8 @@
 
 The template's control tokens must become tokens, and the same spellings in the caller's text must not. So the
 caller's are marked before the template runs; the tokenizer then passes over marked spellings and drops the marks.
+
+A picture goes through the template as a numbered mark in its message's text, so any template can carry one.
 """
 
 import dataclasses
@@ -10,12 +12,13 @@ import heapq
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from strata_jax.checkpoint.vocabulary import Vocabulary
 from strata_jax.errors import StrataError
 from strata_jax.text.interruption import stop_if_abandoned
-from strata_jax.text.messages import Message, check_tools, function_of, normalize_messages
+from strata_jax.text.messages import Message, Numbered, check_tools, function_of, normalize_messages
+from strata_jax.text.pictures import Picture, PictureError, PictureLimits, PlacedPicture, Prompt, prepare
 from strata_jax.text.sandbox import Template, TemplateRefusal
 from strata_jax.text.tokenizer import AS_TEXT, Tokenizer, any_of, require_unicode
 
@@ -31,23 +34,53 @@ _READ_FIELD = re.compile(r"""message(?:\.|\[['"])(\w+)""")
 _MOST_FIELDS_NAMED = 3
 _PROBE = re.compile(r"@@(\d+)@@")
 
+VISION_START, IMAGE_PAD, VISION_END = _VISION_TOKENS = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
+NO_ENCODER = "this model was loaded without a picture encoder; give its mmproj file with --mmproj, or send only text"
+_AROUND_PICTURE = "\udbfe"  # a lone surrogate, which no valid text holds
+_PICTURE_MARK = re.compile(rf"{_AROUND_PICTURE}(\d+){_AROUND_PICTURE}")
+
+
+class _Rendered(NamedTuple):
+    texts: list[str]  # before, between and after the pictures
+    pictures: list[Picture]
+
 
 class ChatTemplate:
-    def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, tokenizer: Tokenizer, picture_limits: PictureLimits | None = None
+    ) -> None:
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
+        self.picture_limits = picture_limits  # None if the model cannot see
 
-    def encode(
+    def prompt(
         self, messages: Messages, *, tools: Messages | None = None, most_tokens: int | None = None, **variables: Any
-    ) -> list[int]:
-        """The ids of the conversation and of the start of the reply. `variables` go to the template.
+    ) -> Prompt:
+        """The conversation and the start of the reply. `variables` go to the template.
 
         A conversation that is far past `most_tokens` raises `TooManyTokens`; a nearer miss is the caller's to find.
         """
-        text = self._render_marked(messages, tools, variables)
+        texts, pictures = self._render_marked(messages, tools, variables)
         if most_tokens is not None:
-            self._tokenizer.refuse_if_far_past(text, most_tokens)
-        return self._tokenizer.encode_marked(text)
+            self._tokenizer.refuse_if_far_past("".join(texts), most_tokens)
+        ids, placed = self._tokenizer.encode_marked(texts[0]), []
+        for picture, following in zip(pictures, texts[1:], strict=True):
+            placed.append(PlacedPicture(len(ids), picture))
+            ids += [self._pad_id] * picture.tokens + self._tokenizer.encode_marked(following)
+        return Prompt(ids, tuple(placed))
+
+    def encode(self, messages: Messages, **arguments: Any) -> list[int]:
+        """The ids of `prompt`, for a conversation of text alone."""
+        prompt = self.prompt(messages, **arguments)
+        if prompt.pictures:
+            raise StrataError("token ids cannot hold a picture; pass the messages themselves, or use `prompt`")
+        return prompt.ids
+
+    def picture(self, source: Any) -> Picture:
+        """Prepared for this model. A message that holds the result is not decoded again at each turn."""
+        if self.picture_limits is None:
+            raise PictureError(NO_ENCODER)
+        return prepare(source, self.picture_limits)
 
     def encode_reply(self, text: str) -> list[int]:
         """The ids of text that is put into the model's reply. Its tags become tokens; control tokens stay text."""
@@ -55,7 +88,7 @@ class ChatTemplate:
 
     def render(self, messages: Messages, *, tools: Messages | None = None, **variables: Any) -> str:
         """The same prompt as text, for reading: in it, a user's <|im_end|> looks like the template's."""
-        return self._render_marked(messages, tools, variables).replace(AS_TEXT, "")
+        return IMAGE_PAD.join(self._render_marked(messages, tools, variables).texts).replace(AS_TEXT, "")
 
     def starts_in_reasoning(self, prompt_ids: Sequence[int]) -> bool:
         """Whether the prompt ends by opening the reasoning, so that the reply holds only the closing tag."""
@@ -76,7 +109,7 @@ class ChatTemplate:
         for each in filter(None, (source, tool_source)):
             Template(each)  # so that a bad one is refused now
         vocabulary = dataclasses.replace(self._vocabulary, chat_template=source, tool_template=tool_source)
-        return type(self)(vocabulary, self._tokenizer)
+        return type(self)(vocabulary, self._tokenizer, self.picture_limits)
 
     def nearest_effort(self, effort: str) -> str:
         """The closest `reasoning_effort` that the template takes; of two, the higher. Other names stay as they are."""
@@ -127,18 +160,28 @@ class ChatTemplate:
         return Template(self._vocabulary.tool_template) if self._vocabulary.tool_template else self._template
 
     @functools.cached_property
+    def _pad_id(self) -> int:
+        added = self._tokenizer.control_tokens | self._tokenizer.user_defined_tokens
+        if missing := [name for name in _VISION_TOKENS if name not in added]:
+            raise PictureError(f"the model's tokenizer has no {missing[0]}, so its prompts cannot hold a picture")
+        return added[IMAGE_PAD]
+
+    @functools.cached_property
     def _control(self) -> "_Marker":
-        return _Marker(self._tokenizer.control_tokens)
+        vision = [name for name in _VISION_TOKENS if name in self._tokenizer.user_defined_tokens]
+        return _Marker([*self._tokenizer.control_tokens, *vision])
 
     @functools.cached_property
     def _control_and_tags(self) -> "_Marker":
         return _Marker([*self._tokenizer.control_tokens, *filter(_TAG.fullmatch, self._tokenizer.user_defined_tokens)])
 
-    def _render_marked(self, messages: Messages, tools: Messages | None, variables: dict[str, Any]) -> str:
+    def _render_marked(self, messages: Messages, tools: Messages | None, variables: dict[str, Any]) -> _Rendered:
         template = self._tool_template if tools else self._template
         numbered = normalize_messages(messages)
         check_tools(() if tools is None else tools)
         named = {"bos_token": self._vocabulary.bos_id, "eos_token": next(iter(self._tokenizer.end_ids), None)}
+        pictures: list[Picture] = []
+        numbers_pictures = bool(variables.get("add_vision_id"))
         try:
             context = {
                 "add_generation_prompt": True,
@@ -146,20 +189,42 @@ class ChatTemplate:
                 **{name: self._tokenizer.token_text(id) for name, id in named.items() if id is not None},
                 **self._control_and_tags.mark(variables),
                 "tools": self._control_and_tags.mark(tools or None),
-                "messages": [self._mark_message(each.message) for each in numbered],
+                "messages": [self._mark_numbered(each, pictures, numbers_pictures) for each in numbered],
             }
         except RecursionError:
             raise StrataError("the messages, tools or template variables are nested too deeply") from None
         text = template.render(context)
         _check_nothing_is_dropped(template, context, [each.number for each in numbered])
         self._warn_of_unread({str(field) for each in numbered for field, value in each.message.items() if value})
-        return text
+        pieces = _PICTURE_MARK.split(text)
+        shown = list(map(int, pieces[1::2]))
+        if sorted(shown) != list(range(len(pictures))):
+            raise TemplateRefusal("this model's chat template does not show each picture once")
+        return _Rendered(pieces[::2], [pictures[index] for index in shown])
 
     def _warn_of_unread(self, fields: set[str]) -> None:
         if unread := fields - _EXPECTED_FIELDS - set(_READ_FIELD.findall(self.source or "")):
             named = ", ".join(f"{field!r:.60}" for field in heapq.nsmallest(_MOST_FIELDS_NAMED, unread))
             others = f" and {len(unread) - _MOST_FIELDS_NAMED:,} more" if len(unread) > _MOST_FIELDS_NAMED else ""
             _warn_once(f"this model's chat template does not read the field {named}{others} of a message")
+
+    def _mark_numbered(self, numbered: Numbered, pictures: list[Picture], numbers_pictures: bool) -> Message:
+        """Adds the message's pictures to `pictures`. If `numbers_pictures`, each has a caption, as in Qwen's format."""
+        if isinstance(numbered.message["content"], str):
+            return self._mark_message(numbered.message)
+        pieces = []
+        for part in numbered.message["content"]:
+            if part["type"] == "text":
+                pieces.append(self._control_and_tags.mark(part["text"]))
+                continue
+            try:
+                picture = self.picture(part["image"])
+            except PictureError as error:
+                raise PictureError(f"messages[{numbered.number}]: {error}") from error
+            caption = f"Picture {len(pictures) + 1}: " if numbers_pictures else ""
+            pieces.append(f"{caption}{VISION_START}{_AROUND_PICTURE}{len(pictures)}{_AROUND_PICTURE}{VISION_END}")
+            pictures.append(picture)
+        return self._mark_message(numbered.message | {"content": ""}) | {"content": "".join(pieces)}
 
     def _mark_message(self, message: Message) -> Message:
         # The model itself wrote <think> and <tool_call> as tokens, and templates look for them in its old replies.

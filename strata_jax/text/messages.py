@@ -2,13 +2,15 @@
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from strata_jax.errors import StrataError
 from strata_jax.text.interruption import stop_if_abandoned
 
 type Message = dict[str, Any]
+type Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image", "image": ...}
+type MessageContent = str | list[Part]  # once normalised, a list only if it holds a picture
 
 MAX_MESSAGES = 20_000
 NO_RESULT = "(This call has no result.)"
@@ -37,8 +39,25 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Numbered]:
     return _in_order_of_calls(numbered)
 
 
+def joined_content(contents: Iterable[MessageContent], separator: str = "") -> MessageContent:
+    """Neighbouring texts become one, so that no token's spelling is split between two."""
+    pieces: list[str | Part] = []
+    for content in contents:
+        pieces.append(separator)
+        pieces += [content] if isinstance(content, str) else [part.get("text", part) for part in content]
+    parts: list[Part] = []
+    for is_text, run in itertools.groupby(pieces[1:], lambda piece: isinstance(piece, str)):
+        alike: list[Any] = list(run)
+        parts += [{"type": "text", "text": "".join(alike)}] if is_text else alike
+    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+
+
+def text_of(content: MessageContent) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
 def _joined(several: Sequence[Numbered]) -> Numbered:
-    content = "\n\n".join(each.message["content"] for each in several)
+    content = joined_content((each.message["content"] for each in several), "\n\n")
     return Numbered(several[0].number, several[0].message | {"content": content})
 
 
@@ -104,13 +123,16 @@ def _message(given: object, where: str) -> Message:
         raise StrataError(f"{where} has no content")
     # Clients send null for what they do not use, and templates test whether a key is there.
     message = {key: value for key, value in given.items() if value is not None}
-    message.update(role=_ROLES[role], content=_text(given.get("content"), f"{where}.content"))
+    message.update(role=_ROLES[role], content=_content(given.get("content"), f"{where}.content"))
     if "reasoning" in message:  # vLLM's spelling
         message.setdefault("reasoning_content", message.pop("reasoning"))
     if "refusal" in message:
-        message["content"] += _text(message.pop("refusal"), f"{where}.refusal")
+        refusal = _content(message.pop("refusal"), f"{where}.refusal")
+        message["content"] = joined_content([message["content"], refusal])
+    if not isinstance(message["content"], str) and role not in ("user", "tool"):
+        raise StrataError(f"{where} holds a picture, which only a user's message or a tool's result can")
     if "audio" in message:
-        raise StrataError(f"{where}.audio is not supported; only text is")
+        raise StrataError(f"{where}.audio is not supported; only text and pictures are")
     if not isinstance(message.get("reasoning_content", ""), str):
         raise StrataError(f"{where}.reasoning_content must be a string")
     if "function_call" in message:
@@ -122,18 +144,25 @@ def _message(given: object, where: str) -> Message:
     return message
 
 
-def _text(content: object, where: str) -> str:
+def _content(content: object, where: str) -> MessageContent:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
-        raise StrataError(f"{where} must be a string or a list of text parts")
-    for index, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind != "text":
-            raise StrataError(f"{where}[{index}] has the type {kind!r:.60}; only text parts are supported")
-        if not isinstance(part.get("text"), str):
-            raise StrataError(f"{where}[{index}].text must be a string")
-    return "".join(part["text"] for part in content)
+        raise StrataError(f"{where} must be a string or a list of parts")
+    return joined_content(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: Any, where: str) -> MessageContent:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind == "image":
+        if part.get("image") is None:
+            raise StrataError(f"{where}.image must be a PIL image, a path or a file's bytes")
+        return [{"type": "image", "image": part["image"]}]
+    if kind != "text":
+        raise StrataError(f"{where} has the type {kind!r:.60}; only text and image parts are supported")
+    if not isinstance(part.get("text"), str):
+        raise StrataError(f"{where}.text must be a string")
+    return str(part["text"])
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:

@@ -17,6 +17,7 @@ ORDER = [
     {"text", "model"},
     {"decoding", "placement"},
     {"runtime"},
+    {"conversations"},
     {"engine"},
     {"strata_jax"},
     {"server", "runners"},

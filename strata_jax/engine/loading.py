@@ -17,8 +17,7 @@ from pallas_kernels.attention import PAGE
 from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.compilation_cache import use_compilation_cache
-from strata_jax.engine.prefix_cache import CacheLimits
-from strata_jax.engine.scheduler import Limits
+from strata_jax.engine.scheduler import CacheLimits, Limits
 from strata_jax.errors import StrataError
 from strata_jax.model import Model
 from strata_jax.model.patches import forget_traces_if_patched

@@ -14,9 +14,12 @@ KERNEL_HEAD_DIMS = (64, 128, 256)
 
 
 def rope_turns(position: Array, dims: int, base: float, divisors: tuple[float, ...] | None = None) -> Array:
-    """float32[rows, 2, dims / 2]: the cosine and the sine by which each pair (j, j + dims / 2) turns."""
+    """float32[rows, 2, dims / 2]: the cosine and the sine by which each pair (j, j + dims / 2) turns.
+
+    `position` is int32[rows], or int32[rows, dims / 2] where the pairs differ in it.
+    """
     frequency = base ** (-np.arange(0, dims, 2) / dims) / np.array(divisors or 1)
-    angle = position[:, None].astype(jnp.float32) * frequency.astype(np.float32)
+    angle = position.reshape(len(position), -1).astype(jnp.float32) * frequency.astype(np.float32)
     return jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
 
 

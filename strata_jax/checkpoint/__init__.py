@@ -3,13 +3,14 @@
 from strata_jax.checkpoint.config import (
     AttentionConfig,
     DeltaConfig,
+    EncoderConfig,
     HyperConfig,
     IndexerConfig,
     ModelConfig,
     MoeConfig,
     NgramConfig,
 )
-from strata_jax.checkpoint.contents import Checkpoint, DraftCheckpoint
+from strata_jax.checkpoint.contents import Checkpoint, DraftCheckpoint, EncoderCheckpoint, PictureTokens
 from strata_jax.checkpoint.description import describe, format_description
 from strata_jax.checkpoint.opening import open_checkpoint
 from strata_jax.checkpoint.quants import dequantize, quantize
@@ -22,11 +23,14 @@ __all__ = [
     "Checkpoint",
     "DeltaConfig",
     "DraftCheckpoint",
+    "EncoderCheckpoint",
+    "EncoderConfig",
     "HyperConfig",
     "IndexerConfig",
     "ModelConfig",
     "MoeConfig",
     "NgramConfig",
+    "PictureTokens",
     "Tensor",
     "Vocabulary",
     "dequantize",

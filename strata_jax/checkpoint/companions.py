@@ -1,10 +1,11 @@
-"""What a GGUF's name suggests that it is: a model, or a companion such as an MTP sidecar or an n-gram table.
+"""What a GGUF's name suggests that it is: a model, or a companion such as an MTP sidecar or a picture encoder.
 
 A name that begins with a companion's word is taken at that word. Models also have these words inside their names, to
 say that they hold an MTP layer or were quantised with an importance matrix. There, only the header can tell.
 """
 
 import enum
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
@@ -15,6 +16,8 @@ _SIDECAR = re.compile(r"(?<![a-z0-9])mtp(?![a-z0-9])", re.IGNORECASE)
 _TABLE = re.compile(r"(?<!no-)(?<![a-z0-9])ple(?![a-z0-9])", re.IGNORECASE)
 _OTHER = re.compile(r"mmproj|imatrix|dflash|eagle3|dspark", re.IGNORECASE)
 _KINDS = (_SIDECAR, _TABLE, _OTHER)
+_ENCODER_TYPES = ("f16", "bf16", "q8_0", "f32")  # best first: a GPU multiplies in float16
+_NAMES_NO_MODEL = re.compile(r"(?<![a-z0-9])(mmproj|model|gguf|b?fp?(16|32)|q\d\w*)(?![a-z0-9])")
 
 
 class GgufKind(enum.Enum):
@@ -49,6 +52,35 @@ def tables_for(model: str, names: Iterable[str]) -> list[str]:
     return _nearest(model, [name for name in tables if f"no-{model_name(name)}" == model_name(model)] or tables)
 
 
+def encoders_among(names: Iterable[str]) -> list[str]:
+    return [name for name in _first_shards(names) if "mmproj" in model_name(name).lower()]
+
+
+def encoder_name(model: str) -> str:
+    """The name that suits `model` best of all."""
+    return f"mmproj-{model_name(model)}.gguf"
+
+
+def encoders_for(model: str, encoders: Iterable[str]) -> list[list[str]]:
+    """Those whose names suit `model`: the best first, and together if they do so equally.
+
+    An encoder is named after its model, as in mmproj-NAME-F16, or after none, as in mmproj-F16.
+    """
+
+    def words(name: str) -> str:
+        telling = _NAMES_NO_MODEL.sub("", model_name(name).lower())
+        return "".join(f"-{word}-" for word in re.findall(r"[a-z0-9]+", telling))
+
+    def distance(name: str) -> tuple[bool, int, int, int]:
+        kind = quantisation(name).lower().replace("fp", "f")
+        rank = _ENCODER_TYPES.index(kind) if kind in _ENCODER_TYPES else len(_ENCODER_TYPES)
+        is_another = PurePosixPath(name).name != encoder_name(model)
+        return is_another, -_shared_folders(model, name), -len(words(name)), rank
+
+    suited = sorted((name for name in encoders if words(name) in words(model)), key=distance)
+    return [list(alike) for _, alike in itertools.groupby(suited, distance)]
+
+
 def quantisation(name: str) -> str:
     """The last word of the name, such as Q4_K_M."""
     return re.split(r"[-.]", model_name(name))[-1].upper()
@@ -56,6 +88,10 @@ def quantisation(name: str) -> str:
 
 def _first_shards(names: Iterable[str]) -> list[str]:
     return sorted({shard_names(name)[0] for name in names if name.endswith(".gguf")})
+
+
+def _shared_folders(model: str, name: str) -> int:
+    return len(set(PurePosixPath(model).parents) & set(PurePosixPath(name).parents))
 
 
 def _nearest(model: str, candidates: list[str]) -> list[str]:
@@ -66,8 +102,7 @@ def _nearest(model: str, candidates: list[str]) -> list[str]:
         return int(digits[0]) if digits else 0
 
     def distance(name: str) -> tuple[int, bool, int]:
-        shared = set(PurePosixPath(model).parents) & set(PurePosixPath(name).parents)
-        return -len(shared), quantisation(name) != quantisation(model), abs(bits(name) - bits(model))
+        return -_shared_folders(model, name), quantisation(name) != quantisation(model), abs(bits(name) - bits(model))
 
     least = min(map(distance, candidates), default=None)
     return [name for name in candidates if distance(name) == least]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+USUAL_ROPE_SECTIONS = (11, 11, 10)  # transformers' default
+
 
 @dataclass(frozen=True)
 class AttentionConfig:
@@ -15,6 +17,7 @@ class AttentionConfig:
     gated: bool = False  # each head of attn_q is its query rows, then its gate rows
     qk_norm: bool = False
     rope_magnitude: float = 1.0  # multiplies RoPE's cosines and sines (YaRN)
+    rope_sections: tuple[int, ...] = USUAL_ROPE_SECTIONS  # pairs that turn by a picture token's time, row and column
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,26 @@ class NgramConfig:
     head_sizes: tuple[int, ...]
     head_offsets: tuple[int, ...]
     table_scale: float = 1.0  # multiplies the table's values
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    """The picture encoder: a vision transformer over patches, whose last layer merges 2 x 2 of them into a token."""
+
+    blocks: int
+    width: int
+    heads: int
+    ffn_width: int
+    out_width: int  # the language model's
+    table_side: int  # the learned positions are a square of so many patches a side
+    eps: float = 1e-6
+    rope_base: float = 10000.0
+    pixel_mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # of red, green and blue, on a scale from 0 to 1
+    pixel_std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
 
 
 @dataclass(frozen=True)

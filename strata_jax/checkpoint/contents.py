@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strata_jax.checkpoint.architectures import ARCHITECTURES
-from strata_jax.checkpoint.config import ModelConfig
+from strata_jax.checkpoint.config import EncoderConfig, ModelConfig
 from strata_jax.checkpoint.fields import Fields
 from strata_jax.checkpoint.gguf_file import GgufFile
 from strata_jax.checkpoint.quants import quantize
@@ -26,6 +26,24 @@ class DraftCheckpoint:
     embedding: Tensor
     head: Tensor
     token_map: np.ndarray | None = field(repr=False)  # int32: the token of each row of `head`, if it is a subset
+    source: str
+
+
+class PictureTokens(NamedTuple):
+    """A picture is written as `start`, then `pad` once for each of its tokens, and `end`."""
+
+    start: int
+    pad: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderCheckpoint:
+    """The picture encoder."""
+
+    config: EncoderConfig
+    tensors: Mapping[str, Tensor] = field(repr=False)  # llama.cpp's names without ".weight"; see encoder_layout.py
+    tokens: PictureTokens
     source: str
 
 
@@ -52,8 +70,10 @@ class Checkpoint:
     vocabulary: Vocabulary
     draft: DraftCheckpoint | None = None
     sampling: dict[str, float] = field(default_factory=dict)  # the publisher's, as options of `Engine.generate`
-    adapter: Mapping[str, LowRank] = field(default_factory=dict, repr=False)  # by the names in `tensors`
+    adapter: Mapping[str, LowRank] = field(default_factory=dict, repr=False)  # by the names of its tensors
     stored: GgufFile | StoredFolder | None = field(default=None, repr=False)  # as the files have it, for saving
+    encoder: EncoderCheckpoint | None = None
+    why_no_encoder: str = "this architecture reads only text"  # for whoever gives the model a picture
 
     @property
     def call_format(self) -> str | None:

@@ -120,6 +120,9 @@ def _attention(keys: Fields, architecture: Architecture, rope_freqs: Tensor | No
         qk_norm=architecture.layers.qk_norm,
         rope_magnitude=scaling.magnitude * keys.number("rope.scaling.attn_factor", 1.0),
     )
+    if architecture.layers.picture_encoder:  # the later keys are Ollama's
+        sections = rope.sections(keys, "rope.dimension_sections", "rope.mrope_section", "mrope_sections")
+        attention = dataclasses.replace(attention, rope_sections=sections)
     return attention, scaling.context_length
 
 

@@ -139,12 +139,10 @@ def _delta(config: ModelConfig, folder: StoredFolder) -> Keys:
     delta = config.delta
     if delta is None:
         return {}
-    # A text token has one position in all sections, so any that cover the pairs give the same answers.
-    sections = rope_settings(folder.settings).items("mrope_section", int, default=[config.attention.rope_dims // 2])
     return {
         "attention.recurrent_layers": [*config.recurrent, *[False] * bool(folder.draft)],
         "full_attention_interval": config.recurrent.index(False) + 1 if False in config.recurrent else None,
-        "rope.dimension_sections": [*sections, 0, 0, 0][:4],
+        "rope.dimension_sections": [*config.attention.rope_sections, 0],
         "ssm.conv_kernel": delta.conv_taps,
         "ssm.state_size": delta.key_dim,
         "ssm.group_count": delta.key_heads,

@@ -7,6 +7,7 @@ from strata_jax.checkpoint import architectures, companions, layout
 from strata_jax.checkpoint.companions import GgufKind
 from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
+from strata_jax.checkpoint.encoder_search import with_gguf_encoder
 from strata_jax.checkpoint.fields import Fields
 from strata_jax.checkpoint.gguf_config import config_from_gguf
 from strata_jax.checkpoint.gguf_file import GgufFile, model_name, read_shards
@@ -23,7 +24,9 @@ _TABLE = f"{layout.TABLE}.weight"
 _NOT_LANGUAGE_MODELS = ("clip", "dflash", "dspark", "eagle3")  # architectures: picture encoders, and drafters
 
 
-def open_gguf(folder: Folder, name: str, source: str, type: str | None) -> tuple[Checkpoint, DraftLayer | None]:
+def open_gguf(
+    folder: Folder, name: str, source: str, type: str | None, *, find_encoder: bool
+) -> tuple[Checkpoint, DraftLayer | None]:
     """`source` is what messages call the file, and `type` is the user's --quantize."""
     if type:
         raise StrataError("--quantize applies to Hugging Face models; a GGUF keeps the types that it has")
@@ -48,6 +51,8 @@ def open_gguf(folder: Folder, name: str, source: str, type: str | None) -> tuple
         sampling=_sampling(metadata.under("general.sampling.")),
         stored=whole,
     )
+    if find_encoder:
+        checkpoint = with_gguf_encoder(checkpoint, folder, name, source)
     return checkpoint, draft_layer(metadata, tensors, config, source)
 
 
@@ -70,6 +75,8 @@ def _sampling(keys: Fields) -> dict[str, float]:
 
 def _require_model(metadata: Fields, stored: Mapping[str, Tensor]) -> None:
     """The converter also writes parts of a model."""
+    if metadata.get("general.architecture") == "clip":
+        raise StrataError("this is a picture encoder, not a language model; pass it with --mmproj")
     if metadata.get("general.type", "model") != "model":
         raise StrataError(f"this is not a language model: its general.type is {metadata.get('general.type')!r:.80}")
     if not stored:

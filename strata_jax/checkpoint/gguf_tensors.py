@@ -9,6 +9,7 @@ import numpy as np
 from strata_jax.checkpoint import layout, quants, views
 from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.config import AttentionConfig, ModelConfig
+from strata_jax.checkpoint.encoder_layout import ENCODER_PREFIXES
 from strata_jax.checkpoint.fused import unfused
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
@@ -17,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 _IN_THE_CONFIG = ("rope_freqs.weight", f"{layout.TABLE}.scale")
-_PICTURES = ("v.", "mm.")  # Ollama keeps the picture encoder in the model's file
 
 
 def layer_of(name: str) -> int:
@@ -33,7 +33,7 @@ def normalise(stored: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Te
     wanted = {name: each for name, each in stored.items() if name not in _IN_THE_CONFIG}
     out: dict[str, Tensor] = {}
     for full_name, tensor in _with_scales(wanted).items():
-        if full_name.startswith(_PICTURES):
+        if full_name.startswith(ENCODER_PREFIXES):  # Ollama keeps the picture encoder in the model's file
             continue
         layer = layer_of(full_name)
         prefix = f"blk.{layer}." if layer >= 0 else ""

@@ -1,5 +1,6 @@
 """A Hugging Face config.json -> ModelConfig."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
@@ -127,6 +128,8 @@ def _attention(keys: Fields, architecture: Architecture) -> tuple[AttentionConfi
         qk_norm=architecture.layers.qk_norm,
         rope_magnitude=scaling.magnitude,
     )
+    if architecture.layers.picture_encoder:
+        attention = dataclasses.replace(attention, rope_sections=rope.sections(rope_keys, "mrope_section"))
     return attention, scaling.context_length
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.config import ModelConfig
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer, StoredFolder
+from strata_jax.checkpoint.encoder_search import with_folder_encoder
 from strata_jax.checkpoint.fields import Fields, parse_json, read_json
 from strata_jax.checkpoint.hf_config import architecture_of, config_from_hf, text_settings, token_ids
 from strata_jax.checkpoint.hf_tensors import draft_from_hf, quantized, trunk_from_hf
@@ -33,7 +34,9 @@ def read_settings(folder: Path) -> Fields:
     return settings
 
 
-def open_folder(folder: Path, weights: Folder, name: str, type: str | None) -> tuple[Checkpoint, DraftLayer | None]:
+def open_folder(
+    folder: Path, weights: Folder, name: str, type: str | None, *, find_encoder: bool
+) -> tuple[Checkpoint, DraftLayer | None]:
     """`folder` has the settings and the tokenizer. The `weights` lie there too, or are still on the hub."""
     settings, generation = read_settings(folder), read_json(folder / "generation_config.json")
     stored = read_safetensors(weights, weight_files(folder, weights))
@@ -54,6 +57,8 @@ def open_folder(folder: Path, weights: Folder, name: str, type: str | None) -> t
         sampling=_sampling(generation),
         stored=StoredFolder(settings, draft),
     )
+    if find_encoder:
+        checkpoint = with_folder_encoder(checkpoint, folder, stored)
     return checkpoint, DraftLayer(draft, name) if draft else None
 
 

@@ -27,7 +27,7 @@ _DRAFT_NAMES = {
     "norm": "nextn.shared_head_norm",
     **names.mixer("hyper_connection_mixer", "nextn.hc_head"),
 }
-# Pictures are not read, and these buffers are either in the configuration or computed from it.
+# The picture encoder is read apart, and these buffers are either in the configuration or computed from it.
 _UNUSED = re.compile(r"visual\.|inv_freq$|ple_embedding\.(layer_multipliers|ngram_heads_)")
 _NUMBERED = re.compile(r"(.*experts)\.(\d{1,9})(\..*)|(.*ngram_embedding)\.shard_(\d{1,9})()")
 # Small matrices whose rounding would flip discrete choices or build up in a recurrent state.

@@ -13,7 +13,7 @@ import huggingface_hub
 import numpy as np
 from huggingface_hub import constants, errors, file_download, hf_api, utils
 
-from strata_jax.checkpoint.gguf_file import GgufFile, read_shards, shard_names
+from strata_jax.checkpoint.gguf_file import shard_names
 from strata_jax.checkpoint.storage import LocalFile, StoredFile
 from strata_jax.errors import StrataError
 from strata_jax.files import OWN_FILE, write_text
@@ -70,11 +70,11 @@ class Repository:
         url = huggingface_hub.hf_hub_url(self.repo, name, revision=self._commit)
         return self.pending.setdefault(name, _RemoteFile(name, url, self._remote[name], self._cache))
 
-    def header(self, name: str) -> GgufFile:
-        """Unlike opening the file, this does not add it to what is downloaded."""
+    @contextlib.contextmanager
+    def only_looking(self) -> Iterator[None]:
         wanted = dict(self.pending)
         try:
-            return read_shards(self, name)
+            yield
         finally:
             self.pending = wanted
 

@@ -61,6 +61,10 @@ KEYS: dict[Rule, tuple[str, ...]] = {
         *("ARCH.rope.scaling.type", "ARCH.rope.scaling.factor", "ARCH.rope.scaling.original_context_length"),
         *("ARCH.rope.scaling.attn_factor", "ARCH.rope.scaling.finetuned", "ARCH.rope.scaling.yarn_attn_factor"),
         *("ARCH.rope.scaling.yarn_beta_fast", "ARCH.rope.scaling.yarn_beta_slow", "ARCH.rope.scaling.yarn_truncate"),
+        *("ARCH.rope.dimension_sections", "ARCH.rope.mrope_section", "ARCH.mrope_sections"),
+        # A picture encoder in the model's file
+        *("ARCH.vision.attention.head_count", "ARCH.vision.attention.layer_norm_epsilon", "ARCH.vision.rope.freq_base"),
+        *("ARCH.vision.image_mean", "ARCH.vision.image_std"),
         # DeltaNet
         *("ARCH.full_attention_interval", "ARCH.attention.recurrent_layers", "ARCH.ssm.v_head_reordered"),
         *("ARCH.ssm.conv_kernel", "ARCH.ssm.state_size", "ARCH.ssm.inner_size"),
@@ -118,10 +122,10 @@ KEYS: dict[Rule, tuple[str, ...]] = {
     Declined(): ("general.sampling.*",),
     Inert("it describes the file"): ("general.*", "quantize.*", "ARCH.nextn_shared_target_tensors"),
     Inert("the tensors say the same"): ("ARCH.vocab_size", "ARCH.expert_shared_count"),
-    Inert("it concerns pictures"): (
+    Inert("the vocabulary or the picture encoder's tensors say the same"): (
         *("ARCH.vision*", "ARCH.image_token_id", "ARCH.ple.image_token_id", "ARCH.n_deepstack_layers"),
-        *("ARCH.rope.dimension_sections", "ARCH.*mrope_*"),  # a text token has one position in all sections
     ),
+    Inert("the architecture says the same"): ("ARCH.*mrope_interleaved",),
     Inert("it concerns layers that are refused or absent"): ("ARCH.*_swa", "ARCH.attention.sliding_window_pattern"),
     Inert("it concerns tokenizer models that are refused"): (
         *("tokenizer.ggml.precompiled_charsmap", "tokenizer.ggml.token_type_count", "tokenizer.rwkv.world"),

@@ -58,7 +58,7 @@ def checked_trunk(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[st
         block |= _experts(config) if config.moe else _dense(config, config.ffn_width)
         block |= _ngram(config) if ngram and ngram.layer == layer else {}
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
-    return _checked(tensors, shapes)
+    return checked_tensors(tensors, shapes)
 
 
 def draft_config(tensors: Mapping[str, Tensor], config: ModelConfig) -> ModelConfig:
@@ -80,7 +80,7 @@ def checked_draft(tensors: Mapping[str, Tensor], config: ModelConfig, sparse: bo
         shapes |= _dense(config, tensors["ffn_gate"].shape[0] if "ffn_gate" in tensors else config.ffn_width)
     shapes |= {"nextn.eh_proj": (width, 2 * width), "nextn.enorm": (width,), "nextn.hnorm": (config.streams * width,)}
     shapes |= _mixer(config, "nextn.hc_head") if config.hyper else {"nextn.shared_head_norm": (width,)}
-    return _checked(tensors, shapes)
+    return checked_tensors(tensors, shapes)
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
@@ -88,7 +88,7 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise StrataError(f"tensor {name} has shape {list(tensor.shape)}, but the model calls for {list(shape)}")
 
 
-def _checked(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
+def checked_tensors(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
     out = {}
     for name, shape in shapes.items():
         if name not in tensors:

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 from strata_jax.checkpoint import quants
 from strata_jax.checkpoint.adapter import read_adapter
-from strata_jax.checkpoint.contents import Checkpoint, DraftLayer
+from strata_jax.checkpoint.contents import Checkpoint, DraftLayer, EncoderCheckpoint
 from strata_jax.checkpoint.draft import attach_draft, checked_token_ids, read_token_ids
+from strata_jax.checkpoint.encoder_files import encoder_from_mmproj
+from strata_jax.checkpoint.gguf_file import read_gguf
 from strata_jax.checkpoint.gguf_model import open_gguf
 from strata_jax.checkpoint.hf_model import open_folder
 from strata_jax.checkpoint.hub_names import HubName
@@ -37,6 +39,7 @@ def open_checkpoint(
     draft_head_type: str | None = None,
     download: bool = True,
     lora: PathLike | None = None,
+    mmproj: PathLike | None = None,
 ) -> Checkpoint:
     """Open a GGUF (any shard), a Hugging Face folder, or owner/repo, owner/repo:TAG or owner/repo/FILE.gguf on the hub.
 
@@ -47,11 +50,12 @@ def open_checkpoint(
         draft_head_type: the type that the draft head's output rows are requantised to.
         download: without it, weights stay on the hub, which is enough to describe a model and to plan its memory.
         lora: the folder of an adapter in PEFT's layout.
+        mmproj: a picture encoder's GGUF, or "none". By default the model's own, or the one that lies beside it.
     """
     if quantize.lower() not in _QUANTIZE:
         raise StrataError(f"--quantize is {quantize!r}; the choices are {', '.join(_QUANTIZE)}")
     head_type = quants.writable_type(draft_head_type) if draft_head_type else None
-    opener = _Opener(model, _QUANTIZE[quantize.lower()], mtp, draft_vocab, head_type)
+    opener = _Opener(model, _QUANTIZE[quantize.lower()], mtp, draft_vocab, head_type, mmproj)
     checkpoint = opener.open()  # whatever the headers can refuse is refused before the download
     if lora is not None:
         checkpoint = dataclasses.replace(checkpoint, adapter=read_adapter(lora, checkpoint))
@@ -68,10 +72,11 @@ class _Opener:
     mtp: PathLike | None
     draft_vocab: PathLike | None
     head_type: str | None
+    mmproj: PathLike | None
 
     @property
     def uses_hub(self) -> bool:
-        return any(map(HubName.parse, (self.model, self.mtp)))
+        return any(map(HubName.parse, (self.model, self.mtp, self.mmproj)))
 
     @functools.cached_property
     def hub(self) -> "HubSession":
@@ -82,6 +87,11 @@ class _Opener:
     def open(self) -> Checkpoint:
         with _blaming(self.model):
             checkpoint, layer = self._model()
+        if self.mmproj == "none":
+            checkpoint = dataclasses.replace(checkpoint, why_no_encoder="it was loaded with --mmproj none")
+        elif self.mmproj is not None:
+            with _blaming(self.mmproj):
+                checkpoint = dataclasses.replace(checkpoint, encoder=self._encoder(self.mmproj, checkpoint))
         if self.mtp == "none":
             layer = None
         elif self.mtp is not None:
@@ -102,14 +112,23 @@ class _Opener:
             return dataclasses.replace(checkpoint, draft=attach_draft(checkpoint, layer, token_ids, self.head_type))
 
     def _model(self) -> tuple[Checkpoint, DraftLayer | None]:
+        find_encoder = self.mmproj is None
         if name := HubName.parse(self.model):
-            return self.hub.open_model(name, self.type, with_sidecar=self.mtp is None)
+            return self.hub.open_model(name, self.type, with_sidecar=self.mtp is None, find_encoder=find_encoder)
         path = _existing(self.model)
         if path.is_dir():
-            return open_folder(path, LocalFolder(path), path.resolve().name, self.type)
+            return open_folder(path, LocalFolder(path), path.resolve().name, self.type, find_encoder=find_encoder)
         if path.suffix in (".safetensors", ".json"):
             raise StrataError("not a GGUF file; to run a Hugging Face model, name its folder")
-        return open_gguf(LocalFolder(path.parent), path.name, str(path), self.type)
+        return open_gguf(LocalFolder(path.parent), path.name, str(path), self.type, find_encoder=find_encoder)
+
+    def _encoder(self, mmproj: PathLike, target: Checkpoint) -> EncoderCheckpoint:
+        if name := HubName.parse(mmproj):
+            return self.hub.open_encoder(name, target)
+        path = _existing(mmproj)
+        if path.is_dir():
+            raise StrataError("this is a folder; --mmproj takes a picture encoder's GGUF")
+        return encoder_from_mmproj(read_gguf(path), target, str(path))
 
     def _sidecar(self, mtp: PathLike, target: Checkpoint) -> DraftLayer:
         if name := HubName.parse(mtp):

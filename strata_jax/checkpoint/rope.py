@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strata_jax.checkpoint.config import USUAL_ROPE_SECTIONS
+from strata_jax.checkpoint.fields import Fields
 from strata_jax.errors import StrataError
 
 
@@ -17,6 +19,12 @@ class Scaling:
     @property
     def static_divisors(self) -> tuple[float, ...] | None:
         return tuple(self.divisors.tolist()) if (self.divisors != 1).any() else None
+
+
+def sections(keys: Fields, *spellings: str) -> tuple[int, ...]:
+    """How many pairs turn by time, row and column, from the first of the keys that is there."""
+    key = next((key for key in spellings if key in keys), None)
+    return USUAL_ROPE_SECTIONS if key is None else (*keys.items(key, int), 0, 0, 0)[:3]
 
 
 def linear(dims: int, factor: float) -> Scaling:

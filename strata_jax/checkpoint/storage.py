@@ -1,11 +1,14 @@
 """Where a model's bytes lie: a file that stays open, and the folder that holds its siblings."""
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import mmap
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +21,7 @@ _pwritev = ctypes.CDLL(None).pwritev
 _pwritev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64]
 _pwritev.restype = ctypes.c_ssize_t
 _ROWS_IN_A_CALL = os.sysconf("SC_IOV_MAX")
+_LISTED: contextvars.ContextVar[list["LocalFile"]] = contextvars.ContextVar("files opened")
 
 
 class StoredFile(Protocol):
@@ -39,6 +43,9 @@ class Folder(Protocol):
 
     def open(self, name: str) -> StoredFile: ...
 
+    def only_looking(self) -> contextlib.AbstractContextManager[None]:
+        """Files that are opened meanwhile are not downloaded for that."""
+
 
 class LocalFolder:
     def __init__(self, path: Path) -> None:
@@ -53,6 +60,9 @@ class LocalFolder:
     def open(self, name: str) -> StoredFile:
         return LocalFile(self._path / name)
 
+    def only_looking(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
 
 class LocalFile:
     """The file as it was when opened. Replacing or deleting it changes nothing; writing into it is an error."""
@@ -63,6 +73,13 @@ class LocalFile:
         weakref.finalize(self, os.close, self._descriptor)
         self._opened = os.fstat(self._descriptor)
         self.size = self._opened.st_size
+        _LISTED.get([]).append(self)
+
+    @property
+    def stamp(self) -> tuple[int, ...]:
+        """While this is the same, so are the contents."""
+        status = self._opened
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def read(self, offset: int, count: int) -> np.ndarray:
         """Plain reads: the pages of a memory map would count as this process's memory."""
@@ -105,6 +122,17 @@ class LocalFile:
             raise StrataError(f"{self._path} was changed after it was opened; load the model again")
         if not complete:
             raise StrataError(f"cannot read {self._path}: some of its bytes did not arrive")
+
+
+@contextlib.contextmanager
+def listing_files() -> Iterator[list[LocalFile]]:
+    """The files that this thread opens within the block, in their order."""
+    files: list[LocalFile] = []
+    token = _LISTED.set(files)
+    try:
+        yield files
+    finally:
+        _LISTED.reset(token)
 
 
 class _RowCopier(threading.local):

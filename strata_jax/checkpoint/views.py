@@ -90,6 +90,17 @@ def join_columns(name: str, left: Tensor, right: Tensor) -> Tensor:
     )
 
 
+def rearranged(parts: Sequence[Tensor], shape: Sequence[int], arrange: Callable[..., np.ndarray]) -> Tensor:
+    """A small float tensor, whose values `arrange` makes of the parts' without changing any."""
+    type = parts[0].type if all(part.type == parts[0].type in quants.FLOAT_TYPES for part in parts) else "F32"
+
+    def take_rows(rows: np.ndarray) -> np.ndarray:
+        values = arrange(*(part.values() for part in parts))
+        return quants.quantize(values.reshape(-1, shape[-1])[rows], type)
+
+    return Tensor(tuple(shape), type, lambda start, stop: take_rows(np.arange(start, stop)), take_rows)
+
+
 def convert(tensor: Tensor, type: str, change: ArrayFunction | None = None) -> Tensor:
     """The tensor stored as `type`, after `change` has mapped its float32[n, width] rows."""
     if type == tensor.type and change is None:

@@ -16,6 +16,7 @@ from strata_jax.model.feed_forward import FeedForward
 from strata_jax.model.linear import Block, Linear, Projection
 from strata_jax.model.mixers import Attention, AttentionState, DeltaNet, StateShape
 from strata_jax.model.ngram import NgramEmbedding, table_rows
+from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
 from strata_jax.model.points import NO_POINTS, Points, Tap
 from strata_jax.model.residual import Entry, Residual
 from strata_jax.model.shapes import checks_shapes
@@ -144,16 +145,25 @@ class Embedding(Block):
 
     @checks_shapes
     def __call__(
-        self, recent: Annotated[Array, "rows lookback"], rows: Rows, ngram_rows: Array | None = None
+        self,
+        recent: Annotated[Array, "rows lookback"],
+        rows: Rows,
+        ngram_rows: Array | None = None,
+        rotary: Rotary | None = None,
+        given: GivenEmbeddings | None = None,
     ) -> tuple[Annotated[Residual, "rows streams width"], Step]:
-        """`recent` has each row's token and then, for an n-gram table, those before it, padded with -1."""
+        """`recent` has each row's token and then, for an n-gram table, those before it, padded with -1.
+
+        A picture's rows are `given`. Their tokens are still the pad token, which is what the n-gram table hashes.
+        """
         config = self.config
         x = self.tokens.take(jnp.maximum(recent[:, 0], 0)) * config.embedding_scale
+        x = x if given is None else given.over(x)
         if config.ngram and self.table is not None:
             if recent.shape[1] != config.ngram.size:
                 raise StrataError(f"the n-gram table needs {config.ngram.size} tokens a row, not {recent.shape[1]}")
             ngram_rows = self.table[table_rows(recent, config.ngram)]
-        return Residual(jnp.repeat(x[:, None], config.streams, 1)), Step.of(config, rows, ngram_rows)
+        return Residual(jnp.repeat(x[:, None], config.streams, 1)), Step.of(config, rows, ngram_rows, rotary)
 
 
 class Head(Block):

@@ -13,6 +13,7 @@ from strata_jax.checkpoint import DraftCheckpoint, ModelConfig
 from strata_jax.checkpoint.layout import draft_config
 from strata_jax.model.decoder import Head, Layer, LayerState
 from strata_jax.model.linear import Block, Linear, Projection, value_of
+from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
 from strata_jax.model.residual import Residual
 from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.step import Step
@@ -55,24 +56,37 @@ class DraftHead(Block):
 
     @checks_shapes
     def join(
-        self, hidden: Annotated[Array, "rows streams width"], tokens: Annotated[Array, "rows"]
+        self,
+        hidden: Annotated[Array, "rows streams width"],
+        tokens: Annotated[Array, "rows"],
+        given: GivenEmbeddings | None = None,
     ) -> Annotated[Residual, "rows streams width"]:
-        """The layer's input, from the model's state at each position and the token after it."""
+        """The layer's input, from the model's state at each position and the token after it, or its `given` row."""
         size, streams, width = hidden.shape
 
         def normed(x: Array, norm: nnx.Param[Array]) -> Array:
             _, result = add_norm(x, None, value_of(norm), self.config.eps, implementation=self.implementation)
             return result.reshape(size, -1, width)
 
-        token = normed(self.embedding.take(tokens)[:, None], self.token_norm)
+        embedded = self.embedding.take(tokens)
+        token = normed((embedded if given is None else given.over(embedded))[:, None], self.token_norm)
         state = normed(hidden.reshape(size, 1, -1) if self.joint_norm else hidden, self.state_norm)
         both = jnp.concatenate([jnp.repeat(token, streams, 1), state], -1).reshape(size * streams, -1)
         return Residual(self.project(both, self.eh_proj)[0].reshape(hidden.shape))
 
-    def fill(self, hidden: Array, tokens: Array, state: LayerState, pool: Pool, rows: Rows) -> tuple[LayerState, Any]:
+    def fill(
+        self,
+        hidden: Array,
+        tokens: Array,
+        state: LayerState,
+        pool: Pool,
+        rows: Rows,
+        rotary: Rotary | None = None,
+        given: GivenEmbeddings | None = None,
+    ) -> tuple[LayerState, Any]:
         """Only extend the K/V. Nothing reads the attention's result, so the compiler drops it."""
-        _, x, _ = self.layer.mixer_entry(self.join(hidden, tokens))
-        _, mixer_state, filled = self.layer.mix(x, state.mixer, pool, Step.of(self.config, rows))
+        _, x, _ = self.layer.mixer_entry(self.join(hidden, tokens, given))
+        _, mixer_state, filled = self.layer.mix(x, state.mixer, pool, Step.of(self.config, rows, rotary=rotary))
         return state._replace(mixer=mixer_state), filled
 
     def __call__(
@@ -83,13 +97,16 @@ class DraftHead(Block):
         rows: Rows,
         pool: Pool | None = None,
         wanted: Rows | None = None,
+        rotary: Rotary | None = None,
+        given: GivenEmbeddings | None = None,
     ) -> DraftOutput:
         """Rows that are dead in `wanted` only extend the K/V, and so fetch no experts.
 
+        `rotary` goes with `hidden`, and `given` with `tokens`, which are one position later.
         With `LayerState(None, None)` nothing is cached, as in `Layer`, and the call has a gradient.
         """
-        step = Step.of(self.config, rows)._replace(routed=wanted)
-        residual, state, pool, _ = self.layer(self.join(hidden, tokens), state, pool, step)
+        step = Step.of(self.config, rows, rotary=rotary)._replace(routed=wanted)
+        residual, state, pool, _ = self.layer(self.join(hidden, tokens, given), state, pool, step)
         hidden, logits = self.head(residual)
         assert logits is not None
         return DraftOutput(hidden, logits, state, pool)

@@ -4,12 +4,23 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from pallas_kernels.attention import INDEX_BLOCK, rope_turns
+from pallas_kernels.attention import rope_turns
 from pallas_kernels.rows import Rows
 from strata_jax.checkpoint import ModelConfig
+from strata_jax.model.picture_rows import Rotary
 from strata_jax.model.points import Tap
+
+
+def _by_pair(positions: Array, pairs: int, sections: tuple[int, ...]) -> Array:
+    """int32[rows, 3] to int32[rows, pairs]. Pair j takes axis j mod 3 while that has pairs left, and then time."""
+    turn, axis = np.divmod(np.arange(pairs), 3)
+    axis = np.where(turn < np.array(sections)[axis], axis, 0)
+    time, row, column = jnp.split(positions, 3, axis=1)
+    return jnp.where(axis == 1, row, jnp.where(axis == 2, column, time))
 
 
 class Step(NamedTuple):
@@ -21,15 +32,20 @@ class Step(NamedTuple):
     routed: Rows | None = None  # `rows`, with those dead whose experts nobody needs
 
     @classmethod
-    def of(cls, config: ModelConfig, rows: Rows, ngram_rows: Array | None = None) -> "Step":
+    def of(
+        cls, config: ModelConfig, rows: Rows, ngram_rows: Array | None = None, rotary: Rotary | None = None
+    ) -> "Step":
+        """Without `rotary`, a row's rotary position is its index."""
         heads = config.attention
 
         def turns(position: Array) -> Array:
+            if rotary is not None:
+                position = _by_pair(position, heads.rope_dims // 2, heads.rope_sections)
             unit = rope_turns(position, heads.rope_dims, heads.rope_base, heads.rope_divisors)
             return unit if heads.rope_magnitude == 1 else unit * heads.rope_magnitude
 
-        block_turns = turns(rows.position - (INDEX_BLOCK - 1)) if config.indexer else None
-        return cls(rows, turns(rows.position), block_turns, ngram_rows)
+        own, block = rotary or Rotary.of(rows.position, lambda index: index)
+        return cls(rows, turns(own), turns(block) if config.indexer else None, ngram_rows)
 
     def wants(self, point: str) -> bool:
         return self.tap is not None and point in self.tap.wanted

@@ -3,7 +3,8 @@
     python -m strata_jax.runners.synth_gguf PRESET PATH [--mtp inside|none|only] [--set layers=8,up=IQ3_S]
 
 The full-size presets are for timing; the tiny ones are for comparing two engines' logits. Random weights route almost
-uniformly and make drafts that are almost never accepted.
+uniformly and make drafts that are almost never accepted. With --set encoder=full or encoder=tiny the model sees: a
+picture encoder is written beside it, as mmproj-NAME.gguf.
 """
 
 import dataclasses
@@ -21,12 +22,15 @@ import gguf
 import numpy as np
 from absl import flags
 
+from strata_jax.checkpoint import companions
 from strata_jax.checkpoint.architectures import ARCHITECTURES
 from strata_jax.checkpoint.architectures.terms import Layers
+from strata_jax.checkpoint.encoder_files import PICTURE_TOKENS, mmproj_keys
 from strata_jax.checkpoint.quants import BLOCKS, FLOAT_TYPES, READABLE_TYPES, TYPE_IDS
 from strata_jax.errors import StrataError
 from strata_jax.files import FileKind, atomic_path, check_output, user_path
 from strata_jax.runners.command_line import Command, named_values
+from strata_jax.runners.synth_encoder import ENCODERS, encoder_config, encoder_entries
 
 _NAME = "random weights"
 RANDOM_MODEL = FileKind("a model with random weights", rb"GGUF.*general\.name.{12}" + _NAME.encode())
@@ -69,6 +73,8 @@ class Preset:
     hc: str = "Q8_0"
     small: str = "F32"
     table: str = "IQ4_NL"
+    encoder: str = "none"  # or a key of `ENCODERS`
+    encoder_type: str = "F16"
 
     @property
     def kinds(self) -> Layers:
@@ -162,6 +168,8 @@ def generate(
         if mtp == "only":
             raise StrataError(f"{preset} has no MTP layer")
         mtp = "none"
+    if model.encoder != "none":
+        _write_encoder(model, path, None if hollow else seed)
     keys, entries = _metadata(model, mtp != "none"), list(_entries(model, mtp))
     if shards == 1:
         write_gguf(path, keys, entries, None if hollow else seed)
@@ -175,6 +183,17 @@ def generate(
         own = entries[i - 1 :: shards - 1] if i else []
         write_gguf(shard, split_keys if i else keys | split_keys, own, None if hollow else seed)
     return paths[0]
+
+
+def _write_encoder(model: Preset, model_path: Path, seed: int | None) -> None:
+    if not model.kinds.picture_encoder:
+        raise StrataError(f"{model.architecture} models have no picture encoder")
+    if model.encoder not in ENCODERS:
+        raise StrataError(f"cannot set encoder={model.encoder}; the choices are none, {', '.join(ENCODERS)}")
+    check_output(model_path, RANDOM_MODEL)
+    config = encoder_config(model.encoder, model.width)
+    keys, entries = {"general.name": _NAME} | mmproj_keys(config), list(encoder_entries(config, model.encoder_type))
+    write_gguf(model_path.with_name(companions.encoder_name(model_path.name)), keys, entries, seed)
 
 
 def random_blocks(rng: np.random.Generator, type: str, count: int, rms: float) -> np.ndarray:
@@ -236,6 +255,8 @@ def _write_tensor(out: BinaryIO, entry: Entry, seed: int, pools: dict[tuple[str,
         return
     weights, size = BLOCKS[kind]
     count, rms = math.prod(shape) // weights, 1.0 if "embd" in name else shape[-1] ** -0.5
+    if "patch_embd" in name:  # a convolution, and no table
+        rms = math.prod(shape[1:]) ** -0.5
     if math.prod(shape) <= 1 << 21:
         out.write(random_blocks(rng, kind, count, rms).data)
         return
@@ -256,6 +277,8 @@ def _value(value: Any) -> bytes:
         return struct.pack("<IIQ", 9, 10, len(value)) + value.tobytes()
     if isinstance(value, list) and isinstance(value[0], str):
         return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(_string, value))
+    if isinstance(value, list) and isinstance(value[0], float):
+        return struct.pack(f"<IIQ{len(value)}f", 9, 6, len(value), *value)
     if isinstance(value, list):
         return struct.pack(f"<IIQ{len(value)}i", 9, 5, len(value), *value)
     if isinstance(value, str):
@@ -370,6 +393,8 @@ def _metadata(m: Preset, mtp: bool) -> dict[str, Any]:
             "attention.indexer.top_k": m.budget,
             "attention.compress_ratios": [4 * (i % 4 == 3 or i == m.layers) for i in range(blocks)],
         }
+    if m.has_table and m.encoder != "none":  # llama.cpp's n-grams would take a picture for end tokens
+        keys["ple.image_token_id"] = first_special - len(PICTURE_TOKENS) + PICTURE_TOKENS.index("<|image_pad|>")
     if m.has_table:
         sizes = np.uint64(m.ple_size) + 2 * np.arange(16, dtype=np.uint64)
         keys |= {
@@ -380,21 +405,23 @@ def _metadata(m: Preset, mtp: bool) -> dict[str, Any]:
         }
     # fmt: on
     general = {"general.architecture": m.architecture, "general.name": _NAME}
-    return general | {f"{m.architecture}.{key}": value for key, value in keys.items()} | _tokenizer(first_special)
+    tokenizer = _tokenizer(first_special, [] if m.encoder == "none" else list(PICTURE_TOKENS))
+    return general | {f"{m.architecture}.{key}": value for key, value in keys.items()} | tokenizer
 
 
-def _tokenizer(first_special: int) -> dict[str, Any]:
-    """Byte-level BPE: the 256 bytes, then lower-case words in order of length, then the special tokens."""
+def _tokenizer(first_special: int, for_pictures: list[str]) -> dict[str, Any]:
+    """Byte-level BPE: the 256 bytes, lower-case words in order of length, any `for_pictures`, and the special ones."""
+    ordinary = first_special - len(for_pictures)
     shifted = itertools.count(256)
     alphabet = [chr(b if 33 <= b <= 126 or (b >= 161 and b != 173) else next(shifted)) for b in range(256)]
     spellings = (w for n in itertools.count(2) for w in itertools.product(string.ascii_lowercase, repeat=n))
-    words = ["".join(letters) for letters in itertools.islice(spellings, first_special - 256)]
+    words = ["".join(letters) for letters in itertools.islice(spellings, ordinary - 256)]
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "qwen35",
-        "tokenizer.ggml.tokens": alphabet + words + _SPECIAL,
+        "tokenizer.ggml.tokens": alphabet + words + for_pictures + _SPECIAL,
         "tokenizer.ggml.merges": [f"{word[:-1]} {word[-1]}" for word in words],
-        "tokenizer.ggml.token_type": [1] * first_special + [3] * 3 + [4] * 4,
+        "tokenizer.ggml.token_type": [1] * ordinary + [3] * (len(for_pictures) + 3) + [4] * 4,
         "tokenizer.ggml.bos_token_id": first_special,
         "tokenizer.ggml.eos_token_id": first_special + 2,
         "tokenizer.ggml.add_bos_token": False,

@@ -27,7 +27,7 @@ def test_the_configuration_is_the_files(small):
         eps=1e-6,
         recurrent=(True, True, True, False),
         sparse=(False, False, False, True),
-        attention=ck.AttentionConfig(4, 2, 32, 32**-0.5, 16, 1e7, gated=True, qk_norm=True),
+        attention=ck.AttentionConfig(4, 2, 32, 32**-0.5, 16, 1e7, gated=True, qk_norm=True, rope_sections=(3, 3, 2)),
         delta=ck.DeltaConfig(2, 6, 16, 16, 4, sigmoid_gate=True),
         moe=ck.MoeConfig(4, 2, 128, 128),
         hyper=ck.HyperConfig(4, 8),

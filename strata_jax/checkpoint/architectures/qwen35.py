@@ -5,7 +5,7 @@ from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, La
 
 ARCHITECTURE = Architecture(
     name="qwen35",
-    layers=Layers(qk_norm=True, gated_attention=True, delta_gate="silu"),
+    layers=Layers(qk_norm=True, gated_attention=True, delta_gate="silu", picture_encoder=True),
     transformers=TransformersForm(
         "qwen3_5",
         names.NORMS | names.ATTENTION | names.DELTANET | names.DENSE,

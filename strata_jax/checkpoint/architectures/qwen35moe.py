@@ -5,7 +5,9 @@ from strata_jax.checkpoint.architectures.terms import Architecture, GgufForm, La
 
 ARCHITECTURE = Architecture(
     name="qwen35moe",
-    layers=Layers(feed_forward="experts and shared", qk_norm=True, gated_attention=True, delta_gate="silu"),
+    layers=Layers(
+        feed_forward="experts and shared", qk_norm=True, gated_attention=True, delta_gate="silu", picture_encoder=True
+    ),
     transformers=TransformersForm(
         "qwen3_5_moe",
         names.NORMS | names.ATTENTION | names.DELTANET | names.EXPERTS | names.SHARED_EXPERT,

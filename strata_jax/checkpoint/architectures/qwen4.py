@@ -7,7 +7,14 @@ _INDEXER = {"indexer_n_heads": 16, "indexer_head_dim": 256, "indexer_budget": 20
 
 ARCHITECTURE = Architecture(
     name="qwen4",
-    layers=Layers(qk_norm=True, gated_attention=True, delta_gate="sigmoid", hyper_connections=True, index_block=4),
+    layers=Layers(
+        qk_norm=True,
+        gated_attention=True,
+        delta_gate="sigmoid",
+        hyper_connections=True,
+        index_block=4,
+        picture_encoder=True,
+    ),
     transformers=TransformersForm(
         "qwen4",
         names.HYPER_CONNECTIONS | names.ATTENTION | names.INDEXER | names.DELTANET | names.DENSE,

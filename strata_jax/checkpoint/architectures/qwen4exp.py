@@ -15,6 +15,7 @@ ARCHITECTURE = Architecture(
         hyper_connections=True,
         index_block=4,
         ngram_table=True,
+        picture_encoder=True,
     ),
     transformers=TransformersForm(
         "qwen4_exp",

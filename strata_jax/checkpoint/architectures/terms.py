@@ -17,6 +17,7 @@ class Layers:
     hyper_connections: bool = False
     index_block: int | None = None  # tokens in a block of sparse attention, unless the file says; None if dense
     ngram_table: bool = False  # whether a model may have one
+    picture_encoder: bool = False  # likewise
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,10 @@ _LISTED: contextvars.ContextVar[list["LocalFile"]] = contextvars.ContextVar("fil
 class StoredFile(Protocol):
     size: int
 
+    @property
+    def local(self) -> "LocalFile | None":
+        """None until it has been downloaded."""
+
     def read(self, offset: int, count: int) -> np.ndarray:
         """uint8[count]."""
 
@@ -68,12 +72,21 @@ class LocalFile:
     """The file as it was when opened. Replacing or deleting it changes nothing; writing into it is an error."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._opened = os.fstat(self._descriptor)
         self.size = self._opened.st_size
         _LISTED.get([]).append(self)
+
+    @property
+    def local(self) -> "LocalFile":
+        return self
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """It changes with the contents. Unlike `stamp`, it outlasts a new link, mode or mount."""
+        return self._opened.st_ino, self._opened.st_size, self._opened.st_mtime_ns
 
     @property
     def stamp(self) -> tuple[int, ...]:
@@ -89,7 +102,7 @@ class LocalFile:
             while done < count and (got := os.preadv(self._descriptor, [out[done:].data], offset + done)):
                 done += got
         except OSError as error:
-            raise StrataError(f"cannot read {self._path}: {error.strerror}") from error
+            raise StrataError(f"cannot read {self.path}: {error.strerror}") from error
         self._check(complete=done == count)
         return out
 
@@ -110,18 +123,18 @@ class LocalFile:
         try:
             pages = mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_READ)
         except (OSError, ValueError) as error:
-            raise StrataError(f"cannot map {self._path}: {error}") from error
+            raise StrataError(f"cannot map {self.path}: {error}") from error
         pages.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch 128 kB for a 90-byte row
         return np.frombuffer(pages, np.uint8)
 
     def _check(self, complete: bool = True) -> None:
         now = os.fstat(self._descriptor)
         if now.st_size < self.size:
-            raise StrataError(f"{self._path} was cut off after it was opened; load the model again")
+            raise StrataError(f"{self.path} was cut off after it was opened; load the model again")
         if now.st_mtime_ns != self._opened.st_mtime_ns:
-            raise StrataError(f"{self._path} was changed after it was opened; load the model again")
+            raise StrataError(f"{self.path} was changed after it was opened; load the model again")
         if not complete:
-            raise StrataError(f"cannot read {self._path}: some of its bytes did not arrive")
+            raise StrataError(f"cannot read {self.path}: some of its bytes did not arrive")
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ def _experts(path: Path, config: ModelConfig) -> dict[str, Tensor]:
         def take_rows(picked: np.ndarray) -> np.ndarray:
             return np.array([read_rows(row, row + 1)[0] for row in picked.tolist()], np.uint8)
 
-        return Tensor((experts, rows, columns), "Q2_0", read_rows, take_rows)
+        return Tensor((experts, rows, columns), "Q2_0", read_rows, take_rows, records.files)
 
     return {
         "ffn_gate_exps": view(inner, width, slice(0, 2 * inner, 2)),

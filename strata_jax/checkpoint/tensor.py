@@ -19,6 +19,7 @@ class Tensor:
     type: str  # as GGUF names it
     read_rows: Callable[[int, int], np.ndarray] = field(repr=False)  # start, stop -> uint8[stop - start, row_bytes]
     take_rows: Callable[[np.ndarray], np.ndarray] = field(repr=False)  # int64[n] -> uint8[n, row_bytes]
+    files: tuple[StoredFile, ...] = field(default=(), repr=False)  # from which its values follow, if that is known
 
     @property
     def rows(self) -> int:
@@ -69,4 +70,4 @@ class Tensor:
         def read_rows(start: int, stop: int) -> np.ndarray:
             return file.read(offset + start * size, (stop - start) * size).reshape(-1, size)
 
-        return cls(tuple(shape), type, read_rows, lambda rows: file.gather(offset + rows * size, size))
+        return cls(tuple(shape), type, read_rows, lambda rows: file.gather(offset + rows * size, size), (file,))

@@ -31,7 +31,8 @@ def pick_rows(tensor: Tensor, leading: Sequence[int], source: ArrayFunction) -> 
         first = int(rows.min())
         return tensor.read_rows(first, int(rows.max()) + 1)[rows - first]
 
-    return Tensor((*leading, tensor.shape[-1]), tensor.type, read_rows, lambda rows: tensor.take_rows(source(rows)))
+    shape = (*leading, tensor.shape[-1])
+    return Tensor(shape, tensor.type, read_rows, lambda rows: tensor.take_rows(source(rows)), tensor.files)
 
 
 def subset_rows(tensor: Tensor, ids: np.ndarray) -> Tensor:
@@ -76,7 +77,8 @@ def join_rows(name: str, parts: Sequence[Tensor]) -> Tensor:
             out[mine] = parts[owner].take_rows(rows[mine] - edges[owner])
         return out
 
-    return Tensor((int(edges[-1]), parts[0].shape[-1]), parts[0].type, read_rows, take_rows)
+    files = tuple(dict.fromkeys(file for part in parts for file in part.files))
+    return Tensor((int(edges[-1]), parts[0].shape[-1]), parts[0].type, read_rows, take_rows, files)
 
 
 def join_columns(name: str, left: Tensor, right: Tensor) -> Tensor:
@@ -119,6 +121,7 @@ def convert(tensor: Tensor, type: str, change: ArrayFunction | None = None) -> T
         type,
         lambda start, stop: converted(stop - start, lambda low, high: tensor.read_rows(start + low, start + high)),
         lambda rows: converted(len(rows), lambda low, high: tensor.take_rows(rows[low:high])),
+        tensor.files,
     )
 
 
@@ -138,6 +141,7 @@ def scaled(tensor: Tensor, scales: np.ndarray) -> Tensor:
         type,
         lambda start, stop: multiplied(tensor.read_rows(start, stop), np.arange(start, stop)),
         lambda rows: multiplied(tensor.take_rows(rows), rows),
+        tensor.files,
     )
 
 

@@ -64,7 +64,8 @@ KEYS: dict[Rule, tuple[str, ...]] = {
         *("ARCH.rope.dimension_sections", "ARCH.rope.mrope_section", "ARCH.mrope_sections"),
         # A picture encoder in the model's file
         *("ARCH.vision.attention.head_count", "ARCH.vision.attention.layer_norm_epsilon", "ARCH.vision.rope.freq_base"),
-        *("ARCH.vision.image_mean", "ARCH.vision.image_std"),
+        *("ARCH.vision.image_mean", "ARCH.vision.image_std", "ARCH.vision.block_count"),
+        "ARCH.vision.spatial_merge_size",
         # DeltaNet
         *("ARCH.full_attention_interval", "ARCH.attention.recurrent_layers", "ARCH.ssm.v_head_reordered"),
         *("ARCH.ssm.conv_kernel", "ARCH.ssm.state_size", "ARCH.ssm.inner_size"),

@@ -72,6 +72,26 @@ def load_folder(folder):
     return json.loads((folder / "config.json").read_text()), arrays
 
 
+def as_ollama_writes(name, path):
+    """The golden `sees-NAME` as one GGUF, under the names that Ollama's converter gives the encoder and its keys."""
+    metadata, arrays = load_gguf(GOLDEN / f"converted-sees-{name}.gguf")
+    settings, stored = load_folder(GOLDEN / f"sees-{name}")
+    renames = {"model.visual": "v", "patch_embed.proj": "patch_embed", "blocks": "blk", "attn.proj": "attn_out"}
+    for key in filter(re.compile(r"model\.visual\.").match, stored):
+        array = stored[key]
+        for old, new in renames.items():
+            key = key.replace(old, new)
+        if "attn.qkv" in key:
+            names = (key.replace("attn.qkv", f"attn_{part}") for part in "qkv")
+            arrays |= dict(zip(names, np.split(array, 3), strict=True))
+        else:
+            arrays[key] = array.reshape(-1, *array.shape[2:]) if array.ndim == 5 else array
+    vision = settings["vision_config"]
+    keys = {"vision.block_count": vision["depth"], "vision.attention.head_count": vision["num_heads"]}
+    keys["mrope_sections"] = metadata.pop(f"{name}.rope.dimension_sections")[:3]
+    return save_gguf(path, metadata | {f"{name}.{key}": value for key, value in keys.items()}, arrays)
+
+
 def mtp_as_hf(block):
     """A draft block's arrays, under their names in DraftCheckpoint, as a Hugging Face checkpoint has them."""
     block = {name: array - 1 if "norm" in name else array for name, array in block.items()}

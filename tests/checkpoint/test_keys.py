@@ -7,7 +7,7 @@ from strata_jax.checkpoint.fields import Fields
 from strata_jax.checkpoint.keys import KEYS, Honoured, Refused
 from strata_jax.errors import StrataError
 from strata_jax.text import ChatTemplate, Tokenizer
-from tests.checkpoint.files import GOLDEN, load_gguf, save_gguf
+from tests.checkpoint.files import GOLDEN, as_ollama_writes, load_gguf, save_gguf
 
 REFUSED = [(pattern, rule) for rule, patterns in KEYS.items() if isinstance(rule, Refused) for pattern in patterns]
 
@@ -29,7 +29,7 @@ def test_the_honoured_keys_are_those_that_the_loader_reads(tmp_path, small, monk
         return contains(fields, key)
 
     monkeypatch.setattr(Fields, "__contains__", noting)
-    for path in (small(), sentencepiece, GOLDEN / "converted-yarn.gguf"):
+    for path in (small(), sentencepiece, GOLDEN / "converted-yarn.gguf", as_ollama_writes("qwen35", tmp_path / "o")):
         open_checkpoint(path)
     read_elsewhere = {"split.no", "split.tensors.count", "ARCH.rope.scaling.finetuned"}  # in shards, and for Granite
     read.remove("general.sampling.penalty_last_n")  # honoured in part

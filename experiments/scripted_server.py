@@ -14,7 +14,7 @@ from strata_jax.engine.results import EndReason, Progress, Stats
 from strata_jax.server import access
 from strata_jax.server.options import ServerOptions
 from strata_jax.server.running import Server
-from strata_jax.text import ChatTemplate, Grammar, TextStream, Tokenizer
+from strata_jax.text import ChatTemplate, Grammar, PictureLimits, Prompt, TextStream, Tokenizer
 
 type Script = str | Callable[[str], str]  # the reply, or a function of the prompt's text that gives it
 
@@ -27,16 +27,23 @@ class ScriptedEngine:
 
     name = "scripted"
 
-    def __init__(self, vocabulary: Vocabulary, script: Script, max_context: int, template: str = TEMPLATE) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        script: Script,
+        max_context: int,
+        template: str = TEMPLATE,
+        picture_limits: PictureLimits | None = None,
+    ) -> None:
         self.script = script
         self.prompt_seconds = 0.0  # in which nothing is heard of a request
         self.failure: str | None = None
         self.recommended_sampling: dict[str, Any] = {}
         self.tokenizer = Tokenizer(vocabulary)
-        self.template = ChatTemplate(vocabulary, self.tokenizer).with_source(template)
+        self.template = ChatTemplate(vocabulary, self.tokenizer, picture_limits).with_source(template)
         added = [*self.tokenizer.control_tokens.values(), *self.tokenizer.user_defined_tokens.values()]
         self.config = SimpleNamespace(vocab=max(len(vocabulary.tokens), max(added) + 1, 1 << 16))
-        self.plan = SimpleNamespace(max_context=max_context)
+        self.plan = SimpleNamespace(max_context=max_context, uses=[])
 
     def stats(self) -> Stats:
         return Stats(
@@ -53,8 +60,8 @@ class ScriptedEngine:
     def encode(self, ids: list[int]) -> list[int]:
         return ids
 
-    def submit(self, ids: list[int], **request: Any) -> SimpleNamespace:
-        cancelled = threading.Event()
+    def submit(self, prompt: Prompt | list[int], **request: Any) -> SimpleNamespace:
+        ids, cancelled = prompt.ids if isinstance(prompt, Prompt) else prompt, threading.Event()
         threading.Thread(target=self._reply, args=[list(ids), cancelled], kwargs=request, daemon=True).start()
         return SimpleNamespace(cancel=cancelled.set)
 

@@ -1,5 +1,6 @@
 """`strata-jax serve`: the HTTP server."""
 
+import contextlib
 import json
 import logging
 import os
@@ -7,6 +8,7 @@ from typing import Any
 
 from strata_jax.cli import session
 from strata_jax.cli.flags import Given, chosen
+from strata_jax.engine.engine import Engine
 from strata_jax.errors import StrataError
 from strata_jax.server import access
 from strata_jax.server.options import DEFAULT_BATCH, RESERVED_VARIABLES, ServerOptions
@@ -34,6 +36,14 @@ def _template_sources(given: Given) -> TemplateSources | None:
         raise StrataError(f"--chat-template: {error}") from error
 
 
+def _set_template(engine: Engine, sources: TemplateSources | None, variables: dict[str, Any]) -> None:
+    if sources is not None:
+        engine.template = engine.template.with_source(*sources)
+    for name in variables:
+        if not engine.template.mentions(name):
+            logger.warning("the chat template has no variable %s, so that setting has no effect", name)
+
+
 def run(given: Given) -> None:
     try:
         _serve(given)
@@ -49,16 +59,17 @@ def _serve(given: Given) -> None:
     template_sources = _template_sources(given)
     with access.listen(options) as listener:  # before loading, so that a port in use is a quick refusal
         try:
+            from strata_jax.server import while_loading
             from strata_jax.server.running import Server
         except ModuleNotFoundError as error:
             raise StrataError(f"the server needs {error.name}: pip install 'strata-jax[server]'") from error
-        with session.loaded(given) as engine:
-            if template_sources is not None:
-                engine.template = engine.template.with_source(*template_sources)
-            for name in variables:
-                if not engine.template.mentions(name):
-                    logger.warning("the chat template has no variable %s, so that setting has no effect", name)
-            server = Server(engine, options, sampling, variables)
-            logger.info("compiling what requests need")
-            engine.warm_up(time_drafts=False)
+        with contextlib.ExitStack() as stack:
+            with while_loading.answering(listener, options) as loading:
+                logger.info("%s/health shows the progress of loading", access.url_of(listener))
+                engine = stack.enter_context(session.loaded(given))
+                _set_template(engine, template_sources, variables)
+                server = Server(engine, options, sampling, variables)
+                logger.info("compiling what requests need")
+                loading.stage = "compiling"
+                engine.warm_up(time_drafts=False)
             server.serve_on(listener)

@@ -42,6 +42,11 @@ def listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def check_request(headers: Mapping[str, str], options: ServerOptions) -> str:
     """Returns whose request it is: a digest of its key, or nothing if the server has none."""
     if options.api_key:

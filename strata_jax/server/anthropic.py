@@ -27,7 +27,8 @@ _SIGNATURE = "unsigned"  # clients send back only reasoning that has a signature
 
 
 def count_tokens(body: Json, served: Served) -> Json:
-    return {"input_tokens": len(prompt_of(turn_request(MessagesRequest.of(body), served), served).ids)}
+    request = MessagesRequest.of(body)
+    return {"input_tokens": len(prompt_of(turn_request(request, served), served, served.scope(request)).ids)}
 
 
 def _content(block: Block, *, empty: bool = False) -> Json:

@@ -8,17 +8,17 @@ from pydantic import Field
 
 from strata_jax.server.errors import ApiError
 from strata_jax.server.history import History, function_tool, stand_in_for
+from strata_jax.server.pictures import NOT_INLINE, SentPicture, sent_in_base64
 from strata_jax.server.replies import Json, Served
 from strata_jax.server.requests import Effort, SamplingRequest, StrictObject, typed
 from strata_jax.server.turn_requests import TurnRequest
-from strata_jax.text.messages import check_count
+from strata_jax.text.messages import MessageContent, check_count, joined_content
 from strata_jax.text.schemas import at
 from strata_jax.text.tool_calls import to_json
 
 # Claude Code's first system block. It is meant for Anthropic's accounts, and as it varies it would defeat reuse.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _SESSION_SUFFIX = re.compile(r"_session_[0-9A-Za-z-]*\Z")
-_ATTACHMENTS = {"image": "a picture", "document": "a document"}
 
 
 class _Block(StrictObject):
@@ -27,6 +27,15 @@ class _Block(StrictObject):
 
 class Text(_Block):
     text: str
+
+
+class Image(_Block):
+    source: Any = None  # a fault in it must not end a session
+
+    def content(self, where: str) -> MessageContent:
+        if at(self.source, "type") in ("url", "file"):
+            return [SentPicture(where, problem=NOT_INLINE).part]
+        return [sent_in_base64(at(self.source, "data"), where).part]
 
 
 class Thinking(_Block):
@@ -129,32 +138,40 @@ def _texts(content: str | list[Any], where: str) -> list[str]:
     return [block.text for block in _blocks(content, {"text": Text}, where)]
 
 
-def _part_of_result(part: Any, where: str) -> str:
-    if attachment := _ATTACHMENTS.get(str(at(part, "type"))):
-        return stand_in_for(attachment)
-    kinds: dict[str, type[Text | ToolReference]] = {"text": Text, "tool_reference": ToolReference}
+def _part_of_result(part: Any, where: str) -> MessageContent:
+    if at(part, "type") == "document":
+        return stand_in_for("a document")
+    kinds: dict[str, type[Text | Image | ToolReference]] = {
+        "text": Text,
+        "image": Image,
+        "tool_reference": ToolReference,
+    }
     block = typed(part, kinds, where)
+    if isinstance(block, Image):
+        return block.content(where)
     # The prompt has every tool's definition, also that of one whose loading is deferred.
     return block.text if isinstance(block, Text) else f"The tool {block.tool_name} can now be called."
 
 
-def _result(content: str | list[Any], where: str) -> str:
+def _result(content: str | list[Any], where: str) -> MessageContent:
     if isinstance(content, str):
         return content
-    return "\n\n".join(_part_of_result(part, f"{where}.{index}") for index, part in enumerate(content))
+    return joined_content((_part_of_result(part, f"{where}.{index}") for index, part in enumerate(content)), "\n\n")
 
 
 def _add_user_message(history: History, content: str | list[Any], where: str) -> None:
-    texts = []
-    kinds: dict[str, type[_Block]] = {"text": Text, "tool_result": ToolResult}
+    said: list[MessageContent] = []
+    kinds: dict[str, type[_Block]] = {"text": Text, "image": Image, "tool_result": ToolResult}
     for index, block in enumerate(_blocks(content, kinds, where)):
         if isinstance(block, ToolResult):
             result = _result(block.content, f"{where}.{index}.content")
-            history.add_result(block.tool_use_id, f"Error: {result}" if block.is_error else result)
+            history.add_result(block.tool_use_id, joined_content(["Error: ", result]) if block.is_error else result)
         elif isinstance(block, Text):
-            texts.append(block.text)
-    if texts:
-        history.add_user("\n\n".join(texts))
+            said.append(block.text)
+        elif isinstance(block, Image):
+            said.append(block.content(f"{where}.{index}"))
+    if said:
+        history.add_user(joined_content(said, "\n\n"))
 
 
 def _add_assistant_message(history: History, content: str | list[Any], where: str) -> None:

@@ -41,6 +41,18 @@ _LACKING = {  # what other servers have, by path
 }
 
 
+def allow_origins(app: FastAPI, options: ServerOptions) -> None:
+    if options.cors_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.cors_origin,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+
+
 def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: ServerOptions) -> FastAPI:
     async def admit(request: Request) -> Served:
         return dataclasses.replace(served, owner=access.check_request(request.headers, options))
@@ -59,6 +71,7 @@ def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: Se
         "created": int(time.time()),
         "owned_by": "strata-jax",
         "max_model_len": served.engine.plan.max_context,
+        "architecture": {"input_modalities": ["text", "image"] if served.sees else ["text"]},
     }
 
     @app.exception_handler(ApiError)
@@ -78,7 +91,7 @@ def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: Se
 
     def tokenizing_route(path: str, compute: Callable[[Json, Served], Json]) -> None:
         @guarded.post(path)
-        async def answer(request: Request) -> Response:
+        async def answer(request: Request, served: Annotated[Served, admitted]) -> Response:
             body = await read_body(request, options.max_body)
             return Computation(lambda: compute(parse_body(body), served))
 
@@ -145,14 +158,6 @@ def make_app(served: Served, office: TicketOffice, metrics: Metrics, options: Se
 
     app.mount("/page", page.Assets())
     app.include_router(guarded)
-    if options.cors_origin:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=options.cors_origin,
-            allow_methods=["GET", "POST", "DELETE"],
-            allow_headers=["*"],
-            allow_private_network=True,
-            expose_headers=["Retry-After"],
-        )
+    allow_origins(app, options)
     app.add_middleware(RequestLog, on_end=count)
     return app

@@ -8,13 +8,14 @@ from strata_jax.server.custom_tools import CustomTool, as_arguments
 from strata_jax.server.errors import ApiError
 from strata_jax.server.history import stand_in_for
 from strata_jax.server.options import RESERVED_VARIABLES
+from strata_jax.server.pictures import sent_as_url
 from strata_jax.server.replies import Json
 from strata_jax.server.requests import Alternatives, Effort, Length, OpenAIRequest, StrictObject, ToolChoice
 from strata_jax.server.turn_requests import TurnRequest
 from strata_jax.text.messages import function_of
 from strata_jax.text.schemas import at
 
-_ATTACHMENTS = {"image_url": "a picture", "input_audio": "a recording", "file": "a file"}
+_ATTACHMENTS = {"input_audio": "a recording", "file": "a file"}
 
 
 class JsonSchema(StrictObject):
@@ -80,15 +81,20 @@ def _old_call(call: Any) -> Any:
     return {"id": call.get("id"), "type": "function", "function": function}
 
 
-def _part_of_result(part: Any) -> Any:
-    attachment = _ATTACHMENTS.get(str(at(part, "type")))
+def _part(part: Any, where: str, *, in_result: bool) -> Any:
+    kind = str(at(part, "type"))
+    if kind in ("image_url", "image"):  # the template would take the string in an "image" part for a path
+        given = part.get(kind)
+        return sent_as_url(given.get("url") if isinstance(given, dict) else given, where).part
+    attachment = _ATTACHMENTS.get(kind) if in_result else None
     return {"type": "text", "text": stand_in_for(attachment)} if attachment else part
 
 
-def _message(message: Any) -> Any:
+def _message(message: Any, where: str) -> Any:
     """In the terms that a template has. What is malformed stays, for the template's checks to name."""
-    if at(message, "role") == "tool" and isinstance(message.get("content"), list):
-        return message | {"content": list(map(_part_of_result, message["content"]))}
+    if isinstance(at(message, "content"), list):
+        in_result, parts = message.get("role") == "tool", enumerate(message["content"])
+        message = message | {"content": [_part(part, f"{where}.content.{n}", in_result=in_result) for n, part in parts]}
     if isinstance(at(message, "tool_calls"), list):
         return message | {"tool_calls": list(map(_old_call, message["tool_calls"]))}
     return message
@@ -110,8 +116,11 @@ def turn_request(request: ChatRequest) -> TurnRequest:
     choice, schema = request.tool_choice, _schema(request.response_format)
     named = choice.get("custom") if isinstance(choice, dict) and _is_custom(choice) else choice
     length = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+    messages = request.messages
+    if isinstance(messages, list):
+        messages = [_message(message, f"messages.{index}") for index, message in enumerate(messages)]
     return TurnRequest(
-        messages=list(map(_message, request.messages)) if isinstance(request.messages, list) else request.messages,
+        messages=messages,
         tools=[_tool(tool, f"tools.{index}") for index, tool in enumerate(request.tools)],
         tool_choice="required" if isinstance(choice, dict) else choice,
         tool_name=function_of(named, "tool_choice")["name"] if isinstance(choice, dict) else None,

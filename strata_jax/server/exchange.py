@@ -32,10 +32,13 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(_dumps(value), status, headers, "application/json")
 
 
+def shaped_error(error: ApiError, path: str) -> Json:
+    return error.as_anthropic_json() if path.startswith("/v1/messages") else error.as_json()
+
+
 def error_response(error: ApiError, scope: Scope) -> Response:
     outcome_of(scope).error = error
-    shaped = error.as_anthropic_json() if scope["path"].startswith("/v1/messages") else error.as_json()
-    return json_response(shaped, error.status, error.headers)
+    return json_response(shaped_error(error, scope["path"]), error.status, error.headers)
 
 
 class _Stalled(Exception):

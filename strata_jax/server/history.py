@@ -6,6 +6,7 @@ from typing import Any
 
 from strata_jax.server.replies import Json
 from strata_jax.text.interruption import stop_if_abandoned
+from strata_jax.text.messages import MessageContent, joined_content, text_of
 
 LEFT_OUT = "(The conversation before this point is not shown.)"
 
@@ -23,7 +24,7 @@ def stand_in_for(attachment: str) -> str:
 @dataclass
 class _Draft:
     role: str
-    content: list[str]
+    content: list[MessageContent]
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     other_fields: Json = field(default_factory=dict)
@@ -35,7 +36,7 @@ class _Draft:
         return cls(rest.pop("role"), [rest.pop("content")], reasoning, list(rest.pop("tool_calls", ())), rest)
 
     def message(self) -> Json:
-        message = {"role": self.role, **self.other_fields, "content": "".join(self.content)}
+        message = {"role": self.role, **self.other_fields, "content": joined_content(self.content)}
         if self.reasoning:
             message["reasoning_content"] = "".join(self.reasoning)
         return message | {"tool_calls": list(self.calls)} if self.calls else message
@@ -68,11 +69,11 @@ class History:
         else:
             self._drafts[-1].content += ["\n\n", text]
 
-    def add_user(self, text: str) -> None:
-        self._drafts.append(_Draft("user", [text]))
+    def add_user(self, content: MessageContent) -> None:
+        self._drafts.append(_Draft("user", [content]))
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._drafts.append(_Draft("tool", [text], other_fields={"tool_call_id": call_id}))
+    def add_result(self, call_id: str, content: MessageContent) -> None:
+        self._drafts.append(_Draft("tool", [content], other_fields={"tool_call_id": call_id}))
 
     def add_reasoning(self, text: str) -> None:
         self._assistant().reasoning.append(text)
@@ -95,7 +96,7 @@ class History:
         draft = _Draft.of(message)
         if draft.role == "system":
             return self.add_system(message["content"])
-        is_question = draft.role == "user" and not message["content"].lstrip().startswith("<tool_response>")
+        is_question = draft.role == "user" and not text_of(message["content"]).lstrip().startswith("<tool_response>")
         if not is_question:
             self.ensure_question()
         last = self._drafts[-1] if self._drafts else None

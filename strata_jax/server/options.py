@@ -34,6 +34,7 @@ class ServerOptions(_Checked):
     allow_no_api_key: bool = _option(False, _switch, "Serve other machines, and any host name, without an API key.")
     cors_origin: tuple[str, ...] = _option((), _one_or_more(_origin), "A site whose pages may use the server, or *.")
     model_name: str | None = _option(None, str, "The model's name in replies. Default: the one in its files.")
-    max_body: int = _option(16 << 20, _size, "The largest request body.")
+    max_body: int = _option(64 << 20, _size, "The largest request body.")
+    max_images: int = _option(16, _whole(1), "The most pictures that the model sees of a conversation; the oldest go.")
     max_queue: int = _option(64, _whole(0), "Requests that may wait for a slot.")
     shutdown_seconds: int = _option(5, _whole(0), "After SIGTERM or Ctrl-C, running requests have this long to end.")

@@ -19,7 +19,7 @@ def properties(served: Served) -> Json:
         "total_slots": engine.stats().slots,
         "model_alias": served.name,
         "model_path": served.name,  # the folders of this machine are not a client's business
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": served.sees, "audio": False},
         "chat_template": engine.template.source or "",
         "eos_token": "".join(map(engine.tokenizer.token_text, engine.tokenizer.end_ids[:1])),
         "build_info": f"strata-jax {strata_jax.__version__}",

@@ -12,6 +12,7 @@ from strata_jax import Engine
 from strata_jax.options import GenerateOptions
 from strata_jax.server.errors import ApiError, ContextExceeded
 from strata_jax.server.meter import Meter
+from strata_jax.server.pictures import Gallery
 from strata_jax.server.requests import SamplingRequest
 from strata_jax.server.tickets import Submit, Ticket
 from strata_jax.text.tokenizer import TooManyTokens
@@ -34,7 +35,12 @@ class Served:
     sampling: Json
     template_variables: Json
     most_choices: int
+    gallery: Gallery
     owner: str = ""  # of the request: stands for its API key
+
+    @property
+    def sees(self) -> bool:
+        return self.engine.template.picture_limits is not None
 
     def scope(self, request: SamplingRequest) -> str:
         """Only requests that agree in all this reuse each other's tokens, which would confirm a guess at a prompt."""

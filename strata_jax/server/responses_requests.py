@@ -9,6 +9,7 @@ from pydantic import Field
 from strata_jax.server.custom_tools import CustomTool, as_arguments
 from strata_jax.server.errors import ApiError
 from strata_jax.server.history import History, function_tool, stand_in_for
+from strata_jax.server.pictures import NOT_INLINE, SentPicture, sent_as_url
 from strata_jax.server.replies import Json
 from strata_jax.server.requests import (
     OPENAI_WITHOUT_EFFECT,
@@ -20,11 +21,10 @@ from strata_jax.server.requests import (
     typed,
 )
 from strata_jax.server.turn_requests import TurnRequest
-from strata_jax.text.messages import check_count
+from strata_jax.text.messages import MessageContent, check_count, joined_content
 from strata_jax.text.schemas import at
 
 _MAX_REFERRED_CHARACTERS = 64 << 20  # or a small request could name one large item many times
-_ATTACHMENTS = {"input_image": "a picture", "input_file": "a file"}
 
 
 class FunctionName(NamedTuple):
@@ -51,6 +51,13 @@ class _Item(StrictObject):
 
 class TextPart(_Item):
     text: str
+
+
+class ImagePart(_Item):
+    WITHOUT_EFFECT = _Item.WITHOUT_EFFECT | {"detail"}
+
+    image_url: Any = None  # a fault in it must not end a session
+    file_id: str = ""
 
 
 class Message(_Item):
@@ -161,12 +168,25 @@ def _text(content: str | list[Any], where: str) -> str:
     return "\n\n".join(typed(part, _PARTS, f"{where}.{index}").text for index, part in enumerate(content))
 
 
-def _result(output: str | list[Any], where: str) -> str:
-    def shown(part: Any) -> Any:
-        attachment = _ATTACHMENTS.get(str(at(part, "type")))
-        return {"type": "text", "text": stand_in_for(attachment)} if attachment else part
+def _text_and_pictures(content: str | list[Any], where: str) -> MessageContent:
+    kinds: dict[str, type[TextPart | ImagePart]] = {**_PARTS, "input_image": ImagePart}
 
-    return _text(output if isinstance(output, str) else list(map(shown, output)), where)
+    def read(given: Any, where: str) -> MessageContent:
+        part = typed(given, kinds, where)
+        if isinstance(part, TextPart):
+            return part.text
+        return [(SentPicture(where, problem=NOT_INLINE) if part.file_id else sent_as_url(part.image_url, where)).part]
+
+    if isinstance(content, str):
+        return content
+    return joined_content((read(part, f"{where}.{index}") for index, part in enumerate(content)), "\n\n")
+
+
+def _result(output: str | list[Any], where: str) -> MessageContent:
+    def shown(part: Any) -> Any:
+        return {"type": "text", "text": stand_in_for("a file")} if at(part, "type") == "input_file" else part
+
+    return _text_and_pictures(output if isinstance(output, str) else list(map(shown, output)), where)
 
 
 def _is_reference(item: Any) -> bool:
@@ -190,9 +210,11 @@ def add_items(history: History, items: list[Any]) -> None:
     for index, given in enumerate(items):
         where = f"input.{index}"
         match item := typed(given, _ITEMS, where, default="message"):
+            case Message(role="user"):
+                history.add_user(_text_and_pictures(item.content, f"{where}.content"))
             case Message():
-                adders = {"user": history.add_user, "assistant": history.add_answer}
-                adders.get(item.role, history.add_system)(_text(item.content, f"{where}.content"))
+                add = history.add_answer if item.role == "assistant" else history.add_system
+                add(_text(item.content, f"{where}.content"))
             case Reasoning():
                 text = _text(item.content, f"{where}.content") or _text(item.summary, f"{where}.summary")
                 if item.encrypted_content and not text:

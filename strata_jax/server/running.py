@@ -15,11 +15,13 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from strata_jax import Engine
 from strata_jax.errors import StrataError
 from strata_jax.options import GenerateOptions
+from strata_jax.server.access import url_of
 from strata_jax.server.app import make_app
 from strata_jax.server.errors import ApiError
 from strata_jax.server.memory import limit_spare_memory
 from strata_jax.server.metrics import Metrics
 from strata_jax.server.options import ServerOptions
+from strata_jax.server.pictures import Gallery
 from strata_jax.server.replies import Served
 from strata_jax.server.tickets import TicketOffice
 
@@ -75,7 +77,9 @@ class Server(uvicorn.Server):
     ) -> None:
         self._engine, slots = engine, engine.stats().slots
         name, capacity = options.model_name or engine.name, slots + options.max_queue
-        served = Served(engine, name, _sampling(engine, sampling), dict(variables), capacity)
+        served = Served(
+            engine, name, _sampling(engine, sampling), dict(variables), capacity, Gallery(options.max_images)
+        )
         metrics = Metrics(engine)
         self._office, self._grace = TicketOffice(engine, capacity, metrics.record), options.shutdown_seconds
         config = uvicorn.Config(
@@ -107,8 +111,7 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().set_default_executor(threads)
         await super().startup(sockets)
         for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            logger.warning("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            logger.warning("listening on %s", url_of(listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("shutting down; %d requests have %d s to end", len(self._office.tickets), self._grace)

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from strata_jax.server.history import mended
 from strata_jax.server.replies import Json, Served
+from strata_jax.text import PlacedPicture, Prompt
 from strata_jax.text.messages import normalize_messages
 from strata_jax.text.reply import END_THINK
 from strata_jax.text.sandbox import TemplateRefusal
@@ -32,8 +33,9 @@ class TurnRequest:
     count: int = 1  # of alternative turns
 
 
-class Prompt(NamedTuple):
+class TurnPrompt(NamedTuple):
     ids: list[int]
+    pictures: tuple[PlacedPicture, ...]
     answer_start: list[int]  # its end: the text that the reply continues
 
 
@@ -60,9 +62,10 @@ def _is_unfinished_answer(message: Json) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message and not only_reasoned
 
 
-def prompt_of(request: TurnRequest, served: Served, most_tokens: int | None = None) -> Prompt:
+def prompt_of(request: TurnRequest, served: Served, scope: str, most_tokens: int | None = None) -> TurnPrompt:
     template, variables = served.engine.template, _variables(request, served)
-    given, numbered, begun = request.messages, normalize_messages(request.messages), {}
+    given = served.gallery.shown(request.messages, template, scope)
+    numbered, begun = normalize_messages(given), {}
     if request.continues and numbered[-1].number == len(given) - 1 and _is_unfinished_answer(numbered[-1].message):
         given, begun = given[:-1], numbered.pop().message
     answer, reasoning = begun.get("content", ""), begun.get("reasoning_content", "")
@@ -71,26 +74,27 @@ def prompt_of(request: TurnRequest, served: Served, most_tokens: int | None = No
     if answer:
         variables["enable_thinking"] = bool(reasoning)
 
-    def encode(messages: Any) -> list[int]:
-        return template.encode(messages, tools=shown_tools(request, served), most_tokens=most_tokens, **variables)
+    def encode(messages: Any) -> Prompt:
+        return template.prompt(messages, tools=shown_tools(request, served), most_tokens=most_tokens, **variables)
 
     messages = [each.message for each in numbered]
     # Qwen's template takes a result that comes first, but leaves its turn unopened.
     if not messages or next((each["role"] for each in messages if each["role"] != "system"), None) == "tool":
-        ids = encode(mended(messages))
+        prompt = encode(mended(messages))
     else:
         try:
-            ids = encode(given)
+            prompt = encode(given)
         except TemplateRefusal as refusal:
             try:
-                ids = encode(mended(messages))
+                prompt = encode(mended(messages))
             except TemplateRefusal:
                 raise refusal from None
+    ids = prompt.ids
     if not answer:
-        return Prompt(ids, [])
+        return TurnPrompt(ids, prompt.pictures, [])
     if template.starts_in_reasoning(ids):
         ids += template.encode_reply(reasoning + CLOSE_REASONING)
     elif reasoning:
         ids += template.encode_reply(f"<think>\n{reasoning}{CLOSE_REASONING}")
     answer_start = template.encode_reply(answer)
-    return Prompt(ids + answer_start, answer_start)
+    return TurnPrompt(ids + answer_start, prompt.pictures, answer_start)

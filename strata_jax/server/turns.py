@@ -10,8 +10,8 @@ from strata_jax.errors import StrataError
 from strata_jax.server.errors import ApiError
 from strata_jax.server.replies import Json, Served
 from strata_jax.server.tickets import Ticket
-from strata_jax.server.turn_requests import CLOSE_REASONING, Prompt, TurnRequest, prompt_of, shown_tools
-from strata_jax.text import Content, Grammar, Reasoning, ToolCall
+from strata_jax.server.turn_requests import CLOSE_REASONING, TurnPrompt, TurnRequest, prompt_of, shown_tools
+from strata_jax.text import Content, Grammar, Prompt, Reasoning, ToolCall
 from strata_jax.text.lark import Calls
 from strata_jax.text.messages import function_of
 from strata_jax.text.reply import CallAbandoned, CallArguments, CallStart, EventParser, ReplyEvent
@@ -79,12 +79,12 @@ def _functions(request: TurnRequest) -> list[Json]:
 class Turn:
     """One reply. It takes a second request to the engine if its reasoning has to be closed."""
 
-    def __init__(self, request: TurnRequest, served: Served, prompt: Prompt, options: Json) -> None:
+    def __init__(self, request: TurnRequest, served: Served, prompt: TurnPrompt, options: Json) -> None:
         self._request, self._engine, self._options = request, served.engine, options
         self._functions = _functions(request)
         sees_forbidden_tools = request.tool_choice == "none" and bool(shown_tools(request, served))
         self._masks_calls = sees_forbidden_tools and not options.get("ignore_eos")  # which no grammar can go with
-        self._ids, self._answer_start = list(prompt.ids), prompt.answer_start
+        self._ids, self._pictures, self._answer_start = list(prompt.ids), prompt.pictures, prompt.answer_start
         in_reasoning = not prompt.answer_start and served.engine.template.starts_in_reasoning(prompt.ids)
         self._parser = EventParser(in_reasoning=in_reasoning, tools=self._functions)
         self._call_token = served.engine.tokenizer.control_tokens.get(_GRANITE_CALL) if self._functions else None
@@ -109,7 +109,8 @@ class Turn:
 
     def submit(self, **listeners: Any) -> Handle[Result]:
         options = self._options | {"max_new_tokens": self._options["max_new_tokens"] - self.generated_tokens}
-        return self._engine.submit(self._ids, grammar=self._grammar(), **listeners, **options)
+        prompt = Prompt(self._ids, self._pictures) if self._pictures else self._ids
+        return self._engine.submit(prompt, grammar=self._grammar(), **listeners, **options)
 
     def _grammar(self) -> Grammar | None:
         engine, request = self._engine, self._request
@@ -215,7 +216,7 @@ class Turn:
 def prepare_turns(request: TurnRequest, served: Served, scope: str) -> list[Turn]:
     served.check_choices(request.count)
     with served.refusing_huge_texts() as context:
-        prompt = prompt_of(request, served, context)
+        prompt = prompt_of(request, served, scope, context)
     served.check_length(len(prompt.ids))
     settings = served.settings(request.options, request.count, served.engine.plan.max_context)
     return [Turn(request, served, prompt, options | {"scope": scope}) for options in settings]

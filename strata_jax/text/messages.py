@@ -40,16 +40,17 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Numbered]:
 
 
 def joined_content(contents: Iterable[MessageContent], separator: str = "") -> MessageContent:
-    """Neighbouring texts become one, so that no token's spelling is split between two."""
-    pieces: list[str | Part] = []
+    """Neighbouring texts become one, with `separator` between them. So no token's spelling is split between two."""
+    pieces: list[Any] = []  # texts, and the parts that are pictures
     for content in contents:
-        pieces.append(separator)
         pieces += [content] if isinstance(content, str) else [part.get("text", part) for part in content]
+    if all(isinstance(piece, str) for piece in pieces):
+        return separator.join(pieces)
     parts: list[Part] = []
-    for is_text, run in itertools.groupby(pieces[1:], lambda piece: isinstance(piece, str)):
-        alike: list[Any] = list(run)
-        parts += [{"type": "text", "text": "".join(alike)}] if is_text else alike
-    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        alike = list(run)
+        parts += [{"type": "text", "text": separator.join(alike)}] if is_text else alike
+    return parts
 
 
 def text_of(content: MessageContent) -> str:
@@ -128,6 +129,8 @@ def _message(given: object, where: str) -> Message:
         message.setdefault("reasoning_content", message.pop("reasoning"))
     if "refusal" in message:
         refusal = _content(message.pop("refusal"), f"{where}.refusal")
+        if not isinstance(refusal, str):
+            raise StrataError(f"{where}.refusal must be text")
         message["content"] = joined_content([message["content"], refusal])
     if not isinstance(message["content"], str) and role not in ("user", "tool"):
         raise StrataError(f"{where} holds a picture, which only a user's message or a tool's result can")

@@ -1,8 +1,12 @@
+import dataclasses
+
 import pytest
 
 from experiments.scripted_server import ScriptedEngine
 from strata_jax import Engine
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.checkpoint.vocabulary import CONTROL
+from strata_jax.text import PictureLimits
 from tests.server.models import SHAPE, agent_model, random_model, scripted_model
 from tests.server.support import serving
 
@@ -28,11 +32,15 @@ def agent_site(tiny_model):
 
 
 class Puppet(ScriptedEngine):
-    """Says `reply` at once, and keeps the text of its prompts. For tests that need no model."""
+    """Says `reply` at once, and keeps the text of its prompts and the last one's pictures. It needs no model."""
 
-    def __init__(self, vocabulary):
-        super().__init__(vocabulary, self._answer, max_context=4000)
-        self.reply, self.prompts = "Hi.", []
+    def __init__(self, vocabulary, **more):
+        super().__init__(vocabulary, self._answer, max_context=4000, **more)
+        self.reply, self.prompts, self.pictures = "Hi.", [], []
+
+    def submit(self, prompt, **request):
+        self.pictures = [placed.picture for placed in getattr(prompt, "pictures", ())]
+        return super().submit(prompt, **request)
 
     def _answer(self, prompt):
         self.prompts.append(prompt)
@@ -47,6 +55,15 @@ def vocabulary(tiny_model):
 @pytest.fixture
 def puppet(vocabulary):
     return Puppet(vocabulary)
+
+
+@pytest.fixture
+def seeing_puppet(vocabulary):
+    """A picture whose sides are multiples of 32 keeps its size."""
+    added = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+    tokens, types = [*vocabulary.tokens, *added], [*vocabulary.token_types, *[CONTROL] * len(added)]
+    words = dataclasses.replace(vocabulary, tokens=tokens, token_types=types)
+    return Puppet(words, picture_limits=PictureLimits(least_tokens=1))
 
 
 @pytest.fixture(scope="session")

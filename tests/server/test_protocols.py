@@ -147,13 +147,13 @@ def test_stored_responses_are_bounded(scripted, monkeypatch):
 @pytest.mark.parametrize(
     ("path", "given", "cause"),
     [
-        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
+        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "'document'"),
         (MESSAGES, {"messages": HELLO, "tools": [{"type": "web_search_20250305"}]}, "web_search"),
         (MESSAGES, {"messages": HELLO, "container": "a"}, "container is not supported"),
         (MESSAGES, {"messages": HELLO, "context_management": {"edits": [{"type": "compact"}]}}, "compact"),
         (MESSAGES, {"messages": [{"role": "user", "content": "1" * CONTEXT}]}, "prompt is too long"),
         (f"{MESSAGES}/count_tokens", {"messages": []}, "at least one message"),
-        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}]}, "'web_search'"),
         (RESPONSES, {"input": "a", "background": True}, "background is not supported"),
         (RESPONSES, {"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "encrypted_content"),

@@ -60,7 +60,7 @@ def schema(value):
         ({"n": 10**9}, "choices"),
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "robot", "content": "hi"}]}, "robot"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "only text and image parts"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "without a picture encoder"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid Unicode"),
     ],
 )

@@ -46,6 +46,7 @@ def stats(served: Served) -> Json:
     return {
         "model": served.name,
         "max_context": plan.max_context,
+        "sees": served.sees,
         **dataclasses.asdict(served.engine.stats()),
         "memory_plan": [use._asdict() for use in plan.uses],
     }

@@ -4,6 +4,9 @@ import re
 
 from playwright.sync_api import expect
 
+from strata_jax import progress
+from strata_jax.server import access, while_loading
+from strata_jax.server.options import ServerOptions
 from tests.server.models import CALLS, CONTENT, CONTEXT, REASONING
 from tests.server.page.support import ask, box, button, figure, texts, wait_for_the_end
 from tests.server.support import Gate, eventually, serving
@@ -82,3 +85,17 @@ def test_a_prompts_progress_stop_and_a_server_that_is_restarted(visit, scripted_
         expect(page.locator("#problems")).to_be_empty()
         box(page).press("Enter")
         expect(texts(page).last).to_contain_text(CONTENT)
+
+
+def test_the_page_says_that_the_model_is_loading(visit, puppet):
+    with access.listen(options := ServerOptions.of(port=0)) as listener, while_loading.answering(listener, options):
+        port = listener.getsockname()[1]
+        page = visit(f"http://127.0.0.1:{port}/")
+        with progress.reading("loading", 10) as advance:
+            advance(4)
+            expect(page.locator("#problems")).to_contain_text("The server is starting: the model is not ready yet")
+            expect(page.locator("#problems")).to_contain_text("(loading, 40%)")
+        expect(figure(page, "State")).to_have_text("Loading")
+    with serving(puppet, port=port):
+        expect(page.locator("#problems")).to_be_empty()
+        expect(page.locator("#model")).to_have_text("scripted")

@@ -10,6 +10,8 @@ export class ServerError extends Error {}
 
 export class KeyError extends ServerError {}
 
+export class LoadingError extends ServerError {}
+
 export const hasKey = () => load("key") !== null;
 
 export const setKey = (key) => save("key", key.trim() || null);
@@ -21,6 +23,7 @@ function keyHeader() {
 }
 
 function explained({ code, message }) {
+  if (code === "model_loading") return new LoadingError(`The server is starting: ${message}. This page keeps trying.`);
   if (code !== "context_length_exceeded") return new ServerError(`The server says: ${message}`);
   return new ServerError(`This chat no longer fits the model's context. ${CONTEXT_ADVICE}`);
 }

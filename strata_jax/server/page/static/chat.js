@@ -11,7 +11,13 @@ export class Chat {
   }
 
   get title() {
-    return this.messages[0].content.trim().slice(0, TITLE_LENGTH);
+    const [{ content, pictures }] = this.messages;
+    return (content.trim() || pictures?.[0]?.name || "").slice(0, TITLE_LENGTH);
+  }
+
+  /** Of all its messages, shown or not. */
+  get pictures() {
+    return this.messages.flatMap((message) => message.pictures ?? []);
   }
 
   /** The messages that are shown, from the first. */

@@ -1,7 +1,17 @@
 // The list of chats. Each is a link, so the browser's Back button and its tabs work on them.
 
 import { button, byId, element } from "./dom.js";
-import { loadUnsent, newestChatsFirst, removeChat, saveChat, saveUnsent } from "./library.js";
+import {
+  loadAttached,
+  loadUnsent,
+  newestChatsFirst,
+  removeChat,
+  removeUnusedPictures,
+  saveAttached,
+  saveChat,
+  saveUnsent,
+} from "./library.js";
+import { loadPicture, savePicture } from "./picture_store.js";
 
 export class ChatList {
   #deleted = []; // until the page is closed
@@ -10,9 +20,11 @@ export class ChatList {
   constructor({ onDelete, onOpen }) {
     this.#onDelete = onDelete;
     byId("undo-delete").onclick = () => {
-      const { chat, unsent } = this.#deleted.pop();
+      const { chat, unsent, attached } = this.#deleted.pop();
       saveChat(chat);
       saveUnsent(chat, unsent);
+      saveAttached(chat, attached);
+      for (const { id } of [...chat.pictures, ...attached]) loadPicture(id).then((url) => url && savePicture(id, url));
       byId("deleted").hidden = !this.#deleted.length;
       location.hash = chat.id;
     };
@@ -33,9 +45,13 @@ export class ChatList {
   }
 
   #delete(chat) {
-    this.#deleted.push({ chat, unsent: loadUnsent(chat) });
+    const attached = loadAttached(chat);
+    this.#deleted.push({ chat, unsent: loadUnsent(chat), attached });
     saveUnsent(chat, "");
+    saveAttached(chat, []);
     removeChat(chat);
+    // They are first read into memory, for Undo.
+    Promise.all([...chat.pictures, ...attached].map(({ id }) => loadPicture(id))).then(removeUnusedPictures);
     this.#onDelete(chat);
     byId("deleted").hidden = false;
     byId("undo-delete").focus();

@@ -1,12 +1,24 @@
 // The box for a message. Send and Stop each keep their own place, so a double click on one never hits the other.
 
 import { byId, fitHeight, isTouchScreen, onEscape, submitOnEnter } from "./dom.js";
+import { onFilesGiven, pictureItem } from "./pictures.js";
 
 export class Composer {
   #box = byId("question");
   #isBusy = false;
+  #unreadBatches = 0; // of files; a message waits for them
+  #onRemovePicture;
 
-  constructor({ onInput, onSend, onStop }) {
+  constructor({ onInput, onSend, onStop, onFiles, onRemovePicture }) {
+    this.#onRemovePicture = onRemovePicture;
+    onFilesGiven(async (files) => {
+      this.#unreadBatches++;
+      this.#refresh();
+      await onFiles(files);
+      this.#unreadBatches--;
+      this.#refresh();
+      this.focus();
+    });
     this.#box.oninput = () => {
       this.#refresh();
       onInput(this.#box.value);
@@ -33,6 +45,11 @@ export class Composer {
     this.#refresh();
   }
 
+  set pictures(pictures) {
+    byId("attached").replaceChildren(...pictures.map((picture) => pictureItem(picture, this.#onRemovePicture)));
+    this.#refresh();
+  }
+
   set isBusy(isBusy) {
     if (isBusy === this.#isBusy) return;
     this.#isBusy = isBusy;
@@ -44,7 +61,8 @@ export class Composer {
   }
 
   get #canSend() {
-    return !this.#isBusy && this.#box.value.trim() !== "";
+    const isEmpty = this.#box.value.trim() === "" && !byId("attached").hasChildNodes();
+    return !this.#isBusy && !this.#unreadBatches && !isEmpty;
   }
 
   #refresh() {

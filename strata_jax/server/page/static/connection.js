@@ -1,6 +1,6 @@
 // Keeps in touch with the server: asks for its figures, asks the user for its key, and says when it is away.
 
-import { KeyError, ServerError, fetchJson, setKey } from "./api.js";
+import { KeyError, LoadingError, ServerError, fetchJson, setKey } from "./api.js";
 import { byId } from "./dom.js";
 import { showStats, showStatsAreStale } from "./monitor.js";
 import { clearProblem, showProblem } from "./problems.js";
@@ -9,6 +9,7 @@ const INTERVAL_MS = 1000;
 
 export class Connection {
   maxContext = undefined;
+  sees = undefined; // whether the model takes pictures
   #onConnected;
   #requests = 0;
   #unanswered = 0;
@@ -37,7 +38,7 @@ export class Connection {
     this.#isAway = answer instanceof Error;
     if (this.#isAway) {
       clearProblem("request"); // this is its cause, and is cleared when the server is back
-      showStatsAreStale();
+      showStatsAreStale(answer instanceof LoadingError ? "Loading" : "No answer");
       return this.report(answer);
     }
     byId("key-form").hidden = true;
@@ -45,8 +46,9 @@ export class Connection {
     if (answer.failure) showProblem("connection", `The engine has stopped: ${answer.failure}. Restart the server.`);
     else clearProblem("connection");
     showStats(answer);
-    if (this.maxContext === answer.max_context) return;
+    if (this.maxContext === answer.max_context && this.sees === answer.sees) return;
     this.maxContext = answer.max_context;
+    this.sees = answer.sees;
     this.#onConnected();
   }
 

@@ -1,9 +1,11 @@
-// The chats that this browser keeps, and the unsent text of each.
+// The chats that this browser keeps, and the unsent text and pictures of each.
 
 import { Chat } from "./chat.js";
+import { removePicturesExcept } from "./picture_store.js";
 import { keysUnder, load, onChangeInAnotherTab, save } from "./storage.js";
 
 const FOLDER = "chat/";
+const ATTACHED = "attached/";
 const chats = new Map();
 
 function read(key) {
@@ -38,8 +40,21 @@ export function onChatChangedElsewhere(listener) {
   });
 }
 
-const unsentKey = (chat) => `unsent/${chat.messages.length ? chat.id : "new"}`;
+const nameOf = (chat) => (chat.messages.length ? chat.id : "new");
+
+const unsentKey = (chat) => `unsent/${nameOf(chat)}`;
 
 export const loadUnsent = (chat) => load(unsentKey(chat)) ?? "";
 
 export const saveUnsent = (chat, text) => save(unsentKey(chat), text || null);
+
+export const loadAttached = (chat) => load(ATTACHED + nameOf(chat)) ?? [];
+
+export const saveAttached = (chat, pictures) => save(ATTACHED + nameOf(chat), pictures.length ? pictures : null);
+
+export function removeUnusedPictures() {
+  return removePicturesExcept(() => {
+    const sent = [...chats.values()].flatMap((chat) => chat.pictures);
+    return [...sent, ...keysUnder(ATTACHED).flatMap((key) => load(key) ?? [])].map((picture) => picture.id);
+  });
+}

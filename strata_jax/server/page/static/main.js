@@ -5,15 +5,27 @@ import { ChatList } from "./chat_list.js";
 import { Composer } from "./composer.js";
 import { Connection } from "./connection.js";
 import { byId, throttled } from "./dom.js";
-import { findChat, loadUnsent, onChatChangedElsewhere, saveChat, saveUnsent } from "./library.js";
+import {
+  findChat,
+  loadAttached,
+  loadUnsent,
+  onChatChangedElsewhere,
+  removeUnusedPictures,
+  saveAttached,
+  saveChat,
+  saveUnsent,
+} from "./library.js";
 import { showLastReply } from "./monitor.js";
-import { clearProblem } from "./problems.js";
+import { savePicture } from "./picture_store.js";
+import { readPicture } from "./pictures.js";
+import { clearProblem, showProblem } from "./problems.js";
 import { Reply, emptyReply } from "./reply.js";
 import { loadSettings, setUpSettings } from "./settings.js";
 import { Transcript } from "./transcript.js";
 
 const DRAW_EVERY_MS = 30;
 const SAVE_EVERY_MS = 1000;
+const CANNOT_SEE = "This model takes no pictures. If it has a picture encoder, restart the server with --mmproj.";
 
 let openChat = new Chat();
 const replies = new Map(); // by chat, those that are being written; one goes on while another chat is open
@@ -23,6 +35,13 @@ const composer = new Composer({
   onInput: (text) => saveUnsent(openChat, text),
   onSend: send,
   onStop: () => replies.get(openChat)?.stop(),
+  onFiles: attach,
+  onRemovePicture({ id }) {
+    const others = loadAttached(openChat).filter((picture) => picture.id !== id);
+    setAttached(openChat, others);
+    composer.focus();
+    removeUnusedPictures();
+  },
 });
 const chatList = new ChatList({
   onOpen: () => composer.focus(),
@@ -38,6 +57,7 @@ function drawChat() {
   transcript.show(openChat, { reply: replies.get(openChat), markDrafts: byId("mark-drafts").checked });
   showLastReply(openChat.path.at(-1)?.figures ?? {}, connection.maxContext);
   composer.isBusy = replies.has(openChat);
+  byId("attach").hidden = !connection.sees;
 }
 
 function drawAll() {
@@ -51,7 +71,9 @@ function drawAll() {
 function open(chat) {
   openChat = chat;
   composer.text = loadUnsent(chat);
+  composer.pictures = loadAttached(chat);
   clearProblem("request");
+  clearProblem("attaching");
   drawAll();
   transcript.scrollToEnd();
 }
@@ -95,17 +117,47 @@ async function answer(chat, questionId, onNothing = () => {}) {
   else drawAll();
 }
 
+function setAttached(chat, pictures) {
+  saveAttached(chat, pictures);
+  composer.pictures = loadAttached(openChat);
+}
+
+async function attach(files) {
+  const chat = openChat;
+  const unread = [];
+  clearProblem("attaching");
+  if (connection.sees === false) return showProblem("attaching", CANNOT_SEE);
+  for (const file of files) {
+    const url = await readPicture(file).catch(() => null);
+    if (!url) {
+      unread.push(file.name);
+      continue;
+    }
+    const picture = { id: newId(), name: file.name || "Picture" };
+    const saved = savePicture(picture.id, url);
+    setAttached(chat, [...loadAttached(chat), picture]);
+    await saved;
+  }
+  if (unread.length) showProblem("attaching", `Not a picture that this browser can read: ${unread.join(", ")}.`);
+}
+
 function send(text) {
   const chat = openChat;
+  const pictures = loadAttached(chat);
+  clearProblem("attaching");
+  setAttached(chat, []);
   composer.text = "";
   saveUnsent(chat, "");
-  const question = chat.add(chat.leaf, { role: "user", content: text });
+  const question = chat.add(chat.leaf, { role: "user", content: text, pictures });
   answer(chat, question.id, function putBackInTheBox() {
     const typedSince = loadUnsent(chat);
+    const attachedSince = loadAttached(chat);
     saveUnsent(chat, "");
+    saveAttached(chat, []);
     chat.removeNewest(); // the reply
     chat.removeNewest(); // the question
     saveUnsent(chat, [text, typedSince, loadUnsent(chat)].filter(Boolean).join("\n"));
+    setAttached(chat, [...pictures, ...attachedSince, ...loadAttached(chat)]);
     composer.text = loadUnsent(openChat);
   });
 }
@@ -120,8 +172,9 @@ function regenerate(message) {
 }
 
 function edit(message, content) {
-  if (message.role === "user") return answer(openChat, openChat.add(message.parent, { role: "user", content }).id);
-  openChat.add(message.parent, { ...emptyReply(), reasoning: message.reasoning, content, ending: "complete" });
+  const { role, parent, pictures } = message;
+  if (role === "user") return answer(openChat, openChat.add(parent, { role, content, pictures }).id);
+  openChat.add(parent, { ...emptyReply(), reasoning: message.reasoning, content, ending: "complete" });
   saveChat(openChat);
   drawAll();
   composer.focus();
@@ -155,4 +208,5 @@ byId("mark-drafts").onchange = drawChat;
 byId("base-url").textContent = new URL("v1", location).href;
 setUpSettings({ onKeyForgotten: () => connection.refresh() });
 openFromAddress();
+removeUnusedPictures();
 connection.refresh();

@@ -4,6 +4,7 @@ import { CONTEXT_ADVICE } from "./api.js";
 import { button, copyButton, element, fitHeight, onEscape, setChildren, submitOnEnter } from "./dom.js";
 import { formatCount } from "./format.js";
 import { MarkdownView } from "./markdown.js";
+import { pictureItem } from "./pictures.js";
 
 const ENDINGS = {
   stopped: "Stopped.",
@@ -34,6 +35,7 @@ export class MessageView {
   #actions;
   #editor = null;
   #state;
+  #pictures = element("ul", { className: "pictures" });
   #plain = new PlainView();
   #markdown = new MarkdownView();
   #reasoning = new PlainView();
@@ -56,6 +58,7 @@ export class MessageView {
   constructor(message, actions) {
     this.#message = message;
     this.#actions = actions;
+    this.#pictures.append(...(message.pictures ?? []).map((picture) => pictureItem(picture)));
     this.node = element("article", { className: message.role, ariaLabel: message.role === "user" ? "You" : "Model" });
   }
 
@@ -64,7 +67,7 @@ export class MessageView {
     this.#state = state;
     const { content, reasoning, drafted, ending } = this.#message;
     const isWriting = state.reply?.message === this.#message;
-    const parts = [];
+    const parts = this.#pictures.hasChildNodes() ? [this.#pictures] : [];
     if (reasoning) {
       this.#reasoningTitle.textContent = isWriting && !content ? "Reasoning…" : "Reasoning";
       this.#reasoning.show(reasoning, drafted.reasoning);
@@ -128,7 +131,7 @@ export class MessageView {
     );
     this.#editor.onsubmit = (event) => {
       event.preventDefault();
-      if (!box.value.trim() || this.#state.reply) return;
+      if (!(box.value.trim() || this.#pictures.hasChildNodes()) || this.#state.reply) return;
       this.#closeEditor();
       this.#actions.edit(this.#message, box.value);
     };

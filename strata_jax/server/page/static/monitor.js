@@ -55,9 +55,9 @@ export function showStats(stats) {
   });
 }
 
-export function showStatsAreStale() {
+export function showStatsAreStale(state) {
   byId("monitor").classList.add("stale");
-  showRows("server", { State: "No answer" });
+  showRows("server", { State: state });
 }
 
 export function showLastReply(figures, maxContext) {

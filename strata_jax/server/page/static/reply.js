@@ -1,8 +1,10 @@
 // Writes a reply into its message, as the server streams it.
 
 import { streamChat } from "./api.js";
+import { loadPicture } from "./picture_store.js";
 
 const TEXT_FIELDS = { reasoning: "reasoning_content", content: "content" }; // ours, and the protocol's
+const LOST_PICTURE = "(The user sent a picture here, which the browser no longer has.)";
 
 export function emptyReply() {
   return {
@@ -33,7 +35,7 @@ export class Reply {
   async write({ history, settings, maxContext, onChange }) {
     const { message } = this;
     try {
-      for await (const chunk of streamChat(requestBody(history, settings), this.#controller.signal)) {
+      for await (const chunk of streamChat(await requestBody(history, settings), this.#controller.signal)) {
         this.#take(chunk);
         onChange();
       }
@@ -75,12 +77,18 @@ export class Reply {
   }
 }
 
-function requestBody(history, { system, temperature, maxTokens, reasoning }) {
-  const messages = history.map((message) => ({
-    role: message.role,
-    content: message.content,
-    reasoning_content: message.reasoning || undefined,
-  }));
+async function picturePart({ id }) {
+  const url = await loadPicture(id);
+  return url ? { type: "image_url", image_url: { url } } : { type: "text", text: LOST_PICTURE };
+}
+
+async function inProtocol({ role, content, reasoning, pictures = [] }) {
+  const parts = [...(await Promise.all(pictures.map(picturePart))), { type: "text", text: content }];
+  return { role, content: pictures.length ? parts : content, reasoning_content: reasoning || undefined };
+}
+
+async function requestBody(history, { system, temperature, maxTokens, reasoning }) {
+  const messages = await Promise.all(history.map(inProtocol));
   return {
     messages: system?.trim() ? [{ role: "system", content: system }, ...messages] : messages,
     temperature: temperature ? Number(temperature) : undefined, // settings are text, and "" is the server's choice

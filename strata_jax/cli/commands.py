@@ -55,6 +55,7 @@ COMMANDS = {
                 _MODEL,
                 Flag("prompt", "The user's message."),
                 Flag("prompt_file", "A text file that holds the message."),
+                Flag("image", "A picture to put before the message. May be repeated.", Kind.REPEATED),
                 Flag("prompt_ids", "The whole prompt as token ids, such as 1,2,3."),
                 Flag("prompt_ids_file", "A text file that holds such ids."),
                 Flag("raw", "Continue the text as it is, without the chat template.", Kind.SWITCH),
@@ -73,7 +74,7 @@ COMMANDS = {
         },
     ),
     "chat": Command(
-        "Talk with a model. /retry writes the last reply again, /reset starts over, and /exit or Ctrl-D ends.",
+        "Talk with a model. /image FILE adds a picture, /retry writes the last reply again, /reset starts over.",
         "--model M",
         {
             "Conversation": [_MODEL, _SYSTEM, _THINKING, *_RUNNING],

@@ -23,9 +23,10 @@ def _prompt(given: Given) -> str | list[int] | list[dict[str, Any]]:
     if not text:
         raise StrataError(f"the prompt in {flag_name(source)} is empty")
     if "_ids" not in source and not given.get("raw"):
-        return [*session.opening_messages(given), {"role": "user", "content": text}]
-    if "system" in given or "thinking" in given:
-        raise StrataError("--system and --thinking need the chat template, which --raw and token ids go without")
+        return [*session.opening_messages(given), session.user_message(text, given.get("image", ()))]
+    if given.keys() & {"system", "thinking", "image"}:
+        needing = "--image, --system and --thinking"
+        raise StrataError(f"{needing} need the chat template, which --raw and token ids go without")
     return parse_ids(text) if "_ids" in source else text
 
 
@@ -43,10 +44,10 @@ def run(given: Given) -> None:
     for name in ("logprobs", "record"):
         if options.get(name) and not as_json:
             raise StrataError(f"{flag_name(name)} is reported only with --json")
-    ids = session.encoded(prompt, given)
+    encoded = session.encoded(prompt, given)
     with session.loaded(given) as engine:
         with engine.profile(given["profile"]) if "profile" in given else contextlib.nullcontext():
-            stream = engine.stream(ids, **options)
+            stream = engine.stream(encoded, **options)
             for piece in stream:
                 if not as_json:
                     print(piece, end="", flush=True)

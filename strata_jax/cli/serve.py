@@ -36,9 +36,11 @@ def _template_sources(given: Given) -> TemplateSources | None:
         raise StrataError(f"--chat-template: {error}") from error
 
 
-def _set_template(engine: Engine, sources: TemplateSources | None, variables: dict[str, Any]) -> None:
+def _set_up_template(engine: Engine, sources: TemplateSources | None, variables: dict[str, Any]) -> None:
     if sources is not None:
         engine.template = engine.template.with_source(*sources)
+    if engine.template.picture_limits is None:
+        logger.info("the model takes no pictures, as %s", engine.template.why_no_encoder)
     for name in variables:
         if not engine.template.mentions(name):
             logger.warning("the chat template has no variable %s, so that setting has no effect", name)
@@ -67,7 +69,7 @@ def _serve(given: Given) -> None:
             with while_loading.answering(listener, options) as loading:
                 logger.info("%s/health shows the progress of loading", access.url_of(listener))
                 engine = stack.enter_context(session.loaded(given))
-                _set_template(engine, template_sources, variables)
+                _set_up_template(engine, template_sources, variables)
                 server = Server(engine, options, sampling, variables)
                 logger.info("compiling what requests need")
                 loading.stage = "compiling"

@@ -1,17 +1,18 @@
 """What the commands that run a model share. Whatever can be refused is refused before loading, which takes minutes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from strata_jax.cli.flags import Given, chosen
 from strata_jax.engine import loading
-from strata_jax.engine.engine import Engine, Prompt, encode_prompt
+from strata_jax.engine.engine import Engine, encode_prompt
 from strata_jax.errors import StrataError
 from strata_jax.files import check_output
 from strata_jax.options import GenerateOptions, LoadOptions
 from strata_jax.placement.expert_profile import PROFILE
-from strata_jax.text import ChatTemplate, Tokenizer
+from strata_jax.text import ChatTemplate, Prompt, Tokenizer
+from strata_jax.text.pictures import PictureSource
 
 
 def reply_options(given: Given) -> Given:
@@ -25,11 +26,16 @@ def opening_messages(given: Given) -> list[dict[str, Any]]:
     return [{"role": "system", "content": given["system"]}] if "system" in given else []
 
 
+def user_message(text: str, pictures: Sequence[PictureSource]) -> dict[str, Any]:
+    shown = [{"type": "image", "image": picture} for picture in pictures]
+    return {"role": "user", "content": [*shown, {"type": "text", "text": text}]}
+
+
 def template_variables(given: Given) -> dict[str, Any]:
     return {"enable_thinking": given["thinking"]} if "thinking" in given else {}
 
 
-def encoded(prompt: Prompt, given: Given) -> list[int]:
+def encoded(prompt: str | list[int] | list[dict[str, Any]], given: Given) -> Prompt:
     """From the model's headers alone."""
     options = LoadOptions.of(**chosen(given, LoadOptions))
     checkpoint = loading.open_model(given["model"], options)
@@ -39,7 +45,7 @@ def encoded(prompt: Prompt, given: Given) -> list[int]:
         else loading.plan_for(checkpoint, options).max_context
     )
     tokenizer = Tokenizer(checkpoint.vocabulary)
-    template = ChatTemplate(checkpoint.vocabulary, tokenizer)
+    template = ChatTemplate.of(checkpoint, tokenizer, options.image_max_tokens)
     return encode_prompt(prompt, tokenizer, template, checkpoint.config.vocab, context, **template_variables(given))
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from strata_jax.server.errors import ApiError
 from strata_jax.text import ChatTemplate, Picture
-from strata_jax.text.chat import NO_ENCODER
 from strata_jax.text.interruption import stop_if_abandoned
 from strata_jax.text.messages import Part
 from strata_jax.text.pictures import PictureError
@@ -21,6 +20,8 @@ from strata_jax.text.schemas import at
 
 NOT_INLINE = "this server never fetches a URL or opens a file; send the picture itself, in base64 or as a data URL"
 
+# The exact cause may name this machine's folders, so it is only in the log.
+_NO_ENCODER = "the model was loaded without a picture encoder; send only text, or start the server with --mmproj"
 _BASE64_BEGINNINGS = ("iVBOR", "/9j/", "UklGR", "R0lGOD")  # of PNG, JPEG, WebP and GIF
 _SENDERS = {"user": "The user sent", "tool": "The tool returned"}
 _CONVERSATIONS_KEPT = 2  # each with as many pictures as are shown
@@ -125,7 +126,7 @@ class Gallery:
     def _prepare(self, sent: SentPicture, template: ChatTemplate, scope: str) -> Picture | str:
         """The picture, or why it cannot be used."""
         if template.picture_limits is None:
-            return NO_ENCODER
+            return _NO_ENCODER
         if sent.problem:
             return sent.problem
         key = scope, sent.digest  # a quick answer would tell another scope who has sent what

@@ -14,6 +14,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from strata_jax.checkpoint.contents import Checkpoint
 from strata_jax.checkpoint.vocabulary import Vocabulary
 from strata_jax.errors import StrataError
 from strata_jax.text.interruption import stop_if_abandoned
@@ -35,7 +36,6 @@ _MOST_FIELDS_NAMED = 3
 _PROBE = re.compile(r"@@(\d+)@@")
 
 VISION_START, IMAGE_PAD, VISION_END = _VISION_TOKENS = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
-NO_ENCODER = "this model was loaded without a picture encoder; give its mmproj file with --mmproj, or send only text"
 _AROUND_PICTURE = "\udbfe"  # a lone surrogate, which no valid text holds
 _PICTURE_MARK = re.compile(rf"{_AROUND_PICTURE}(\d+){_AROUND_PICTURE}")
 
@@ -47,11 +47,21 @@ class _Rendered(NamedTuple):
 
 class ChatTemplate:
     def __init__(
-        self, vocabulary: Vocabulary, tokenizer: Tokenizer, picture_limits: PictureLimits | None = None
+        self,
+        vocabulary: Vocabulary,
+        tokenizer: Tokenizer,
+        picture_limits: PictureLimits | None = None,
+        why_no_encoder: str = "it has no picture encoder",
     ) -> None:
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
         self.picture_limits = picture_limits  # None if the model cannot see
+        self.why_no_encoder = why_no_encoder
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, tokenizer: Tokenizer, image_max_tokens: int) -> Self:
+        limits = PictureLimits(most_tokens=image_max_tokens) if checkpoint.encoder else None
+        return cls(checkpoint.vocabulary, tokenizer, limits, checkpoint.why_no_encoder)
 
     def prompt(
         self, messages: Messages, *, tools: Messages | None = None, most_tokens: int | None = None, **variables: Any
@@ -79,7 +89,7 @@ class ChatTemplate:
     def picture(self, source: Any) -> Picture:
         """Prepared for this model. A message that holds the result is not decoded again at each turn."""
         if self.picture_limits is None:
-            raise PictureError(NO_ENCODER)
+            raise PictureError(f"this model cannot see, as {self.why_no_encoder}")
         return prepare(source, self.picture_limits)
 
     def encode_reply(self, text: str) -> list[int]:
@@ -109,7 +119,7 @@ class ChatTemplate:
         for each in filter(None, (source, tool_source)):
             Template(each)  # so that a bad one is refused now
         vocabulary = dataclasses.replace(self._vocabulary, chat_template=source, tool_template=tool_source)
-        return type(self)(vocabulary, self._tokenizer, self.picture_limits)
+        return type(self)(vocabulary, self._tokenizer, self.picture_limits, self.why_no_encoder)
 
     def nearest_effort(self, effort: str) -> str:
         """The closest `reasoning_effort` that the template takes; of two, the higher. Other names stay as they are."""

@@ -73,7 +73,7 @@ def test_branch_points_count_the_pictures_tokens():
 
 def test_a_picture_is_never_lost_in_silence():
     template, tokenizer = seeing()
-    with pytest.raises(StrataError, match=r"messages\[0\]: .* without a picture encoder.*--mmproj"):
+    with pytest.raises(StrataError, match=r"messages\[0\]: this model cannot see, as it has no picture encoder"):
         ChatTemplate(vocabulary("tagged"), tokenizer).prompt([said(WIDE)])
     with pytest.raises(StrataError, match="token ids cannot hold a picture"):
         template.encode([said(WIDE)])

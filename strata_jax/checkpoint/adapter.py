@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from strata_jax.checkpoint.contents import Checkpoint, LowRank
+from strata_jax.checkpoint.encoder_layout import ENCODER_PREFIXES, PATCH_EMBEDDING, PATCH_SHAPE, transformers_name
 from strata_jax.checkpoint.fields import Fields, read_json
 from strata_jax.checkpoint.hf_tensors import Part, matrix_parts
 from strata_jax.checkpoint.safetensors_file import read_safetensors
@@ -50,7 +51,7 @@ _OTHER_METHODS = (
 
 
 def read_adapter(path: str | os.PathLike[str], checkpoint: Checkpoint) -> dict[str, LowRank]:
-    """From the folder, or either file in it. The result's keys are those of `checkpoint.tensors`."""
+    """From the folder, or either file in it. The result's keys are those of `checkpoint.all_tensors`."""
     folder = user_path(path)
     folder = folder.parent if folder.name in (CONFIG, WEIGHTS) else folder
     try:
@@ -69,16 +70,18 @@ def _read(folder: Path, checkpoint: Checkpoint) -> dict[str, LowRank]:
         settings.only(key, False, [])
 
     modules: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    for name, tensor in sorted(_text_tensors(folder).items()):
+    for name, tensor in sorted(_usable_tensors(folder, checkpoint).items()):
         factor = _FACTOR.fullmatch(name)
         if factor is None or tensor.type == "I64":
             raise StrataError(f"tensor {name} is not a LoRA factor, and ignoring it would change the model's answers")
-        modules[factor[1]][factor[2]] = tensor.values()
+        values = tensor.values()
+        is_convolution = values.ndim == 1 + len(PATCH_SHAPE)
+        modules[factor[1]][factor[2]] = values.reshape(len(values), -1) if is_convolution else values
 
-    known = matrix_parts(checkpoint.config, checkpoint.tensors)
+    known = _matrices(checkpoint)
     adapter: dict[str, LowRank] = {}
     for module, factors in modules.items():
-        parts = known.get(module.replace("model.language_model.", "model."))
+        parts = known.get(re.sub(r"^model\.language_model\.|^(?=visual\.)", "model.", module))
         if parts is None:
             raise StrataError(f"it adapts {module}, which is not a dense matrix of this model")
         a, b = _checked_factors(module, factors, parts)
@@ -87,10 +90,19 @@ def _read(folder: Path, checkpoint: Checkpoint) -> dict[str, LowRank]:
     return adapter
 
 
-def _text_tensors(folder: Path) -> dict[str, Tensor]:
-    """Training "all linear layers" also adapts the picture encoder, through which no text passes."""
+def _matrices(checkpoint: Checkpoint) -> dict[str, list[Part]]:
+    """By transformers' name. The picture encoder's are each one of ours, in the same order."""
+    matrices = matrix_parts(checkpoint.config, checkpoint.tensors)
+    for name, tensor in checkpoint.encoder.tensors.items() if checkpoint.encoder else ():
+        if len(tensor.shape) == 2 and name != "v.position_embd":
+            matrices[transformers_name(name)] = [Part(name, *map(np.arange, tensor.shape))]
+    return matrices
+
+
+def _usable_tensors(folder: Path, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Training "all linear layers" also adapts the picture encoder, without which the rest still serves for text."""
     stored = read_safetensors(LocalFolder(folder), [WEIGHTS])
-    pictures = set(filter(_IN_PICTURE_ENCODER.match, stored))
+    pictures = set() if checkpoint.encoder else set(filter(_IN_PICTURE_ENCODER.match, stored))
     if len(pictures) == len(stored):
         raise StrataError(f"{WEIGHTS} holds no tensors" + (" but the picture encoder's" if pictures else ""))
     if pictures:
@@ -151,16 +163,21 @@ def write_adapter(
 
     modules: dict[str, LowRank] = {}
     unwritten = set(adapter)  # a matrix may have had several names in transformers
-    for module, parts in matrix_parts(checkpoint.config, checkpoint.tensors).items():
+    # Only transformers' class for pictures has an encoder, and it keeps the language model one level down.
+    trunk = "model.language_model." if any(name.startswith(ENCODER_PREFIXES) for name in adapter) else "model."
+    for module, parts in _matrices(checkpoint).items():
         if names := unwritten & {part.name for part in parts}:
-            modules[module] = _joined(parts, adapter)
+            modules[re.sub(r"^model\.(?!visual\.)", trunk, module)] = _joined(parts, adapter)
             unwritten -= names
     if unwritten:
         raise StrataError(f"cannot save the adapter of {min(unwritten)}, as transformers has no such matrix")
     tensors = {}
     for module, each in modules.items():
-        tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(each.a.T)
-        tensors[f"base_model.model.{module}.lora_B.weight"] = np.ascontiguousarray(each.b.T)
+        a, b = each.a.T, each.b.T
+        if module == transformers_name(PATCH_EMBEDDING):  # a convolution there
+            a, b = a.reshape(-1, *PATCH_SHAPE), b.reshape(*b.shape, 1, 1, 1)
+        tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(a)
+        tensors[f"base_model.model.{module}.lora_B.weight"] = np.ascontiguousarray(b)
     ranks = {module: len(each.b) for module, each in modules.items()}
     alphas = {module: each.scale * ranks[module] for module, each in modules.items()}
     usual_rank, usual_alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())

@@ -70,10 +70,15 @@ class Checkpoint:
     vocabulary: Vocabulary
     draft: DraftCheckpoint | None = None
     sampling: dict[str, float] = field(default_factory=dict)  # the publisher's, as options of `Engine.generate`
-    adapter: Mapping[str, LowRank] = field(default_factory=dict, repr=False)  # by the names of its tensors
+    adapter: Mapping[str, LowRank] = field(default_factory=dict, repr=False)  # by the names in `all_tensors`
     stored: GgufFile | StoredFolder | None = field(default=None, repr=False)  # as the files have it, for saving
     encoder: EncoderCheckpoint | None = None
     why_no_encoder: str = "this architecture reads only text"  # for whoever gives the model a picture
+
+    @property
+    def all_tensors(self) -> dict[str, Tensor]:
+        """The trunk's and the encoder's, whose names differ."""
+        return {**self.tensors, **(self.encoder.tensors if self.encoder else {})}
 
     @property
     def call_format(self) -> str | None:

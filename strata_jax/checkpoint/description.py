@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from strata_jax.checkpoint.contents import Checkpoint, DraftCheckpoint
+from strata_jax.checkpoint.contents import Checkpoint, DraftCheckpoint, EncoderCheckpoint
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.sizes import format_size
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Plain JSON values. Totals and parts are the trunk's; the draft head is counted apart."""
+    """Plain JSON values. Totals and parts are the trunk's; the draft head and the encoder are counted apart."""
     config, vocabulary = checkpoint.config, checkpoint.vocabulary
     parts: dict[str, list[Tensor]] = {}
     for name, tensor in checkpoint.tensors.items():
@@ -30,6 +30,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "call_format": checkpoint.call_format,
         "sampling": dict(checkpoint.sampling),
         "draft": _draft(checkpoint.draft) if checkpoint.draft else None,
+        "encoder": _encoder(checkpoint.encoder) if checkpoint.encoder else None,
     }
 
 
@@ -60,6 +61,10 @@ def format_description(description: Mapping[str, Any]) -> str:
     if draft:
         rows["  layer"] = _size_and_types(draft)
         rows["  output"] = f"{draft['head_rows']} rows of {draft['head_type']}, {format_size(draft['head_bytes'])}"
+    if encoder := description["encoder"]:
+        rows["picture encoder"] = encoder["source"]
+        rows["  geometry"] = _settings(encoder["config"], ("blocks", "width", "heads", "ffn_width"))
+        rows["  weights"] = _size_and_types(encoder)
     return "\n".join(f"{label:<19}{text}" for label, text in rows.items() if text)
 
 
@@ -85,6 +90,11 @@ def _sizes(tensors: Iterable[Tensor]) -> dict[str, Any]:
 def _draft(draft: DraftCheckpoint) -> dict[str, Any]:
     head = {"head_rows": draft.head.shape[0], "head_type": draft.head.type, "head_bytes": draft.head.nbytes}
     return {"source": draft.source, "sparse": draft.sparse, **_sizes(draft.tensors.values()), **head}
+
+
+def _encoder(encoder: EncoderCheckpoint) -> dict[str, Any]:
+    config = json.loads(json.dumps(dataclasses.asdict(encoder.config)))
+    return {"source": encoder.source, "config": config, **_sizes(encoder.tensors.values())}
 
 
 def _settings(values: Mapping[str, Any] | None, keys: Iterable[str]) -> str:

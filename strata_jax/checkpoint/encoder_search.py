@@ -43,15 +43,19 @@ def with_gguf_encoder(checkpoint: Checkpoint, folder: Folder, name: str, source:
     return _with_found(checkpoint, find, "no mmproj file that is named for it lies beside it")
 
 
+def without_encoder(checkpoint: Checkpoint, fault: Exception) -> Checkpoint:
+    cause = f"its picture encoder cannot be used ({fault}); --mmproj names an encoder, or none"
+    logger.warning("%s will read only text, as %s", checkpoint.name, cause)
+    return dataclasses.replace(checkpoint, encoder=None, why_no_encoder=cause)
+
+
 def _with_found(checkpoint: Checkpoint, find: Callable[[], EncoderCheckpoint | None], absence: str) -> Checkpoint:
     if not ARCHITECTURES[checkpoint.config.architecture].layers.picture_encoder:
         return checkpoint
     try:
         return dataclasses.replace(checkpoint, encoder=find(), why_no_encoder=f"{absence}; --mmproj names one")
     except (StrataError, OSError) as error:
-        cause = f"its picture encoder cannot be used: {error}; --mmproj names another, or none"
-        logger.warning("%s will read only text, as %s", checkpoint.name, cause)
-        return dataclasses.replace(checkpoint, why_no_encoder=cause)
+        return without_encoder(checkpoint, error)
 
 
 def _beside(target: Checkpoint, folder: Folder, model: str, place: str) -> EncoderCheckpoint | None:

@@ -34,13 +34,19 @@ def metadata_of_folder(checkpoint: Checkpoint, folder: StoredFolder) -> tuple[Me
     keys |= _under("general.sampling.", _sampling(checkpoint.sampling))
     keys |= _under(f"{config.architecture}.", own)
     keys |= _under("tokenizer.", _tokenizer(checkpoint.vocabulary, config.vocab))
-    metadata = Metadata(keys, types={key: _types(key, value) for key, value in keys.items()})
+    if config.ngram and checkpoint.encoder:  # llama.cpp's n-grams would take a picture for end tokens
+        keys[f"{config.architecture}.ple.image_token_id"] = checkpoint.encoder.tokens.pad
+    metadata = with_types(keys)
 
     named = {f"{name}.weight": tensor for name, tensor in checkpoint.tensors.items()}
     read_back = config_from_gguf(ARCHITECTURES[config.architecture], metadata, named | tensors)
     if lost := next(_differences(dataclasses.asdict(config), dataclasses.asdict(read_back)), None):
         raise StrataError(f"a GGUF cannot state this model's {lost}, and would give other answers without it")
     return metadata, tensors
+
+
+def with_types(keys: Keys) -> Metadata:
+    return Metadata(keys, types={key: _types(key, value) for key, value in keys.items()})
 
 
 def _under(prefix: str, keys: Keys) -> Keys:

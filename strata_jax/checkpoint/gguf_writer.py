@@ -1,20 +1,24 @@
-"""A checkpoint, with some of its tensors replaced, as one GGUF in the form that llama.cpp's converter gives."""
+"""A checkpoint, with some of its tensors replaced, as GGUF files in the form that llama.cpp's converter gives."""
 
+import contextlib
 import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
-from strata_jax.checkpoint import quants, views
+from strata_jax.checkpoint import companions, quants, views
 from strata_jax.checkpoint.architectures import ARCHITECTURES, Architecture
 from strata_jax.checkpoint.config import AttentionConfig, DeltaConfig, ModelConfig
 from strata_jax.checkpoint.contents import Checkpoint
+from strata_jax.checkpoint.encoder_files import mmproj_keys
+from strata_jax.checkpoint.encoder_layout import ENCODER_PREFIXES, as_llama_cpp_stores
 from strata_jax.checkpoint.gguf_file import GgufFile, Metadata
-from strata_jax.checkpoint.gguf_metadata import metadata_of_folder
+from strata_jax.checkpoint.gguf_metadata import metadata_of_folder, with_types
 from strata_jax.checkpoint.gguf_tensors import layer_of, normalise
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
@@ -40,7 +44,26 @@ def unedited_file(checkpoint: Checkpoint) -> GgufFile:
     return GgufFile(metadata, rope_tensors | _as_stored({**checkpoint.tensors, **draft}, config))
 
 
-def with_edits(file: GgufFile, config: ModelConfig, edited: Mapping[str, Tensor]) -> GgufFile:
+def encoder_path(model: str | os.PathLike[str]) -> Path:
+    return Path(model).parent / companions.encoder_name(os.fspath(model))
+
+
+def saved_files(
+    path: str | os.PathLike[str], unedited: GgufFile, checkpoint: Checkpoint, edited: Mapping[str, Tensor]
+) -> dict[str | os.PathLike[str], GgufFile]:
+    """The model, and its encoder if it has one. llama.cpp takes no encoder inside a model's file."""
+    model, encoder = _with_edits(unedited, checkpoint.config, edited), checkpoint.encoder
+    if encoder is None:
+        return {path: model}
+    trunk = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(ENCODER_PREFIXES)}
+    tensors = as_llama_cpp_stores({name: edited.get(name, tensor) for name, tensor in encoder.tensors.items()})
+    return {
+        path: GgufFile(model.metadata, trunk),
+        encoder_path(path): GgufFile(with_types(mmproj_keys(encoder.config)), tensors),
+    }
+
+
+def _with_edits(file: GgufFile, config: ModelConfig, edited: Mapping[str, Tensor]) -> GgufFile:
     """`edited` has the names of `Checkpoint.tensors`. A stored tensor that holds none of them stays as it is."""
     with_its_scales: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in file.tensors.items():
@@ -98,30 +121,36 @@ def _interleaved(parts: list[Tensor], delta: DeltaConfig) -> Tensor:
     return views.pick_rows(joined, joined.shape[:-1], order.__getitem__)
 
 
-def write_gguf(path: str | os.PathLike[str], file: GgufFile) -> None:
+def write_ggufs(files: Mapping[str | os.PathLike[str], GgufFile]) -> None:
+    """None replaces an old file until all are written."""
+    with contextlib.ExitStack() as unfinished:
+        for path, file in files.items():
+            _write(unfinished.enter_context(atomic_path(path, SAVED_MODEL)), file)
+
+
+def _write(path: Path, file: GgufFile) -> None:
     """Tensors are read a piece at a time, so the file may be larger than RAM."""
-    with atomic_path(path, SAVED_MODEL) as temporary:
-        writer = gguf.GGUFWriter(temporary, file.metadata.text("general.architecture"))
-        writer.add_string("general.saved_by", "strata-jax")
-        _add_keys(writer, file.metadata)
-        for name, tensor in file.tensors.items():
-            # The package takes the shape as it is for any NumPy type but uint8, and the type's id for one it lacks.
-            kind: Any = quants.TYPE_IDS[tensor.type]
-            writer.add_tensor_info(name, tensor.shape, np.dtype(np.int8), tensor.nbytes, kind)
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            assert writer.fout
-            [out] = writer.fout
+    writer = gguf.GGUFWriter(path, file.metadata.text("general.architecture"))
+    writer.add_string("general.saved_by", "strata-jax")
+    _add_keys(writer, file.metadata)
+    for name, tensor in file.tensors.items():
+        # The package takes the shape as it is for any NumPy type but uint8, and the type's id for one it lacks.
+        kind: Any = quants.TYPE_IDS[tensor.type]
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.int8), tensor.nbytes, kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        assert writer.fout
+        [out] = writer.fout
+        writer.write_padding(out, out.tell())
+        for tensor in file.tensors.values():
+            step = math.ceil(_BYTES_AT_ONCE / tensor.row_bytes)
+            for first in range(0, tensor.rows, step):
+                out.write(tensor.read_rows(first, min(first + step, tensor.rows)).tobytes())
             writer.write_padding(out, out.tell())
-            for tensor in file.tensors.values():
-                step = math.ceil(_BYTES_AT_ONCE / tensor.row_bytes)
-                for first in range(0, tensor.rows, step):
-                    out.write(tensor.read_rows(first, min(first + step, tensor.rows)).tobytes())
-                writer.write_padding(out, out.tell())
-        finally:
-            writer.close()
+    finally:
+        writer.close()
 
 
 def _add_keys(writer: gguf.GGUFWriter, metadata: Metadata) -> None:

@@ -31,7 +31,8 @@ _DRAFT_NAMES = {
 _UNUSED = re.compile(r"visual\.|inv_freq$|ple_embedding\.(layer_multipliers|ngram_heads_)")
 _NUMBERED = re.compile(r"(.*experts)\.(\d{1,9})(\..*)|(.*ngram_embedding)\.shard_(\d{1,9})()")
 # Small matrices whose rounding would flip discrete choices or build up in a recurrent state.
-_KEPT_FLOAT = re.compile(r"ffn_gate_inp|conv1d|ssm_alpha|ssm_beta|_inject|indexer\.")
+# llama.cpp takes the picture encoder's two embeddings only as floats.
+_KEPT_FLOAT = re.compile(r"ffn_gate_inp|conv1d|ssm_alpha|ssm_beta|_inject|indexer\.|^v\.\w+_embd")
 # Dense matrices that transformers holds as one, and `unfused` cuts up.
 _FUSED = {
     "ssm_in": ("attn_qkv", "attn_gate"),

@@ -13,6 +13,7 @@ from strata_jax.checkpoint.adapter import read_adapter
 from strata_jax.checkpoint.contents import Checkpoint, DraftLayer, EncoderCheckpoint
 from strata_jax.checkpoint.draft import attach_draft, checked_token_ids, read_token_ids
 from strata_jax.checkpoint.encoder_files import encoder_from_mmproj
+from strata_jax.checkpoint.encoder_search import without_encoder
 from strata_jax.checkpoint.gguf_file import read_gguf
 from strata_jax.checkpoint.gguf_model import open_gguf
 from strata_jax.checkpoint.hf_model import open_folder
@@ -58,11 +59,22 @@ def open_checkpoint(
     opener = _Opener(model, _QUANTIZE[quantize.lower()], mtp, draft_vocab, head_type, mmproj)
     checkpoint = opener.open()  # whatever the headers can refuse is refused before the download
     if lora is not None:
-        checkpoint = dataclasses.replace(checkpoint, adapter=read_adapter(lora, checkpoint))
+        checkpoint = _with_adapter(checkpoint, lora, needs_encoder=mmproj is not None)
     if download and opener.uses_hub:
         with _blaming(model):
             opener.hub.download()
     return checkpoint
+
+
+def _with_adapter(checkpoint: Checkpoint, lora: PathLike, *, needs_encoder: bool) -> Checkpoint:
+    """If only its changes to the encoder cannot be followed, the adapter still serves for text."""
+    try:
+        return dataclasses.replace(checkpoint, adapter=read_adapter(lora, checkpoint))
+    except StrataError as error:
+        if checkpoint.encoder is None or needs_encoder:
+            raise
+        adapter = read_adapter(lora, dataclasses.replace(checkpoint, encoder=None))
+        return dataclasses.replace(without_encoder(checkpoint, error), adapter=adapter)
 
 
 @dataclasses.dataclass

@@ -3,7 +3,7 @@
 The attributes have transformers' names. A picture's size is an input, so one program serves all that are padded alike.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -20,16 +20,11 @@ from strata_jax.checkpoint import EncoderConfig
 from strata_jax.checkpoint.encoder_layout import COLOURS, FRAMES, MERGE, PATCH, PATCH_EMBEDDING
 from strata_jax.errors import StrataError
 from strata_jax.model.linear import Linear, Projection, value_of
+from strata_jax.model.points import NO_POINTS, Points, Tap
 from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.weights import Source
 
-type Visit = Callable[[str, Array], Array]  # passes a value through a named point
-
 TOKEN_SIDE = MERGE * PATCH  # in pixels
-
-
-def _unchanged(_: str, value: Array) -> Array:
-    return value
 
 
 class Patches(NamedTuple):
@@ -151,7 +146,8 @@ class EncoderBlock(nnx.Module):
         self.norm2 = LayerNorm(config, source, "ln2")
         self.mlp = PatchFeedForward(source)
 
-    def __call__(self, x: Annotated[Array, "patches width"], grid: Grid, at: Visit = _unchanged) -> Array:
+    def __call__(self, x: Annotated[Array, "patches width"], grid: Grid, tap: Tap | None = None) -> Array:
+        at = (tap or Tap(NO_POINTS)).visit
         x += at("attn.output", self.attn(at("attn.input", self.norm1(x)), grid))
         x += at("mlp.output", self.mlp(at("mlp.input", self.norm2(x))))
         return at("residual", x)
@@ -170,6 +166,25 @@ class Merger(nnx.Module):
         return self.linear_fc2(jax.nn.gelu(self.linear_fc1(joined), approximate=False))
 
 
+@jax.jit
+def _call(part: Any, inputs: Any) -> Any:
+    return part(inputs)
+
+
+def _recomputed(block: EncoderBlock, x: Array, grid: Grid, points: Points) -> tuple[Array, dict[str, Array]]:
+    """The backward pass keeps only the block's input."""
+
+    @jax.checkpoint
+    def apply(block: EncoderBlock, x: Array, grid: Grid) -> tuple[Array, dict[str, Array]]:
+        tap = Tap(points)
+        return block(x, grid, tap), tap.captured
+
+    return apply(block, x, grid)
+
+
+_traced_once = jax.jit(_recomputed, static_argnames="points")
+
+
 class Encoder(nnx.Module):
     """`source` has the encoder's tensors. Each part can be called alone, so one program can serve all blocks."""
 
@@ -179,10 +194,17 @@ class Encoder(nnx.Module):
         self.blocks = nnx.List(EncoderBlock(config, source.at(f"v.blk.{i}.")) for i in range(config.blocks))
         self.merger = Merger(config, source)
 
-    def __call__(self, patches: Patches) -> Annotated[Array, "tokens out_width"]:
+    def __call__(self, patches: Patches, tap: Tap | None = None) -> Annotated[Array, "tokens out_width"]:
         """The rows after the picture's own mean nothing."""
-        with jax.named_scope("encoder"):
-            x, grid = self.patch_embed(patches)
-            for block in self.blocks:
-                x = block(x, grid)
-            return self.merger(x)
+        tap = tap or Tap(NO_POINTS)
+        x, grid = _call(self.patch_embed, patches)
+        x = tap.visit("embedding", x)
+        for number, block in enumerate(self.blocks):
+            prefix = f"blocks.{number}."
+            own = tap.points.within(prefix)
+            if own.hooks:  # traced at every call, since what they close over may have changed
+                x, captured = jax.jit(functools.partial(_recomputed, points=own))(block, x, grid)
+            else:
+                x, captured = _traced_once(block, x, grid, points=own)
+            tap.captured |= {prefix + name: value for name, value in captured.items()}
+        return tap.visit("output", _call(self.merger, x))

@@ -14,7 +14,9 @@ from jax import Array, lax
 from strata_jax.checkpoint.contents import LowRank
 from strata_jax.errors import StrataError
 from strata_jax.model.decoder import Decoder
+from strata_jax.model.encoder import Encoder
 from strata_jax.model.linear import Linear
+from strata_jax.model.points import ENCODER
 from strata_jax.model.shapes import checks_shapes
 
 
@@ -46,12 +48,16 @@ class Site(NamedTuple):
     linear: Linear
 
     @property
+    def attribute(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
     def occupant(self) -> Any:
         """The matrix, or the adapter around it."""
-        return getattr(self.owner, self.path.rpartition(".")[2])
+        return getattr(self.owner, self.attribute)
 
     def put(self, occupant: nnx.Module) -> None:
-        setattr(self.owner, self.path.rpartition(".")[2], occupant)
+        setattr(self.owner, self.attribute, occupant)
 
     def adapt(self, a: Any, b: Any, scale: float) -> None:
         self.put(LoRA(self.linear, a, b, scale))
@@ -66,21 +72,35 @@ def _sites_in(module: nnx.Module, path: str, prefix: str) -> Iterator[Site]:
             yield from _sites_in(child, f"{path}.{name}", prefix)
 
 
-def sites(decoder: Decoder, first_layer: int = 0) -> Iterator[Site]:
+def _encoder_sites(encoder: Encoder) -> Iterator[Site]:
+    yield from _sites_in(encoder.patch_embed, "encoder.patch_embed", "")
+    for number, block in enumerate(encoder.blocks):
+        yield from _sites_in(block, f"encoder.blocks.{number}", f"v.blk.{number}.")
+    yield from _sites_in(encoder.merger, "encoder.merger", "")
+
+
+def sites(module: Decoder | Encoder, first_layer: int = 0) -> Iterator[Site]:
     """Every matrix that can take an adapter: all but the routed experts and the embedding."""
-    for number, layer in enumerate(decoder.layers, first_layer):
+    if isinstance(module, Encoder):
+        yield from _encoder_sites(module)
+        return
+    for number, layer in enumerate(module.layers, first_layer):
         yield from _sites_in(layer, f"layers.{number}", f"blk.{number}.")
-    if decoder.head is not None:
-        yield from _sites_in(decoder.head, "head", "")
+    if module.head is not None:
+        yield from _sites_in(module.head, "head", "")
+    if (encoder := getattr(module, "encoder", None)) is not None:  # a whole `Model` may have one
+        yield from _encoder_sites(encoder)
 
 
 def _chosen(decoder: Decoder, targets: str | Iterable[str]) -> list[Site]:
     found, chosen = list(sites(decoder)), dict[str, Site]()
     for target in [targets] if isinstance(targets, str) else targets:
-        matching = [site for site in found if fnmatch.fnmatchcase(f".{site.path}", f"*.{target}")]
+        in_encoder = str(target).startswith(ENCODER)
+        reached = [site for site in found if site.path.startswith(ENCODER) == in_encoder]
+        matching = [site for site in reached if fnmatch.fnmatchcase(f".{site.path}", f"*.{target}")]
         if not matching:
-            names = ", ".join(sorted({site.path.rpartition(".")[2] for site in found}))
-            raise StrataError(f"no dense matrix is called {target!r}; this model has {names}")
+            names = {(f"{ENCODER}*." if site.path.startswith(ENCODER) else "") + site.attribute for site in found}
+            raise StrataError(f"no dense matrix is called {target!r}; this model has {', '.join(sorted(names))}")
         chosen |= {site.path: site for site in matching}
     if not chosen:
         raise StrataError("name at least one matrix to adapt")
@@ -111,9 +131,9 @@ def add_adapters(decoder: Decoder, targets: str | Iterable[str], rank: int, alph
     return [site.path for site in chosen]
 
 
-def attach(decoder: Decoder, adapter: Mapping[str, LowRank], first_layer: int = 0) -> None:
-    """Put a stored adapter on those of its matrices that the decoder has. Its factors may be pending."""
-    for site in list(sites(decoder, first_layer)):
+def attach(module: Decoder | Encoder, adapter: Mapping[str, LowRank], first_layer: int = 0) -> None:
+    """Put a stored adapter on those of its matrices that the module has. Its factors may be pending."""
+    for site in list(sites(module, first_layer)):
         if factors := adapter.get(site.tensor):
             site.adapt(*factors)
 

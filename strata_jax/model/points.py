@@ -13,6 +13,8 @@
 The others are float32. Where a point is both hooked and captured, the capture has what the hook returned.
 A user's name may have shell wildcards, as in `layers.*.residual`.
 
+The picture encoder's points are `encoder.` and one of `embedding`, `blocks.N.` with one of `BLOCK_POINTS`, or `output`.
+
 `Points` is static and hashable, so a point that nobody asks for adds no operation. To run a layer with some:
 
     points = Points.of(config, hooks, capture)          # checks the names, and expands wildcards
@@ -22,6 +24,7 @@ A user's name may have shell wildcards, as in `layers.*.residual`.
 """
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -33,7 +36,7 @@ from jax import Array
 
 from pallas_kernels.invariance import invariant
 from pallas_kernels.rows import Rows, by_tile
-from strata_jax.checkpoint import ModelConfig
+from strata_jax.checkpoint import EncoderConfig, ModelConfig
 from strata_jax.errors import StrataError
 
 type Hook = Callable[[Array], Array]
@@ -41,14 +44,30 @@ type Hook = Callable[[Array], Array]
 CHOSEN = "experts.chosen"
 _EXPERT_POINTS = ("router", CHOSEN, "experts.weights", "experts.output")
 LAYER_POINTS = ("mixer.input", "mixer.output", "ffn.input", *_EXPERT_POINTS, "ffn.output", "residual")
+ENCODER = "encoder."
+BLOCK_POINTS = ("attn.input", "attn.output", "mlp.input", "mlp.output", "residual")
 
 
 def _names(layers: int, points: Iterable[str]) -> list[str]:
     return [f"layers.{number}.{point}" for point in points for number in range(layers)]
 
 
-def _matching(config: ModelConfig, pattern: object) -> list[str]:
+def _matching_in_encoder(encoder: EncoderConfig | None, pattern: str) -> list[str]:
+    if encoder is None:
+        raise StrataError(f"there is no point {pattern!r}: only model(ids, pictures=...) has the encoder's points")
+    names = ["embedding", *(f"blocks.{i}.{point}" for i in range(encoder.blocks) for point in BLOCK_POINTS), "output"]
+    if found := fnmatch.filter([ENCODER + name for name in names], pattern):
+        return found
+    raise StrataError(
+        f"there is no point {pattern!r}: the encoder's are embedding, output, and blocks.N. and one of "
+        f"{', '.join(BLOCK_POINTS)}, with N from 0 to {encoder.blocks - 1}"
+    )
+
+
+def _matching(config: ModelConfig, encoder: EncoderConfig | None, pattern: object) -> list[str]:
     """The model's points that a user's name stands for: at least one."""
+    if isinstance(pattern, str) and pattern.startswith(ENCODER):
+        return _matching_in_encoder(encoder, pattern)
     problem = f"the points are layers.N. and one of {', '.join(LAYER_POINTS)}"
     if isinstance(pattern, str):
         own = [point for point in LAYER_POINTS if config.moe or point not in _EXPERT_POINTS]
@@ -61,10 +80,10 @@ def _matching(config: ModelConfig, pattern: object) -> list[str]:
     raise StrataError(f"there is no point {pattern!r}: {problem}")
 
 
-def _hooks_by_point(config: ModelConfig, hooks: Mapping[str, Hook]) -> dict[str, Hook]:
+def _hooks_by_point(matching: Callable[[str], list[str]], hooks: Mapping[str, Hook]) -> dict[str, Hook]:
     by_point: dict[str, Hook] = {}
     for pattern, hook in hooks.items():
-        for name in _matching(config, pattern):
+        for name in matching(pattern):
             if not callable(hook):
                 raise StrataError(f"the hook at {pattern} must be a function of an array, not {hook!r}")
             if name.endswith(CHOSEN):
@@ -97,22 +116,30 @@ class Points:
 
     @classmethod
     def of(
-        cls, config: ModelConfig, hooks: Mapping[str, Hook] | None = None, capture: Iterable[str] | None = None
+        cls,
+        config: ModelConfig,
+        hooks: Mapping[str, Hook] | None = None,
+        capture: Iterable[str] | None = None,
+        encoder: EncoderConfig | None = None,
     ) -> "Points":
-        """From a user's arguments."""
+        """From a user's arguments. With an `encoder`, its points may be named too."""
+        matching = functools.partial(_matching, config, encoder)
         if hooks is not None and not isinstance(hooks, Mapping):
             raise StrataError(f"hooks must map the names of points to functions, not be {hooks!r}")
         if capture is not None and (isinstance(capture, str) or not isinstance(capture, Iterable)):
             raise StrataError(f"capture must be a list of the names of points, not {capture!r}")
-        captured = {name for pattern in ([] if capture is None else capture) for name in _matching(config, pattern)}
-        return cls(tuple(sorted(_hooks_by_point(config, hooks or {}).items())), tuple(sorted(captured)))
+        captured = {name for pattern in ([] if capture is None else capture) for name in matching(pattern)}
+        return cls(tuple(sorted(_hooks_by_point(matching, hooks or {}).items())), tuple(sorted(captured)))
 
     def __bool__(self) -> bool:
         return bool(self.hooks or self.capture)
 
     def of_layer(self, number: int) -> "Points":
         """That layer's, without `layers.N.` before their names, so that layers with the same ones share a program."""
-        prefix = f"layers.{number}."
+        return self.within(f"layers.{number}.")
+
+    def within(self, prefix: str) -> "Points":
+        """Those whose names begin so, without that beginning."""
         return Points(
             tuple((name.removeprefix(prefix), hook) for name, hook in self.hooks if name.startswith(prefix)),
             tuple(name.removeprefix(prefix) for name in self.capture if name.startswith(prefix)),
@@ -141,16 +168,17 @@ class Tap:
         self.wanted = {*self.hooks, *points.capture}
         self.visited: set[str] = set()
         self.captured: dict[str, Array] = {}
-        self._capture = points.capture
+        self.points = points
 
-    def visit(self, name: str, value: Array, rows: Rows) -> Array:
+    def visit(self, name: str, value: Array, rows: Rows | None = None) -> Array:
         """`value` after the point's hook. In a window the hook sees one tile at a time, dead rows included."""
         self.visited.add(name)
         if name in self.hooks:
             hook = _keeping_shape(name, self.hooks[name])
             wide = value.astype(jnp.float32)
-            value = hook(wide) if rows.chunk and not invariant.value else by_tile(hook, wide)
-        if name in self._capture:
+            at_once = rows is None or (rows.chunk and not invariant.value)
+            value = hook(wide) if at_once else by_tile(hook, wide)
+        if name in self.points.capture:
             self.captured[name] = value.astype(point_type(name))
         return value
 

@@ -12,6 +12,7 @@ from strata_jax.checkpoint import Checkpoint, Tensor, quants
 from strata_jax.checkpoint.hf_tensors import quantized
 from strata_jax.errors import StrataError
 from strata_jax.model import lora
+from strata_jax.model.encoder import Affine
 from strata_jax.model.linear import Linear, RoutedExperts
 from strata_jax.model.weights import Loader, Pending
 
@@ -33,7 +34,7 @@ def edited_tensors(
 
     An edited tensor keeps its type if that holds the new values exactly. Any other becomes F32, or else `type`.
     """
-    names = {id(tensor): name for name, tensor in checkpoint.tensors.items()}
+    names = {id(tensor): name for name, tensor in checkpoint.all_tensors.items()}
     compute = functools.lru_cache(1)(lambda values, number: np.asarray(values(number), np.float32))
     edited = {}
     for stored, values, suspects in _weights(model, unloaded, "model"):
@@ -49,12 +50,15 @@ def edited_tensors(
 
 
 def _weights(own: Any, unloaded: Any, path: str) -> Iterator[_Weight]:
-    if isinstance(unloaded, Linear) and lora.is_plain_adapter(own):
-        _require_alike(own.base_module, unloaded, f"{path}.base_module")
-        yield _Weight(unloaded.data.tensors[0], lambda _: lora.merged_values(own), [0])
-        return
+    adapter = own if isinstance(unloaded, Linear) and lora.is_plain_adapter(own) else None
+    if adapter is not None:
+        own, path = adapter.base_module, f"{path}.base_module"
     _require_alike(own, unloaded, path)
-    if isinstance(unloaded, nnx.Param):
+    if isinstance(unloaded, Affine):
+        yield from _weights(own.bias, unloaded.bias, f"{path}.bias")
+    if adapter is not None:
+        yield _Weight(unloaded.data.tensors[0], lambda _: lora.merged_values(adapter), [0])
+    elif isinstance(unloaded, nnx.Param):
         yield _Weight(unloaded.get_value().tensors[0], lambda _: own.get_value(), [0])
     elif isinstance(unloaded, Linear):
         untouched = own.layout == unloaded.layout and not _changed_rows(own.data, unloaded.data)
@@ -83,8 +87,8 @@ def _outline(part: Any) -> str:
         return f"a weight of shape {list(part.get_value().shape)}"
     if isinstance(part, nnx.List):
         return f"{len(part)} layers"
-    if type(part) is Linear:
-        return f"a matrix of shape {[part.out_features, part.in_features]}"
+    if type(part) in (Linear, Affine):
+        return f"a matrix of shape {[part.out_features, part.in_features]}" + " with a bias" * (type(part) is Affine)
     if type(part) is RoutedExperts:
         return f"{part.data.shape[0]} experts of shape {[part.layouts[0].rows, part.layouts[0].columns]}"
     return "nothing" if part is None else f"a {type(part).__module__}.{type(part).__qualname__}"

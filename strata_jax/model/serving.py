@@ -1,4 +1,4 @@
-"""The decoder that the engine runs for a checkpoint with an adapter, or for a model that was edited in Python."""
+"""The modules that the engine runs for a checkpoint with an adapter, or for a model that was edited in Python."""
 
 import dataclasses
 import functools
@@ -18,6 +18,7 @@ from strata_jax.checkpoint.contents import LowRank
 from strata_jax.errors import StrataError
 from strata_jax.model import lora
 from strata_jax.model.decoder import Decoder
+from strata_jax.model.encoder import Encoder, PatchAttention
 from strata_jax.model.linear import Block, Linear, RoutedExperts
 from strata_jax.model.mixers import DeltaNet
 from strata_jax.model.model import Model
@@ -26,7 +27,7 @@ from strata_jax.model.weights import InMemory, Source
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EditedCheckpoint(Checkpoint):
-    """Its trunk is `model`'s. The tokenizer, the draft head and the n-gram table are still the files'."""
+    """Its trunk and encoder are `model`'s. The tokenizer, the draft head and the n-gram table are still the files'."""
 
     model: Model
     fitting: dict[tuple[Any, ...], bool] = field(default_factory=dict)  # the planner asks `_fits` many times
@@ -34,11 +35,13 @@ class EditedCheckpoint(Checkpoint):
     @classmethod
     def of(cls, checkpoint: Checkpoint, model: Model) -> "EditedCheckpoint":
         config = checkpoint.config
-        if type(model).__call__ is not Model.__call__:
-            raise StrataError(
-                f"the engine calls the embedding, the layers and the head, so it would ignore "
-                f"{type(model).__name__}.__call__; make the change in one of those"
+        _refuse_own_call(model, Model, "the embedding, the layers and the head")
+        if model.encoder is None:
+            checkpoint = dataclasses.replace(
+                checkpoint, encoder=None, why_no_encoder="the served module has no encoder"
             )
+        elif checkpoint.encoder is not None:
+            _refuse_own_call(model.encoder, Encoder, "the patch embedding, the blocks and the merger")
         if model.config != config or [isinstance(each.mixer, DeltaNet) for each in model.layers] != [*config.recurrent]:
             raise StrataError(
                 f"the engine plans from the file, so the model must keep the file's settings and its {config.layers} "
@@ -46,6 +49,14 @@ class EditedCheckpoint(Checkpoint):
             )
         return cls(
             **{each.name: getattr(checkpoint, each.name) for each in dataclasses.fields(Checkpoint)}, model=model
+        )
+
+
+def _refuse_own_call(module: nnx.Module, base: type, parts: str) -> None:
+    if type(module).__call__ is not base.__call__:
+        raise StrataError(
+            f"the engine calls {parts}, so it would ignore {type(module).__name__}.__call__; "
+            "make the change in one of those"
         )
 
 
@@ -60,11 +71,21 @@ def engine_decoder(
     return decoder
 
 
-def attach_pending(decoder: Decoder, checkpoint: Checkpoint, first_layer: int = 0) -> None:
-    """Put the checkpoint's adapter, if it has one, on a decoder that has yet to be loaded."""
+def engine_encoder(checkpoint: Checkpoint, source: Source) -> Encoder:
+    """`Encoder`, with the checkpoint's adapter or edits. `source` gives the arithmetic; its tensors are not used."""
+    assert checkpoint.encoder is not None
+    if isinstance(checkpoint, EditedCheckpoint):
+        return _Conversion(checkpoint, source, device=None, cached=False)(checkpoint.model.encoder)
+    encoder = Encoder(checkpoint.encoder.config, dataclasses.replace(source, tensors=checkpoint.encoder.tensors))
+    attach_pending(encoder, checkpoint)
+    return encoder
+
+
+def attach_pending(module: Decoder | Encoder, checkpoint: Checkpoint, first_layer: int = 0) -> None:
+    """Put the checkpoint's adapter, if it has one, on a module that has yet to be loaded."""
     if checkpoint.adapter:
         pending = {name: LowRank(InMemory.of(a), InMemory.of(b), s) for name, (a, b, s) in checkpoint.adapter.items()}
-        lora.attach(decoder, pending, first_layer)
+        lora.attach(module, pending, first_layer)
 
 
 def _take_over(decoder: Decoder, layers: range, convert: "_Conversion") -> None:
@@ -96,6 +117,8 @@ class _Conversion:
             if isinstance(module, Block | Linear):
                 module.implementation = self.source.implementation
                 module.differentiable = False
+            if isinstance(module, PatchAttention):
+                module.implementation = self.source.implementation
             if isinstance(module, Linear):
                 held: tuple[Layout, ...] = (module.layout,)
                 (module.layout,) = wanted = self._layouts(module.data, held, (module.file_type,))

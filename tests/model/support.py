@@ -38,6 +38,15 @@ def golden(name):
     return np.load(GOLDEN / f"{name}.npz")
 
 
+def noise(height, width):
+    """A picture, as the goldens' script makes it."""
+    return np.random.RandomState(height + width).randint(0, 256, (height, width, 3), np.uint8)
+
+
+def pictures_of(wanted):
+    return [noise(32 * rows, 32 * columns) for rows, columns in wanted["grids"].tolist()]
+
+
 def variant(name, folder):
     """A golden, and the folder that it was computed from."""
     wanted = golden(f"hf-{name}")

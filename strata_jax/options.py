@@ -258,6 +258,12 @@ class LoadOptions(_Checked):
         "auto", _auto_or(_size), "The most that --reuse-dir holds. auto: half the disk's room, up to 32GiB."
     )
 
+    def __post_init__(self) -> None:
+        if self.reuse_dir is None and self.reuse_disk != "auto":
+            raise StrataError("--reuse-disk needs a folder; name one with --reuse-dir")
+        if self.reuse_dir is not None and not (self.reuse and os.fspath(self.reuse_dir)):
+            raise StrataError("--reuse-dir needs a folder's name, and cannot go with --noreuse")
+
 
 @dataclass(frozen=True)
 class InspectOptions(_Checked):

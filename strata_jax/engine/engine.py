@@ -14,6 +14,8 @@ import jax
 import numpy as np
 
 from pallas_kernels.rows import TILE
+from strata_jax.checkpoint.storage import listing_files
+from strata_jax.conversations.identity import open_store
 from strata_jax.decoding.sampling import SamplingParams
 from strata_jax.engine import loading
 from strata_jax.engine.generation import Generation
@@ -86,7 +88,10 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
         self._options = LoadOptions.of(**options)
-        checkpoint = loading.open_model(model, self._options)
+        if isinstance(model, Model) and self._options.reuse_dir is not None:
+            raise StrataError("reuse_dir knows a model by its files; write this one with model.save, and load that")
+        with listing_files() as files:
+            checkpoint = loading.open_model(model, self._options)
         self.name, self.config = checkpoint.name, checkpoint.config
         self.recommended_sampling: Mapping[str, Any] = checkpoint.sampling
         self.tokenizer = Tokenizer(checkpoint.vocabulary)
@@ -97,7 +102,8 @@ class Engine:
         make_runner = functools.partial(
             loading.build_runner, model, checkpoint, self._options, self.plan, self._order, self.tokenizer.end_ids
         )
-        self._open: EngineLoop | None = EngineLoop(make_runner, loading.limits_of(self.plan))
+        store = None if self._options.reuse_dir is None else open_store(checkpoint, files, self._options, self.plan)
+        self._open: EngineLoop | None = EngineLoop(make_runner, loading.limits_of(self.plan), store)
         self._closing = threading.Lock()
         if self.plan.draft_device and loading.debugging_mtp():
             loading.log_first_drafts(self.draft_logits([0, 1], window=TILE)[0])

@@ -61,19 +61,22 @@ class Generation(Request):
 
     # The prompt
 
-    def _report_progress(self) -> None:
+    def report_progress(self) -> None:
         self.on_progress(Progress(self.num_computed, len(self.prompt), self.result.reused_tokens))
 
     def admitted(self) -> None:
-        self._clock, self.result.reused_tokens = time.perf_counter(), self.num_computed
-        self._report_progress()
+        self._clock = time.perf_counter()
+
+    def resume(self, num_computed: int, state_position: int) -> None:
+        super().resume(num_computed, state_position)
+        self.result.reused_tokens = num_computed
 
     def chunk(self, length: int) -> Chunk:
         return super().chunk(length)._replace(sampling=self._sampling)
 
     def record_chunk(self, passes: list[Pass]) -> None:
         super().record_chunk(passes)
-        self._report_progress()
+        self.report_progress()
 
     # Steps
 

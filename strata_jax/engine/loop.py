@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
+from strata_jax.conversations.disk import Disk
+from strata_jax.conversations.entries import Store
 from strata_jax.engine import host_threads
 from strata_jax.engine.request import Request
 from strata_jax.engine.scheduler import Limits, Scheduler
@@ -34,10 +36,12 @@ def _stop_all() -> None:
 
 
 class EngineLoop:
-    def __init__(self, make_runner: Callable[[Executor], Runner], limits: Limits) -> None:
+    def __init__(self, make_runner: Callable[[Executor], Runner], limits: Limits, store: Store | None) -> None:
         self._ours = threading.local()  # has the attribute `inside` on the threads that run users' functions
         threads = host_threads.HostThreads(functools.partial(setattr, self._ours, "inside", True))
-        self.scheduler, self.runner = Scheduler(limits), make_runner(threads)
+        self.runner = make_runner(threads)
+        self._disk = store and Disk(store, self.runner.memory.layout(), limits.cache.page_size, threads)
+        self.scheduler = Scheduler(limits, self._disk)
         self._changed = threading.Condition()
         self._awaited: list[Callable[[], object]] = []
         self._thread: threading.Thread | None = None
@@ -49,6 +53,9 @@ class EngineLoop:
             return bool(self.scheduler.requests)
         return any(self._stopped or not request.lazy for request in self.scheduler.requests)
 
+    def _is_saving(self) -> bool:
+        return self._disk is not None and self._disk.saver.busy
+
     def _wake(self) -> None:
         if self._thread is None and self._has_work():
             self._thread = threading.Thread(target=self._run, name="strata-jax engine", daemon=True)
@@ -58,6 +65,7 @@ class EngineLoop:
     def _do(self, work: Work) -> None:
         self.runner.submit(work)
         self.scheduler.record(work, self.runner.result())
+        self.scheduler.wait_for_disk(work)
 
     def _run(self) -> None:
         self._ours.inside = True
@@ -66,11 +74,11 @@ class EngineLoop:
             with self._changed:
                 if self._awaited and any(satisfied() for satisfied in self._awaited):
                     self._changed.notify_all()
-                if idle and not self._has_work():
+                if idle and not self._has_work() and not self._is_saving():
                     self._thread = None
                     self._changed.notify_all()
                     return
-                self._changed.wait_for(lambda: self._stopped or self._has_work(), _IDLE_SECONDS)
+                self._changed.wait_for(lambda: self._stopped or self._has_work() or self._is_saving(), _IDLE_SECONDS)
                 idle = not self._has_work()
             try:
                 if not idle:
@@ -82,6 +90,8 @@ class EngineLoop:
                 self.scheduler.abandon(self.scheduler.requests, error)
 
     def submit(self, requests: Sequence[Request]) -> None:
+        if self._disk:
+            self._disk.refresh()  # here, so that the steps never wait for a listing
         with self._changed:
             if self._stopped:
                 raise StrataError("this engine is closed")
@@ -109,7 +119,7 @@ class EngineLoop:
                 self._awaited.remove(satisfied)
 
     def stop(self) -> None:
-        """Cancel every request, refuse new ones, and wait for the thread to end."""
+        """Cancel every request, refuse new ones, and wait for the thread to save conversations and end."""
         self.refuse_reentry()
         with self._changed:
             self._stopped = True

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from strata_jax.conversations.pages import Keys, Page
+from strata_jax.conversations.prefix_cache import Path
+from strata_jax.conversations.restoring import Restore
 from strata_jax.engine.observations import Observations
-from strata_jax.engine.pages import Keys, Page
-from strata_jax.engine.prefix_cache import Path
 from strata_jax.engine.results import EndReason, Event, Finished, Score
 from strata_jax.errors import StrataError
 from strata_jax.runtime.work import Chunk, Output, Pass
@@ -52,6 +53,7 @@ class Request:
         self.pages: list[Page] = []
         self.parked = False
         self.path: Path | None = None
+        self.restore: Restore | None = None  # while its beginning is on its way from disk
         self.branches: set[int] = set()  # positions at which later prompts are likely to part from it
         self.num_computed = self.state_position = 0  # as in `SequenceState`, as of the last recorded work
 
@@ -65,7 +67,14 @@ class Request:
         return self.slot
 
     def admitted(self) -> None:
-        """It has just been given a slot, and perhaps a snapshot."""
+        """It has just been given a slot."""
+
+    def report_progress(self) -> None:
+        """More of its prompt has been read, or reused."""
+
+    def resume(self, num_computed: int, state_position: int) -> None:
+        """From a snapshot."""
+        self.num_computed, self.state_position = num_computed, state_position
 
     def chunk(self, length: int) -> Chunk:
         """Its next so many tokens."""

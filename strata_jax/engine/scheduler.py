@@ -12,12 +12,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from strata_jax.conversations.disk import Disk
+from strata_jax.conversations.pages import Keys, Page, PagePool
+from strata_jax.conversations.prefix_cache import SHORTEST, CacheLimits, Match, PrefixCache
+from strata_jax.conversations.restoring import Restore
 from strata_jax.engine.generation import Generation
-from strata_jax.engine.pages import Keys, Page, PagePool
-from strata_jax.engine.prefix_cache import SHORTEST, CacheLimits, Match, PrefixCache
 from strata_jax.engine.request import Errand, Request
 from strata_jax.engine.results import EndReason
-from strata_jax.runtime.work import Admission, Outcome, Pass, StepResult, Task, Work
+from strata_jax.runtime.work import Admission, Outcome, Pass, Saved, StepResult, Task, Work
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +59,8 @@ def _branch_positions(branch_points: list[int], start: int, end: int, chunk: int
 class Scheduler:
     """Only `submit` may be called from another thread than the engine's."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits, self._page_size = limits, limits.cache.page_size
+    def __init__(self, limits: Limits, disk: Disk | None = None) -> None:
+        self._limits, self._page_size, self._disk = limits, limits.cache.page_size, disk
         self.waiting: list[Request] = []
         self.active: list[Request] = []  # those with a slot
         self._numbers = itertools.count(1)
@@ -71,6 +73,8 @@ class Scheduler:
         self.prefix_cache = PrefixCache(self.pool, self._limits.cache)
         self._due = Work()
         self._holdings_changed = False
+        if self._disk:
+            self._disk.saver.forget_all()
 
     @property
     def requests(self) -> list[Request]:
@@ -90,11 +94,17 @@ class Scheduler:
                 self._finish(request, "cancelled")
         self._make_room_for_replies()
         self._admit()
-        work, running = self.housekeeping(), [each for each in self.active if not each.parked]
+        for request in self.active.copy():
+            if request.restore and not request.parked:
+                with self._own_errors(request):
+                    self._go_on_restoring(request, request.restore)
+        work, running = self._take_due(), [each for each in self.active if not (each.parked or each.restore)]
         reading = [each for each in running if not self._has_read_prompt(each)]
         decoding = [each for each in running if isinstance(each, Generation) and self._has_read_prompt(each)]
         work.starts = [each.start() for each in decoding if not each.handed_over]
         self._choose_chunk(work, reading, others_decode=bool(decoding))
+        if self._disk and (work.stops_steps or not decoding):
+            self._disk.saver.add_copies(work)
         if not work.stops_steps:
             work.decode = [each.decode() for each in decoding]
             work.most_steps = self._steps_before_chunk if reading else None
@@ -102,6 +112,17 @@ class Scheduler:
 
     def housekeeping(self) -> Work:
         """Only the copies that are due. Submitting it also stops the steps."""
+        work = self._take_due()
+        if self._disk:
+            self._disk.saver.add_copies(work)
+        return work
+
+    def wait_for_disk(self, work: Work) -> None:
+        """Briefly, if that work had nothing for the devices."""
+        if self._disk and not (work.decode or work.stops_steps):
+            self._disk.wait([each.restore for each in self.active if each.restore and not each.parked])
+
+    def _take_due(self) -> Work:
         if self._holdings_changed:
             self._holdings_changed = False
             self.prefix_cache.trim()
@@ -110,7 +131,7 @@ class Scheduler:
                 self.prefix_cache.trim()
         work, self._due = self._due, Work()
         work.page_copies = self.pool.take_copies()
-        work.frames_in_use = self.pool.take_frames_in_use() if self._limits.shares_slots else None
+        work.frames_in_use = self.pool.take_frames_in_use(work.page_copies) if self._limits.shares_slots else None
         work.active = frozenset(each.number for each in self.active)
         return work
 
@@ -220,14 +241,29 @@ class Scheduler:
         self.active.append(request)
         self.waiting.remove(request)
         if snapshot:
-            request.num_computed, request.state_position = snapshot.num_computed, snapshot.state_position
+            request.resume(snapshot.num_computed, snapshot.state_position)
         state = snapshot.recurrent_state if snapshot else None
         self._due.admissions.append(Admission(request.number, request.slot, request.attachment, state))
         if self._limits.reuse and isinstance(request, Generation) and not request.hooked:  # or it serves no other
             self._open_path(request, match)
+        if self._disk and request.may_resume:
+            request.restore = self._disk.restore(request.keys, request.num_computed, len(request.tokens))
+        request.admitted()
         with self._own_errors(request):
-            request.admitted()
+            request.report_progress()
         return True
+
+    def _go_on_restoring(self, request: Request, restore: Restore) -> None:
+        """If a file fails it, the request reads on from where RAM had brought it."""
+        for number, contents in restore.take_pages().items():
+            self.pool.fill(request.pages[number], contents)
+        if restore.done:
+            request.restore = None
+        if snapshot := restore.snapshot:
+            request.resume(restore.position, snapshot.state_position)
+            self._due.admissions.append(Admission(request.number, request.own_slot, None, snapshot.recurrent_state))
+            self._save_snapshot(request, snapshot.recurrent_state)
+            request.report_progress()
 
     # Snapshots
 
@@ -240,12 +276,15 @@ class Scheduler:
         if request.num_computed in request.branches:
             self.prefix_cache.expect_branch(request.path)
 
-    def _save_snapshot(self, request: Request) -> None:
+    def _save_snapshot(self, request: Request, restored: Saved | None = None) -> None:
         if request.path is None:
             return
         position = request.num_computed
         if room := self.prefix_cache.save(request.path, request.keys, request.pages, position, request.state_position):
-            self._due.snapshots.append((request.own_slot, room))
+            if restored:
+                room.arrays = restored.arrays
+            else:
+                self._due.snapshots.append((request.own_slot, room))
             self._holdings_changed = True
         if position in request.branches:
             self.prefix_cache.expect_branch(request.path)
@@ -254,6 +293,8 @@ class Scheduler:
 
     def record(self, work: Work, outcome: Outcome) -> None:
         active = {each.number: each for each in self.active}
+        if self._disk and not outcome.loss:
+            self._disk.saver.write_copied()
         if outcome.unsaved:
             self.prefix_cache.forget(outcome.unsaved)
         for number, step in enumerate(outcome.steps):
@@ -279,6 +320,8 @@ class Scheduler:
             request.record_chunk(passes)
         if request.done:
             return
+        if self._disk and request.path:
+            self._disk.saver.add_pages(request.keys, request.pages, request.num_computed, len(request.tokens))
         is_near_end = request.num_computed > self._reading_end(request) - self._limits.chunk
         if is_near_end or request.num_computed in request.branches:  # the last whole chunk serves another question
             self._save_snapshot(request)
@@ -316,7 +359,9 @@ class Scheduler:
         self.pool.release(request.pages)
         if request.path:
             self.prefix_cache.end(request.path)
-        request.pages, request.path, self._holdings_changed = [], None, True
+        if request.path and self._disk:
+            self._disk.saver.add_path(request.keys, request.path)
+        request.pages, request.path, request.restore, self._holdings_changed = [], None, None, True
         try:
             request.finish(reason, error)
         except BaseException:

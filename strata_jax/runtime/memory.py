@@ -9,7 +9,16 @@ import jax
 import numpy as np
 
 from pallas_kernels.expert_cache import Pool
-from strata_jax.decoding.state import MOST_DRAFTS, Caches, DecodeState, DraftTokens, Held, SequenceState
+from strata_jax.decoding.state import (
+    DRAFTER,
+    MOST_DRAFTS,
+    Caches,
+    DecodeState,
+    DraftTokens,
+    Held,
+    SequenceState,
+    stage_role,
+)
 from strata_jax.placement.plan import Plan, PoolPlan
 from strata_jax.placement.workspace import PAGES_AT_ONCE
 from strata_jax.runtime import state_copies
@@ -17,7 +26,7 @@ from strata_jax.runtime.deployment import Deployment
 from strata_jax.runtime.processes import Process
 from strata_jax.runtime.resources import Resources
 from strata_jax.runtime.roles import LayerRole, Sampler
-from strata_jax.runtime.work import Admission, PageCopy, Saved, Start
+from strata_jax.runtime.work import Admission, PageCopy, Saved, Start, StateLayout
 
 
 class _Share(NamedTuple):
@@ -72,6 +81,17 @@ class Memory:
             )
             for number, planned in enumerate(self._plan.pools)
         ]
+
+    def layout(self) -> StateLayout:
+        layer_names = {stage_role(n): [f"layers.{i}" for i in each.layers] for n, each in enumerate(self._plan.stages)}
+        layer_names[DRAFTER] = ["draft"]
+        layout = StateLayout([], [])
+        for number, share in enumerate(self._shares()):
+            names = [name for role, pool in self.state.caches.pool_of if pool == number for name in layer_names[role]]
+            paged, recurrent = share.process.ask(state_copies.describe, share.layers, names)
+            layout.page.extend([paged] if paged else [])
+            layout.recurrent.append(recurrent)
+        return layout
 
     def is_intact(self) -> bool:
         shares_are = all(each.process.ask(is_intact, (each.layers, each.pool)) for each in self._shares())
@@ -129,11 +149,14 @@ class Memory:
         if self._plan.snapshot_bytes and self.is_lent_for(0):
             self.lend(1)
 
+    def to_ram(self, snapshot: Saved | None) -> None:
+        if snapshot and snapshot is self._on_device:
+            self._on_device = None
+            snapshot.arrays = self._transfers.fetch(snapshot.arrays)
+
     def save(self, slot: int, snapshot: Saved) -> None:
         """The newest stays on the devices, unless a pool has had to lend the room for it."""
-        earlier, self._on_device = self._on_device, None
-        if earlier:  # its copy to the host has had time to finish
-            earlier.arrays = self._transfers.fetch(earlier.arrays)
+        self.to_ram(self._on_device)  # its copy to the host has had time to finish
         self._lend_for_snapshot()
         arrays = [
             each.process.call(state_copies.read_recurrent, each.layers, np.int32(slot)) for each in self._shares()

@@ -92,6 +92,8 @@ class Runner:
                 outcome.unsaved.append(snapshot)
                 memory.save(slot, snapshot)
                 outcome.unsaved.pop()
+        with self._errors_end((), loses_all=True):
+            memory.to_ram(work.snapshot_to_ram)
         for admission in work.admissions:
             with self._errors_end([admission.request]):
                 if admission.attachment:

@@ -17,10 +17,12 @@ from jax import Array, lax
 from pallas_kernels import expert_cache
 from pallas_kernels.attention import Pages
 from pallas_kernels.expert_cache import Pool
+from pallas_kernels.expert_cache.layout import ROW_WORDS
 from strata_jax.decoding.state import Held
 from strata_jax.model import LayerState
 from strata_jax.model.transfer import send
 from strata_jax.runtime.programs import program
+from strata_jax.runtime.work import Part
 
 type Layers = Sequence[Held[list[LayerState]]]  # of the place's roles, in the order of their shares of a page
 
@@ -41,6 +43,19 @@ def _update(layers: Layers, function: Callable[..., list[Any]], *arguments: obje
             held.value = jax.tree.map(
                 lambda old: next(new) if _is_paged(old) == paged else old, held.value, is_leaf=_is_paged
             )
+
+
+def describe(layers: Layers, names: Sequence[str]) -> tuple[list[Part], list[Part]]:
+    """One page, and one slot's recurrent state, in the order in which they are saved. Each layer has a name."""
+    paged, recurrent = [], []
+    for layer_name, layer in zip(names, (each for held in layers for each in held.value), strict=True):
+        for path, each in jax.tree.leaves_with_path(layer, is_leaf=_is_paged):
+            name = layer_name + jax.tree_util.keystr(path)
+            if _is_paged(each):
+                paged.append(Part(name, (each.format.rows, ROW_WORDS), np.dtype(np.uint32)))
+            else:
+                recurrent.append(Part(name, each.shape[1:], np.dtype(each.dtype)))
+    return paged, recurrent
 
 
 # Recurrent state

@@ -3,6 +3,7 @@
 A request is named by its number, and a page by its *frame*: the room that it has in every device's pool.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -19,9 +20,28 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Saved:
-    """Room in RAM for a page or a recurrent state. The runner fills it, and only the runner looks inside."""
+    """Room in RAM for a page or a recurrent state. The runner fills it, as its `StateLayout` describes."""
 
     arrays: Any = None
+
+
+class Part(NamedTuple):
+    """One array of one layer's state. Its name and shape are the same under any placement."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class StateLayout(NamedTuple):
+    """What `Saved.arrays` has for each place."""
+
+    page: list[list[Part]]  # one array, with these parts end to end. Places without pages are left out.
+    recurrent: list[list[Part]]  # a list of arrays
 
 
 class PageCopy(NamedTuple):
@@ -100,6 +120,7 @@ class Work:
     frames_in_use: frozenset[int] | None = None  # if they have changed. The others are expert slots.
     tables: dict[int, list[int]] = field(default_factory=dict)  # a slot's frames, if they have changed
     snapshots: list[tuple[int, Saved]] = field(default_factory=list)  # a slot, and room for its recurrent state
+    snapshot_to_ram: Saved | None = None  # as the newest may otherwise stay on the devices
     admissions: list[Admission] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
     chunk: Chunk | None = None
@@ -112,7 +133,7 @@ class Work:
     @property
     def stops_steps(self) -> bool:
         copies = self.page_copies or self.frames_in_use is not None or self.tables or self.snapshots
-        return bool(copies or self.admissions or self.starts or self.chunk or self.task)
+        return bool(copies or self.snapshot_to_ram or self.admissions or self.starts or self.chunk or self.task)
 
 
 class CacheTraffic(NamedTuple):

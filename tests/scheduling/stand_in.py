@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from strata_jax.conversations.disk import Disk
+from strata_jax.conversations.prefix_cache import CacheLimits
 from strata_jax.engine.generation import Generation
-from strata_jax.engine.prefix_cache import CacheLimits
+from strata_jax.engine.host_threads import HostThreads
 from strata_jax.engine.scheduler import Limits, Scheduler
 from strata_jax.options import GenerateOptions
-from strata_jax.runtime.work import Outcome, Pass, Saved, StepResult
+from strata_jax.runtime.work import Outcome, Part, Pass, Saved, StateLayout, StepResult
 
 WINDOW, LOOKAHEAD = 8, 3
 SPOILED = -1
@@ -70,10 +72,10 @@ class Runner:
         return results
 
     def _copy(self, source, target):
-        values = source.arrays if isinstance(source, Saved) else self._memory[source].copy()
+        values = source.arrays[0] if isinstance(source, Saved) else self._memory[source].copy()
         self.copies["saved" if isinstance(target, Saved) else "fetched" if isinstance(source, Saved) else "cloned"] += 1
         if isinstance(target, Saved):
-            target.arrays = values
+            target.arrays = [values]
         else:
             self._memory[target] = values
 
@@ -86,16 +88,17 @@ class Runner:
             return Outcome(steps=[first], ran_on=frozenset().union(*self._queued))
         outcome = Outcome(steps=list(self._queued))
         self._queued.clear()
-        for copy in work.page_copies:
-            self._copy(*copy)
         if work.frames_in_use is not None:
             self.frames_in_use = work.frames_in_use
+        for copy in work.page_copies:
+            assert isinstance(copy.target, Saved) or copy.target in self.frames_in_use  # or experts would be spoiled
+            self._copy(*copy)
         self._memory[sorted(set(range(self._limits.frames)) - self.frames_in_use)] = SPOILED  # by experts
         self._tables |= work.tables
         for slot, room in work.snapshots:
-            room.arrays = self._recurrent[slot]
+            room.arrays = [[self._recurrent[slot]]]
         for admission in work.admissions:
-            self._recurrent[admission.slot] = admission.recurrent_state and admission.recurrent_state.arrays
+            self._recurrent[admission.slot] = admission.recurrent_state and admission.recurrent_state.arrays[0][0]
         for start in work.starts:
             self._sequences[start.slot] = SimpleNamespace(**start._asdict() | {"tokens": list(start.tokens)})
         if chunk := work.chunk:
@@ -107,25 +110,34 @@ class Runner:
 class Session:
     """A scheduler and that runner. By default a page has 16 positions and takes one byte, and a snapshot takes none."""
 
-    def __init__(self, *, slots=1, frames=64, idle_frames=None, memory=1000, chunk=32, seed=0, **sizes):
+    def __init__(self, *, slots=1, frames=64, idle_frames=None, memory=1000, chunk=32, seed=0, store=None, **sizes):
         sizes = {"page_size": 16, "page_bytes": 1, "snapshot_bytes": 0} | sizes
         cache = CacheLimits(**sizes, memory=memory, idle_frames=idle_frames or frames, conversations=slots)
         self.limits = Limits(slots, chunk, WINDOW, (LOOKAHEAD + 1) * WINDOW, frames, True, True, cache)
-        self.scheduler, self.runner = Scheduler(self.limits), Runner(self.limits, np.random.default_rng(seed))
+        number = np.dtype(np.int64)
+        layout = StateLayout([[Part("keys", (cache.page_size,), number)]], [[Part("last key", (), number)]])
+        self.disk = store and Disk(store, layout, cache.page_size, HostThreads(lambda: None))
+        self.scheduler, self.runner = (
+            Scheduler(self.limits, self.disk),
+            Runner(self.limits, np.random.default_rng(seed)),
+        )
 
     def submit(self, prompt, count=1, *, scope="", **options):
         request = Generation(prompt, GenerateOptions(**options), None, len(prompt) + count, TOKENIZER, 1000)
         request.scope = scope
+        if self.disk:
+            self.disk.refresh()
         self.scheduler.submit(request)
         return request
 
     def turn(self):
         work = self.scheduler.schedule()
         self.scheduler.record(work, self.runner.run(work))
+        self.scheduler.wait_for_disk(work)
         return work
 
     def finish(self):
-        while self.scheduler.requests:
+        while self.scheduler.requests or (self.disk and self.disk.saver.busy):
             self.turn()
         self.turn()
 

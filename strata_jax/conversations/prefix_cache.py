@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata_jax.engine.pages import Keys, Page, PagePool
+from strata_jax.conversations.pages import Keys, Page, PagePool
 from strata_jax.runtime.work import Saved
 from strata_jax.text.branch_points import shared_length
 

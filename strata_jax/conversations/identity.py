@@ -1,0 +1,85 @@
+"""A digest of all that decides the bits of a saved conversation, apart from its own text. Placement is not in it."""
+
+import hashlib
+import importlib.metadata
+import logging
+import platform
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import pallas_kernels
+from strata_jax.checkpoint import Checkpoint
+from strata_jax.checkpoint.storage import LocalFile
+from strata_jax.conversations.entries import Store
+from strata_jax.conversations.folder import FORMAT_VERSION, Folder
+from strata_jax.options import LoadOptions
+from strata_jax.placement.plan import Plan
+from strata_jax.sizes import format_size
+
+logger = logging.getLogger(__name__)
+
+_PIECE_BYTES = 16 << 20
+_READERS = 8
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(repr(value).encode()).digest()
+
+
+def _digest_of_contents(file: LocalFile) -> bytes:
+    def of_piece(start: int) -> bytes:
+        return hashlib.sha256(file.read(start, min(_PIECE_BYTES, file.size - start)).data).digest()
+
+    with ThreadPoolExecutor(_READERS) as readers:
+        return _digest(list(readers.map(of_piece, range(0, file.size, _PIECE_BYTES))))
+
+
+def _remembered_digest(file: LocalFile, folder: Folder) -> bytes:
+    name = f"{_digest((platform.node(), file.stamp)).hex()}.digest"
+    if remembered := folder.read(name, {"sha256": 32}):
+        return remembered["sha256"]
+    logger.info("reading %s of weights once, to tell their saved conversations from others", format_size(file.size))
+    digest = _digest_of_contents(file)
+    folder.write({name: {"sha256": digest}})
+    return digest
+
+
+def _digest_of_code() -> bytes:
+    """A version number would not change with every change of the arithmetic."""
+    packages = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
+    return _digest([path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))])
+
+
+def _identity(
+    checkpoint: Checkpoint, files: Sequence[LocalFile], options: LoadOptions, plan: Plan, folder: Folder
+) -> bytes:
+    adapter = {
+        name: (hashlib.sha256(np.asarray(a).tobytes() + np.asarray(b).tobytes()).digest(), scale)
+        for name, (a, b, scale) in sorted(checkpoint.adapter.items())
+    }
+    facts = {
+        "format": FORMAT_VERSION,
+        "code": _digest_of_code(),
+        "libraries": [importlib.metadata.version(name) for name in ("jax", "jaxlib")],
+        "files": [_remembered_digest(file, folder) for file in files],
+        "config": checkpoint.config,
+        "quantize": options.quantize,
+        "adapter": adapter,
+        "draft head": plan.draft_device and {"joint norm": plan.joint_norm},  # its K/V is part of each page
+        "kv": plan.shape.kv,
+        "arithmetic": (plan.arithmetic.implementation, plan.arithmetic.widen, plan.invariant),
+        "machine": platform.machine(),
+        "kind of device": [stage.device.kind for stage in plan.stages for _ in stage.layers],
+    }
+    return _digest(facts)
+
+
+def open_store(checkpoint: Checkpoint, files: Sequence[LocalFile], options: LoadOptions, plan: Plan) -> Store:
+    """`files` are all that the checkpoint was opened from."""
+    assert files
+    folder = Folder(options.reuse_dir, options.reuse_disk)
+    logger.info("conversations are kept in %s, up to %s", folder.path, format_size(folder.limit))
+    return Store(folder, _identity(checkpoint, files, options, plan, folder))

@@ -240,6 +240,9 @@ class LoadOptions(_Checked):
         "Which expert a full cache evicts: ema, lfru or lru. auto: ema.",
     )
     expert_profile: Any = _option(None, _path, "A saved order of experts that fills the cache at start.")
+    expert_dir: Any = _option(
+        None, _path, "Folder for the experts' prepared copy, where RAM cannot hold them. Default: beside the model."
+    )
     vram_limit: Any = _option(
         None, _list_of(_size), "Use no more than this of a device, such as 12GiB; or one value for each device."
     )

@@ -17,6 +17,7 @@ from strata_jax.conversations.entries import Store
 from strata_jax.conversations.folder import FORMAT_VERSION, Folder
 from strata_jax.options import LoadOptions
 from strata_jax.placement.plan import Plan
+from strata_jax.progress import reading
 from strata_jax.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -33,15 +34,19 @@ def _digest_of_contents(file: LocalFile) -> bytes:
     def of_piece(start: int) -> bytes:
         return hashlib.sha256(file.read(start, min(_PIECE_BYTES, file.size - start)).data).digest()
 
-    with ThreadPoolExecutor(_READERS) as readers:
-        return _digest(list(readers.map(of_piece, range(0, file.size, _PIECE_BYTES))))
+    digest = hashlib.sha256()
+    with reading("identifying the weights", file.size) as advance, ThreadPoolExecutor(_READERS) as readers:
+        for piece in readers.map(of_piece, range(0, file.size, _PIECE_BYTES)):
+            digest.update(piece)
+            advance(_PIECE_BYTES)
+    return digest.digest()
 
 
 def _remembered_digest(file: LocalFile, folder: Folder) -> bytes:
     name = f"{_digest((platform.node(), file.stamp)).hex()}.digest"
     if remembered := folder.read(name, {"sha256": 32}):
         return remembered["sha256"]
-    logger.info("reading %s of weights once, to tell their saved conversations from others", format_size(file.size))
+    logger.info("reading all of %s once, to tell its saved conversations from other models'", file.path)
     digest = _digest_of_contents(file)
     folder.write({name: {"sha256": digest}})
     return digest
@@ -66,6 +71,7 @@ def _identity(
         "libraries": [importlib.metadata.version(name) for name in ("jax", "jaxlib")],
         "files": [_remembered_digest(file, folder) for file in files],
         "config": checkpoint.config,
+        "encoder": checkpoint.encoder and checkpoint.encoder.config,
         "quantize": options.quantize,
         "adapter": adapter,
         "draft head": plan.draft_device and {"joint norm": plan.joint_norm},  # its K/V is part of each page

@@ -64,14 +64,10 @@ class PagePool:
         needed = {page.in_ram for page in self.in_ram} | {copy.source for copy in copies} if copies else set()
         return [copy for copy in copies if isinstance(copy.target, int) or copy.target in needed]
 
-    def take_frames_in_use(self, copies: Sequence[PageCopy]) -> frozenset[int] | None:
-        """None if they are as at the last call. A copy spoils its frame's experts even if its page is gone by now."""
-        if not self._frames_changed:
-            return None
-        in_use = frozenset(range(self.frames)).difference(self._free)
-        only_written = {copy.target for copy in copies if isinstance(copy.target, int)} - in_use
-        self._frames_changed = bool(only_written)
-        return in_use | only_written
+    def take_frames_in_use(self) -> frozenset[int] | None:
+        """None if they are as at the last call."""
+        changed, self._frames_changed = self._frames_changed, False
+        return frozenset(range(self.frames)).difference(self._free) if changed else None
 
     # Frames
 

@@ -354,6 +354,7 @@ class Engine:
             expert_hits=runner.steps.traffic.hits,
             expert_misses=runner.steps.traffic.misses,
             expert_bytes_moved=runner.steps.traffic.bytes_moved,
+            expert_disk_reads=runner.steps.traffic.disk_reads,
             failure=str(runner.failure) if runner.failure else None,
             pools=tuple(map(use_of, self.plan.pools)),
         )

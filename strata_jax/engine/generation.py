@@ -76,6 +76,7 @@ class Generation(Request):
 
     def record_chunk(self, passes: list[Pass]) -> None:
         super().record_chunk(passes)
+        self.result.expert_disk_reads += sum(each.disk_reads for each in passes)
         self.report_progress()
 
     # Steps
@@ -159,6 +160,7 @@ class Generation(Request):
         result.expert_hits += step.traffic.hits
         result.expert_misses += step.traffic.misses
         result.expert_bytes_moved += step.traffic.bytes_moved
+        result.expert_disk_reads += step.traffic.disk_reads
 
     def record_step(self, step: StepResult) -> None:
         """Take a step's tokens, up to the first that ends the reply."""

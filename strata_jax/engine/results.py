@@ -66,6 +66,7 @@ class Stats:
     expert_bytes_moved: int
     failure: str | None  # why the engine can run nothing more, as when a worker process has died
     pools: tuple[PoolUse, ...] = ()
+    expert_disk_reads: int = 0
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class Result:
     expert_hits: int = 0  # of the expert cache, in the rounds that this request took part in
     expert_misses: int = 0
     expert_bytes_moved: int = 0
+    expert_disk_reads: int = 0  # in those rounds, and for its prompt
     prompt_seconds: float = 0.0  # from getting a slot to the first token
     decode_seconds: float = 0.0  # from the first token to the last
     draft_seconds: float = 0.0  # if `time_drafts` was set
@@ -141,6 +143,8 @@ class Result:
         if self.expert_hits or self.expert_misses:
             moved = f"{self.expert_bytes_moved / 1e6:.0f} MB moved"
             parts.append(f"expert cache: {self.expert_hits} hits, {self.expert_misses} misses, {moved}")
+        if self.expert_disk_reads:
+            parts.append(f"{self.expert_disk_reads} experts read from disk")
         return "; ".join(parts)
 
     def _repr_html_(self) -> str:

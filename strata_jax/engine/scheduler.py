@@ -131,7 +131,7 @@ class Scheduler:
                 self.prefix_cache.trim()
         work, self._due = self._due, Work()
         work.page_copies = self.pool.take_copies()
-        work.frames_in_use = self.pool.take_frames_in_use(work.page_copies) if self._limits.shares_slots else None
+        work.frames_in_use = self.pool.take_frames_in_use() if self._limits.shares_slots else None
         work.active = frozenset(each.number for each in self.active)
         return work
 

@@ -140,6 +140,7 @@ class CacheTraffic(NamedTuple):
     hits: int = 0
     misses: int = 0
     bytes_moved: int = 0
+    disk_reads: int = 0  # of experts that were not in RAM either
 
 
 class StepResult(NamedTuple):
@@ -168,6 +169,7 @@ class Pass(NamedTuple):
     captured: dict[str, np.ndarray]
     experts: np.ndarray | None
     outputs: list[Any]  # of the kind that the chunk asked for, some rows at a time
+    disk_reads: int = 0  # of experts
 
 
 @dataclass

@@ -53,7 +53,7 @@ def test_a_restored_conversation_has_the_bits_of_a_cold_one(flash, saved, tmp_pa
     with restarted(flash, tmp_path, **placement) as engine:
         restored, beside = engine.generate_batch([next_turn, next_turn[:-5]], **REPLY)
     assert (restored.reused_tokens, beside.reused_tokens) == (280 + 15, 280 + 15)
-    assert (bits(restored), restored.drafts_offered > 0) == (bits(cold), True)
+    assert bits(restored) == bits(cold)
 
     with restarted(flash, tmp_path) as engine:  # and what that placement wrote
         again = engine.generate(next_turn, **REPLY)

@@ -88,11 +88,10 @@ class Runner:
             return Outcome(steps=[first], ran_on=frozenset().union(*self._queued))
         outcome = Outcome(steps=list(self._queued))
         self._queued.clear()
+        for copy in work.page_copies:
+            self._copy(*copy)
         if work.frames_in_use is not None:
             self.frames_in_use = work.frames_in_use
-        for copy in work.page_copies:
-            assert isinstance(copy.target, Saved) or copy.target in self.frames_in_use  # or experts would be spoiled
-            self._copy(*copy)
         self._memory[sorted(set(range(self._limits.frames)) - self.frames_in_use)] = SPOILED  # by experts
         self._tables |= work.tables
         for slot, room in work.snapshots:

@@ -15,7 +15,7 @@ from strata_jax.checkpoint.contents import Checkpoint, EncoderCheckpoint
 from strata_jax.checkpoint.encoder_files import encoder_from_folder, encoder_from_mmproj, encoder_inside
 from strata_jax.checkpoint.encoder_layout import encoder_tensors
 from strata_jax.checkpoint.gguf_file import GgufFile, read_shards
-from strata_jax.checkpoint.storage import Folder
+from strata_jax.checkpoint.storage import Folder, LocalFolder
 from strata_jax.checkpoint.tensor import Tensor
 from strata_jax.errors import StrataError
 
@@ -38,7 +38,12 @@ def with_gguf_encoder(checkpoint: Checkpoint, folder: Folder, name: str, source:
         assert isinstance(checkpoint.stored, GgufFile)
         if encoder_tensors(checkpoint.stored.tensors):
             return encoder_inside(checkpoint.stored, checkpoint, source)
-        return _beside(checkpoint, folder, name, source.removesuffix(name))
+        found = _beside(checkpoint, folder, name, source.removesuffix(name))
+        if found is None and isinstance(folder, LocalFolder):
+            path = folder.path.absolute()
+            if path.name.upper().removeprefix("UD-") == companions.quantisation(name):  # a copy of a hub repository
+                return _beside(checkpoint, LocalFolder(path.parent), name, f"{path.parent}/")
+        return found
 
     return _with_found(checkpoint, find, "no mmproj file that is named for it lies beside it")
 

@@ -53,16 +53,16 @@ class Folder(Protocol):
 
 class LocalFolder:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
 
     def names(self) -> list[str]:
-        return sorted(os.listdir(self._path))
+        return sorted(os.listdir(self.path))
 
     def holds(self, name: str) -> bool:
-        return (self._path / name).exists()
+        return (self.path / name).exists()
 
     def open(self, name: str) -> StoredFile:
-        return LocalFile(self._path / name)
+        return LocalFile(self.path / name)
 
     def only_looking(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -3,9 +3,9 @@
     pip install llama-cpp-python
     strata-jax check --model M.gguf --out DIR [load flags]
 
-Compares tokenisation and logits, then measures the largest activation and how many drafts are accepted. llama.cpp runs
-first, on the CPU, and is closed before the engine loads. Writes DIR/report.md; the exit status is 1 if the two disagree
-or an activation does not fit float16.
+Compares tokenisation and logits, also after a picture if the model sees. Then measures the largest activation and how
+many drafts are accepted. llama.cpp runs first, on the CPU, and is closed before the engine loads. Writes DIR/report.md;
+the exit status is 1 if the two disagree or an activation does not fit float16.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from strata_jax.checkpoint import Checkpoint, describe, format_description
 from strata_jax.engine.loading import open_model, plan_for
 from strata_jax.files import user_path
 from strata_jax.options import LoadOptions
-from strata_jax.runners import acceptance, activation_peak, divergence, runner, texts
+from strata_jax.runners import acceptance, activation_peak, divergence, picture_check, runner, texts
 from strata_jax.text import Tokenizer
 
 # Engines round differently, and llama.cpp quantises activations to 8 bits. A wrong formula is far outside both limits.
@@ -62,6 +62,17 @@ def ask_llama_cpp(path: str, samples: Sequence[str], ids: list[int]) -> Peer:
         return Peer(llama_cpp.__version__, tokens, np.array(llama.scores[: len(ids)]))
 
 
+def _show_llama_cpp(
+    path: str, checkpoint: Checkpoint, tokenizer: Tokenizer, context: int
+) -> tuple[picture_check.Sample, np.ndarray]:
+    if checkpoint.encoder is None:
+        raise picture_check.NotCompared("the model has no picture encoder")
+    sample = picture_check.Sample.of(tokenizer, checkpoint.encoder)
+    if sample.length > context:
+        raise picture_check.NotCompared(f"it needs a --max-context of {sample.length}")
+    return sample, picture_check.ask_llama_cpp(path, sample)
+
+
 def _as_our_tokenizer_reads(text: str, tokenizer: Tokenizer) -> str:
     """Qwen's tokenizers first normalise text to NFC, here and in transformers. llama.cpp leaves that step out."""
     normalises = tokenizer.encode("e\u0301") == tokenizer.encode("\u00e9")
@@ -86,8 +97,8 @@ def _quoted(text: str) -> str:
 def _description(checkpoint: Checkpoint) -> str:
     """Without the user's folders, as the report is for sharing."""
     described = describe(checkpoint)
-    if draft := described["draft"]:
-        draft["source"] = Path(draft["source"]).name
+    for part in filter(None, (described["draft"], described["encoder"])):
+        part["source"] = Path(part["source"]).name
     return _quoted(format_description(described))
 
 
@@ -108,11 +119,20 @@ def check_model(
     for_peer = {name: _as_our_tokenizer_reads(sample, tokenizer) for name, sample in samples.items()}
     normalised = [name for name in samples if for_peer[name] != samples[name]]
     peer = ask_llama_cpp(model, list(for_peer.values()), ids)
+    try:
+        shown = _show_llama_cpp(model, checkpoint, tokenizer, context)
+    except picture_check.NotCompared as cause:
+        shown, picture_note = None, f"No picture was compared, as {cause}."
     with Engine.load(model, **({"suffix_draft": 0} | load)) as engine:
         found = {
             label: divergence.Divergence.of(engine.logits(ids, window=window), peer.logits, ids)
             for label, window in (("as a prompt", None), ("by the decoding program", 8))
         }
+        if shown:
+            found["after a picture"], negative = picture_check.compare(engine, *shown)
+            picture_note = (
+                f"For scale: if only this engine sees the picture's negative, the mean KL is {negative.mean_kl:.2g}."
+            )
         results = [engine.chat(chat, max_new_tokens=max_new) for chat in chats]
     peak = activation_peak.measure(model, load, ids)
     token_rows = [
@@ -136,6 +156,7 @@ def check_model(
         f"A pass needs a mean KL up to {MOST_KL} and the same top token at {LEAST_TOP1:.0%} of positions. "
         f"llama.cpp's perplexity is {divergence.Divergence.of(peer.logits, peer.logits, ids).perplexity:.2f}.",
         runner.markdown_table(["text read", *divergence.COLUMNS, "verdict"], logit_rows),
+        picture_note,
         "## Activations",
         str(peak),
         "## Drafts",

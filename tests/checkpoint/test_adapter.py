@@ -27,3 +27,15 @@ def test_the_picture_encoders_factors_are_left_out_and_named(tmp_path, caplog, e
     safetensors.numpy.save_file(pictures, tmp_path / WEIGHTS)
     with pytest.raises(StrataError, match="no tensors but the picture encoder's"):
         open_checkpoint(MODEL, lora=tmp_path)
+
+
+def test_an_encoder_that_the_adapter_changes_in_other_ways_is_not_used(tmp_path, caplog):
+    model, mmproj = GOLDEN / "sees-qwen35", GOLDEN / "mmproj-converted-sees-qwen35.gguf"
+    shutil.copytree(GOLDEN / "peft-sees-qwen35", tmp_path, dirs_exist_ok=True)
+    whole = {"base_model.model.model.visual.merger.norm.weight": np.ones(16, np.float32)}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(tmp_path / WEIGHTS) | whole, tmp_path / WEIGHTS)
+    for_text = open_checkpoint(model, lora=tmp_path)
+    assert (for_text.encoder, list(for_text.adapter)) == (None, ["blk.1.attn_q"])
+    assert "will read only text" in caplog.text
+    with pytest.raises(StrataError, match=r"merger\.norm\.weight is not a LoRA factor"):
+        open_checkpoint(model, lora=tmp_path, mmproj=mmproj)

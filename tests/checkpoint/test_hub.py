@@ -260,3 +260,22 @@ def test_a_mistyped_path_is_no_hub_request(hub, tmp_path, typo):
     with pytest.raises(StrataError, match="no such file or folder"):
         open_checkpoint(typo)
     assert not hub.requests
+
+
+def test_one_picture_encoder_is_fetched_with_the_model(hub):
+    encoder = (GOLDEN / "mmproj-converted-sees-qwen35.gguf").read_bytes()
+    hub.files = {"Q8_0/m-Q8_0.gguf": (GOLDEN / "converted-sees-qwen35.gguf").read_bytes()}
+    hub.files |= {f"mmproj-{kind}.gguf": encoder + bytes(i) for i, kind in enumerate(("F32", "F16", "BF16"))}
+    assert open_checkpoint("me/pack", download=False).encoder.source == "me/pack/mmproj-F16.gguf"
+    assert not hub.downloaded()
+    assert open_checkpoint("me/pack", mmproj="none").encoder is None
+    assert hub.downloaded() == {"Q8_0/m-Q8_0.gguf"}
+    found, named = (open_checkpoint("me/pack", mmproj=each).encoder for each in (None, "me/pack/mmproj-F32.gguf"))
+    assert hub.downloaded() == {"Q8_0/m-Q8_0.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"}
+    hub.stop()
+    chex.assert_trees_all_equal(values_of(found.tensors), values_of(named.tensors))
+
+
+def test_a_folder_on_the_hub_brings_its_scale_of_pixels(hub):
+    hub.files = {path.name: path.read_bytes() for path in (GOLDEN / "sees-qwen35moe").iterdir()}
+    assert open_checkpoint("me/pack").encoder.config.pixel_mean == (0.4, 0.5, 0.6)

@@ -1,11 +1,14 @@
 """The pieces into which only full-size operands are cut, against plain formulas."""
 
+import functools
+import sys
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.differentiable import attention, products
+from pallas_kernels.differentiable import attention, full_attention, products
 from pallas_kernels.routing import group_by_sorting
 from pallas_kernels.weights import Experts, Matrix
 from strata_jax.checkpoint import dequantize, quantize
@@ -66,3 +69,15 @@ def test_attention_some_rows_at_a_time(monkeypatch):
         normal(11, 2, 8),
         normal(11, 2, 8),
     )
+
+
+def test_full_attention_in_pieces_ignores_padding(monkeypatch):
+    monkeypatch.setattr(sys.modules[full_attention.__module__], "_SCORES_AT_ONCE", 2 * 44 * 16)
+    live = np.arange(44) < 37
+
+    def formula(queries, keys, values):
+        scores = jnp.einsum("qhd,khd->hqk", queries, keys[:37], precision="highest") / 8**0.5
+        return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), values[:37], precision="highest")
+
+    operands = (4 * normal(44, 2, 8) for _ in range(3))
+    assert_same_with_gradients(functools.partial(full_attention, live=live), formula, *operands)

@@ -7,7 +7,10 @@ the time is the server's own, as this process's processor time. A round compares
 mean of three of the smaller around it. A busy machine disturbs that, so a case that fails gets two more rounds.
 """
 
+import base64
+import functools
 import gc
+import io
 import json
 import logging
 import re
@@ -18,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from absl import flags
+from PIL import Image
 
 from experiments.scripted_server import ScriptedEngine, serving
 from experiments.soak import CHAT, MESSAGES, RESPONSES, TEXT, sent
@@ -25,6 +29,7 @@ from strata_jax.checkpoint import open_checkpoint
 from strata_jax.runners import provenance
 from strata_jax.runners.command_line import Command
 from strata_jax.runners.synth_gguf import generate
+from strata_jax.text import PictureLimits
 
 type Json = dict[str, Any]
 
@@ -64,17 +69,26 @@ def _tool(path: str, name: str = "f", schema: Json = _SCHEMA) -> Json:
     return {"type": "function", "function": function} if path == CHAT else {"type": "function", **function}
 
 
-def _calls_and_results(path: str, count: int, arguments: Json) -> list[Json]:
+@functools.cache
+def _picture(path: str) -> Json:
+    Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "PNG")
+    data = base64.b64encode(file.getvalue()).decode()
+    if path == MESSAGES:
+        return {"type": "image", "source": {"type": "base64", "data": data}}
+    return {"type": "image_url" if path == CHAT else "input_image", "image_url": data}
+
+
+def _calls_and_results(path: str, count: int, arguments: Json, result: Any = "a") -> list[Json]:
     """Of one turn, with the results in the opposite order."""
     ids, call = list(map(str, range(count))), {"name": "f", "arguments": json.dumps(arguments)}
     if path == CHAT:
         made = {"role": "assistant", "tool_calls": [{"id": id, "function": call} for id in ids]}
-        return [made, *(_said("tool") | {"tool_call_id": id} for id in reversed(ids))]
+        return [made, *(_said("tool", result) | {"tool_call_id": id} for id in reversed(ids))]
     if path == MESSAGES:
         uses = [{"type": "tool_use", "id": id, "name": "f", "input": arguments} for id in ids]
-        results = [{"type": "tool_result", "tool_use_id": id, "content": "a"} for id in reversed(ids)]
+        results = [{"type": "tool_result", "tool_use_id": id, "content": result} for id in reversed(ids)]
         return [_said("assistant", uses), _said("user", results)]
-    outputs = [{"type": "function_call_output", "call_id": id, "output": "a"} for id in reversed(ids)]
+    outputs = [{"type": "function_call_output", "call_id": id, "output": result} for id in reversed(ids)]
     return [{"type": "function_call", "call_id": id, **call} for id in ids] + outputs
 
 
@@ -98,6 +112,14 @@ def _request_cases(path: str) -> Iterator[Case]:
         "results without calls", _ITEMS, lambda n: _calls_and_results(path, n, {})[n if path == RESPONSES else 1 :]
     )
     yield history("an old call's arguments", _ITEMS, lambda n: [_HELLO, *_calls_and_results(path, 1, _numbered(n, 1))])
+
+    def screenshots(count: int) -> list[Json]:
+        return [_HELLO, *_calls_and_results(path, count, {}, [_picture(path)])]
+
+    yield history("pictures in results", _ITEMS // 2, screenshots)
+    yield history(
+        "pictures in one result", _ITEMS, lambda n: [_HELLO, *_calls_and_results(path, 1, {}, [_picture(path)] * n)]
+    )
 
     def text(name: str, unit: str) -> Case:
         return history(f"a message of {name}", _CHARACTERS, lambda n: [_said("user", _filled(unit, n))])
@@ -201,8 +223,9 @@ def main(_: Sequence[str]) -> bool:
     given, growths = flags.FLAGS, []
     logging.getLogger("strata_jax").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
-        vocabulary = open_checkpoint(generate("tiny-qwen35", Path(folder) / "random.gguf")).vocabulary
-    engine = ScriptedEngine(vocabulary, "", max_context=1 << 24)
+        model = generate("tiny-qwen35", Path(folder) / "random.gguf", overrides={"encoder": "tiny"})
+        vocabulary = open_checkpoint(model).vocabulary
+    engine = ScriptedEngine(vocabulary, "", max_context=1 << 24, picture_limits=PictureLimits())
     gc.freeze()  # or a collection's pass over the imported modules would count against whichever case it fell in
     with serving(engine) as port:
         for case in _cases():

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from strata_jax.server.errors import ApiError
 from strata_jax.server.history import History, function_tool, stand_in_for
@@ -30,7 +30,9 @@ class Text(_Block):
 
 
 class Image(_Block):
-    source: Any = None  # a fault in it must not end a session
+    model_config = ConfigDict(extra="ignore")  # a fault in a picture must not end a session
+
+    source: Any = None
 
     def content(self, where: str) -> MessageContent:
         if at(self.source, "type") in ("url", "file"):

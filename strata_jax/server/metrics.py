@@ -54,3 +54,4 @@ class Metrics(Collector):
         yield CounterMetricFamily(f"{cache}_hits", "Routed experts that were in a slot.", stats.expert_hits)
         yield CounterMetricFamily(f"{cache}_misses", "Routed experts that had to be fetched.", stats.expert_misses)
         yield CounterMetricFamily(f"{cache}_moved_bytes", "Bytes of those fetches.", stats.expert_bytes_moved)
+        yield CounterMetricFamily("strata_expert_disk_reads", "Experts read from disk.", stats.expert_disk_reads)

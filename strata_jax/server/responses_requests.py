@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from strata_jax.server.custom_tools import CustomTool, as_arguments
 from strata_jax.server.errors import ApiError
@@ -54,10 +54,10 @@ class TextPart(_Item):
 
 
 class ImagePart(_Item):
-    WITHOUT_EFFECT = _Item.WITHOUT_EFFECT | {"detail"}
+    model_config = ConfigDict(extra="ignore")  # a fault in a picture must not end a session
 
-    image_url: Any = None  # a fault in it must not end a session
-    file_id: str = ""
+    image_url: Any = None
+    file_id: Any = None
 
 
 class Message(_Item):

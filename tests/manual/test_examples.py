@@ -29,7 +29,6 @@ ONLY_PARSED = {  # by beginning, with the reason
     "strata-jax bench": NEEDS_A_GPU,
     "python -m experiments.bench_kernels": NEEDS_A_GPU,
     "python -m experiments.long_conversation": NEEDS_A_GPU,
-    "python -m experiments.lora_step": NEEDS_A_GPU,
     "python -m experiments.profile_round": NEEDS_A_GPU,
     "python -m experiments.agent_sessions": "needs the agents' programs",
     "python -m experiments.server_scaling": "judges by time",
@@ -44,7 +43,7 @@ NOT_CHECKED = {
 }
 PYTHON_ELSEWHERE = {"research.md": "tests/model/test_research_page.py and test_meshes.py run it"}
 
-MODEL = re.compile(r"\bM\b|PACK\.gguf|HuggingFaceTB/[\w.-]+|unsloth/[\w.:-]+")
+MODEL = re.compile(r"\bM\b|(PACK|MODEL)\.gguf|HuggingFaceTB/[\w.-]+|unsloth/[\w.:-]+")
 SHAPE = {"max_context": 240, "prefill": 32}
 SMALL = "--max-context=240 --prefill=32"
 FLAGS_FOR_A_SHORT_RUN = {
@@ -53,6 +52,7 @@ FLAGS_FOR_A_SHORT_RUN = {
     "strata-jax serve": f"{SMALL} --port=0",
     "strata-jax placement-test": f"{SMALL} --variants=V0 --prompt-tokens=40 --max-new=12 --nofresh-processes",
     "strata-jax train-head": "--conversations=4 --length=96 --steps=2 --batch=1 --sequence=32 --draft-vocab-size=64",
+    "python -m experiments.lora_step": "--tokens=16 --steps=2 --rank=2",
     "python -m experiments.agent_workload": "--max-context=2048 --prefill=96 --turns=10 --scale=0.02",
 }
 FOR_FOUR_LAYERS = {"--layer-split 24": "--layer-split 2", "layers.15.": "layers.1."}

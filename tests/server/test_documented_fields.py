@@ -16,6 +16,8 @@ COUNTERS += [
     "expert_cache_hits",
     "expert_cache_misses",
     "expert_cache_moved_bytes",
+    "expert_disk_reads",
+    "image_tokens",
 ]
 WITHOUT_EFFECT = {
     "metadata": {"a": "b"},

@@ -129,7 +129,7 @@ def test_results_reach_the_template_in_the_order_of_their_calls(stage, path):
     ("path", "part", "shown"),
     [
         (CHAT, {"type": "image_url", "image_url": {"url": "data:,"}}, "returned a picture"),
-        (MESSAGES, {"type": "image", "source": {}}, "returned a picture"),
+        (MESSAGES, {"type": "image", "data": "as MCP has it"}, "returned a picture"),
         (MESSAGES, {"type": "document", "source": {}}, "returned a document"),
         (MESSAGES, {"type": "tool_reference", "tool_name": "f"}, "The tool f can now be called."),
         (RESPONSES, {"type": "input_image", "image_url": "data:,"}, "returned a picture"),

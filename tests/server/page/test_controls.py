@@ -58,10 +58,11 @@ def test_the_figures_are_those_of_the_reply_that_is_shown(page, front):
     expect(figure(page, "Speed")).to_have_text("7.0 tok/s")
 
     sizes = {"expert_bytes": 4 << 30, "kv_bytes": 2 << 30, "idle_kv_bytes": 1 << 30, "free_bytes": 1 << 30}
-    front.stats = {"pools": [{"device": "gpu:0", **sizes}]}
+    front.stats = {"pools": [{"device": "gpu:0", **sizes}], "expert_disk_reads": 1200}
     expect(page.locator(".legend dd")).to_have_text(["4.0 GiB", "2.0 GiB", "1.0 GiB", "1.0 GiB"])
     widths = page.eval_on_selector_all(".bar span", "all => all.map(each => each.offsetWidth)")
     assert [width / sum(widths) for width in widths] == pytest.approx([1 / 2, 1 / 4, 1 / 8, 1 / 8], abs=0.01)
+    expect(figure(page, "Experts read from disk")).to_have_text("1,200")
 
 
 def test_settings_by_keyboard(page, front):

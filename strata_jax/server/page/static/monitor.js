@@ -1,7 +1,7 @@
 // The panel of figures: each device's pool, the last reply and the server.
 
 import { byId, element } from "./dom.js";
-import { UNKNOWN, formatDuration, formatShare, formatSize } from "./format.js";
+import { UNKNOWN, formatCount, formatDuration, formatShare, formatSize } from "./format.js";
 
 const POOL_PARTS = [
   { field: "expert_bytes", label: "Experts", className: "experts" },
@@ -51,6 +51,7 @@ export function showStats(stats) {
     "Busy slots": `${stats.running} of ${stats.slots}`,
     Waiting: stats.waiting,
     "Expert cache hits": routed ? `${((100 * stats.expert_hits) / routed).toFixed(1)}%` : UNKNOWN,
+    ...(stats.expert_disk_reads ? { "Experts read from disk": formatCount(stats.expert_disk_reads) } : {}),
     "Kept in RAM for reuse": formatSize(stats.prefix_cache_bytes),
   });
 }

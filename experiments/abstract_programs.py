@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pallas_kernels.expert_cache import Directory, ExpertCache, Pool
+from pallas_kernels.expert_cache import Arena, Directory, ExpertCache, Pool, RamLevel
+from pallas_kernels.expert_cache.desk import DESK_SHAPE
 from pallas_kernels.expert_cache.layout import ROW_WORDS
 from pallas_kernels.expert_cache.ranking import rank
 from pallas_kernels.invariance import invariant
 from pallas_kernels.mailbox import Port, mailbox_shape
 from pallas_kernels.rows import Rows
-from pallas_kernels.simt import Stacked
+from pallas_kernels.simt import Mapped, Stacked
 from strata_jax.checkpoint import Checkpoint
 from strata_jax.decoding import stage
 from strata_jax.decoding.proposers import DrafterRows, MtpProposer
@@ -69,9 +70,12 @@ def _pool(layers: list[Layer], plan: Plan) -> Pool:
     shape = plan.cache_layers, layers[0].ffn.experts.data.shape[0]
     directory = jax.eval_shape(lambda: Directory.empty(*shape, layout.slots))
     ranking = jax.eval_shape(lambda it: rank(policy, policy.start(*shape), it.uses, it.owner), directory)
-    return Pool(
-        memory, layout, ExpertCache(directory, ranking, policy, _array(*shape) if planned.fixed_experts else None)
-    )
+    ram = jax.eval_shape(functools.partial(RamLevel.empty, *shape, planned.arena)) if planned.arena else None
+    return Pool(memory, layout, ExpertCache(directory, ranking, policy, ram))
+
+
+def _mapped(rows: int, width: int, dtype: Any) -> Mapped:
+    return Mapped(_array(1, width, dtype=dtype), (rows, width), np.dtype(dtype))
 
 
 def _with_arrays(pool: Pool, count: int) -> Pool:
@@ -85,12 +89,12 @@ def _copying_ahead(
     experts = pool.cache.directory.slot_of.shape[1]
     words = max(each.ffn.experts.data.shape[1] for each in decoder.layers)
     staged, seen = _array(experts, words, dtype=np.uint32), set()
-    given = staging.Operands(residual, staged, context, _array(experts, 2))
+    given = staging.Operands(residual, staged, context, _array(experts, dtype=bool))
     compiled = program(staging.layer_and_next_experts, donate=(1, 2, 3), one_graph=True)
     for number, (layer, state) in enumerate(zip(decoder.layers, states, strict=True)):
         if (kind := jax.tree.structure(layer)) not in seen:
             seen.add(kind)
-            lower = lowering(compiled, (layer, layer.ffn.experts.data), state, pool, staged, given)
+            lower = lowering(compiled, (layer, staging.LayerExperts.of(layer)), state, pool, staged, given)
             held = _bytes((residual, residual, context, staged, staged))
             yield Program(f"layer {number}, copying ahead", lower, batch.recent.shape[0], held, one_graph=True)
 
@@ -118,9 +122,14 @@ def of_plan(
         lambda: {role: Held([each.empty_state(plan.shape) for each in own]) for role, own in layers.items()}
     )
     pool = _pool([layer for own in layers.values() for layer in own], plan)
+    (planned,) = plan.pools
+    arena = _mapped(planned.arena.array_rows[0], ROW_WORDS, np.uint32) if planned.arena else None
+    if arena:
+        for experts in (layer.ffn.experts for own in layers.values() for layer in own):
+            experts.weight.set_value(Arena(arena, _mapped(*DESK_SHAPE, np.int32), experts.data.shape))
     modules: list[Decoder | DraftHead] = [decoder, head] if head else [decoder]
     for module in modules:
-        by_address(module, lambda pending: pending.on_host, lambda pending: pending.pick([0], on_host=True))
+        by_address(module, lambda pending: pending.on_host, lambda it: _array(1, *it.shape[1:], dtype=it.dtype))
     caches = Caches(states, [Held(pool)], tuple((role, 0) for role in layers))
     proposer = head and MtpProposer(head, options.spec - 1, options.spec_min_p, adapts_width(options, plan))
     decoder, proposer = on_device((decoder, proposer))
@@ -153,7 +162,11 @@ def of_plan(
         lower = lowering(resources.lend_program, _with_arrays(pool, count), last, implementation="cuda")
         yield Program(f"lend array {count}", lower, rows=0)
 
-    (planned,), layer_states = plan.pools, states[stage_role(0)].value
+    if arena:
+        lost = _array(pool.layout.slots, dtype=bool)
+        yield Program("write back", lowering(resources.write_back_program, pool, arena, lost, implementation="cuda"), 0)
+
+    layer_states = states[stage_role(0)].value
     for size in plan.buckets if all_buckets else plan.buckets[:1]:
         lending = _with_arrays(pool, planned.arrays_beside(size))
         rows = jax.eval_shape(functools.partial(Rows.of, size, chunk=True), *[_array(slots)] * 4)

@@ -48,7 +48,7 @@ def _replay(windows: Array, policy: Policy, experts: int, slots: int) -> Array:
 
     directory = Directory.empty(layers, experts, slots)
     cache = ExpertCache(directory, rank(policy, policy.start(layers, experts), directory.uses, directory.owner), policy)
-    layout = PoolLayout((SizeClass(words=1, fixed=0, kept=slots),))
+    layout = PoolLayout((SizeClass(words=1, kept=slots),))
     return lax.scan(one_window, Pool(Stacked((None,)), layout, cache), windows)[1]
 
 

@@ -125,12 +125,12 @@ def apply_cached_experts(
         return routed, extra, pool
 
     check_operands(x, experts.layouts[0], implementation)
-    pool, assigned = expert_cache.look_up(pool, host.shape[1], layer, groups.expert, implementation=implementation)
+    pool, assigned, due = expert_cache.begin_fetch(pool, host, layer, groups.expert, implementation=implementation)
     hits, misses = groups._replace(expert=assigned.hit_rows), groups._replace(expert=assigned.missed_rows)
     x, arriving = to_half(x), dataclasses.replace(experts, data=None)
 
     jobs = [grouped_product(x, arriving, (0, 1), hits, used)]
-    arrival = Arrival(host, pool.memory, assigned.moves, range(experts.start(2)))
+    arrival = Arrival(due.source, pool.memory, due.moves, range(experts.start(2)), due.swap)
     (hits_hidden,), memory = launch_products(jobs, "experts_up", implementation, arrival=arrival)
 
     jobs = [
@@ -138,7 +138,7 @@ def apply_cached_experts(
         grouped_product(hits_hidden[0], arriving, (2,), hits, used),
         *([_shared_product(*beside)] if beside else []),
     ]
-    arrival = Arrival(host, memory, assigned.moves, range(experts.start(2), experts.start(3)))
+    arrival = Arrival(due.source, memory, due.moves, range(experts.start(2), due.words), due.swap)
     (misses_hidden, routed, *dense), memory = launch_products(jobs, "experts_between", implementation, arrival=arrival)
 
     jobs = [grouped_product(misses_hidden[0], dataclasses.replace(experts, data=memory), (2,), misses, used)]

@@ -16,6 +16,7 @@ from jax._src.compilation_cache import decompress_executable  # only JAX knows w
 from jax.experimental.compilation_cache import compilation_cache
 
 from strata_jax.errors import StrataError
+from strata_jax.files import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +30,7 @@ def use_compilation_cache(choice: str | os.PathLike[str]) -> None:
     already = jax.config.jax_compilation_cache_dir if choice == "auto" else None
     if already and ("://" in already or not jax.config.jax_enable_compilation_cache):  # a bucket has its own rules
         return
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata-jax" / "programs"
-    folder = Path(already or default) if choice == "auto" else Path(choice).expanduser()
+    folder = Path(already or cache_folder() / "programs") if choice == "auto" else Path(choice).expanduser()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         fault = _fault_of(folder)

@@ -24,6 +24,11 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def cache_folder() -> Path:
+    """Ours in the user's. All in it can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata-jax"
+
+
 def decode_text(data: bytes) -> str:
     """UTF-8, or what a byte order mark states, with "\\n" for every line ending. Raises ValueError with the cause."""
     encoding = json.detect_encoding(data)

@@ -9,8 +9,9 @@ ROOT = Path(__file__).parents[1]
 # A part may import those in the rows before its own.
 ORDER = [
     {"pallas_kernels"},
-    {"errors", "sizes", "memory_file"},
-    {"files", "options", "compilation_cache"},
+    {"errors", "sizes", "memory_file", "progress"},
+    {"files", "options"},
+    {"compilation_cache"},
     {"flags", "flagfile"},
     {"flag_parser"},
     {"checkpoint"},

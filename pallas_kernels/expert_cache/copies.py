@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.expert_cache.layout import ROW_WORDS
-from pallas_kernels.simt import Implementation, Stacked
+from pallas_kernels.simt import Implementation, Mapped, Stacked, memory_of
 from pallas_kernels.weights.tiles import read_expert
 
 _THREADS, _VECTORS = 256, 4
@@ -32,11 +33,24 @@ def _copy_piece(
     target: simt.Buffer,
     to: Array,
     threads: int = _THREADS,
+    *,
+    swap: bool = False,
 ) -> None:
+    """To `swap`, what the target held takes the place of the source."""
     places = [words.start + 4 * ((piece * _VECTORS + i) * threads + simt.thread_index()) for i in range(_VECTORS)]
-    held = [simt.load(source, origin, place, words=4, mask=place < words.stop, once=True) for place in places]
-    for place, values in zip(places, held, strict=True):
-        simt.store(target, to, place, values=values, mask=place < words.stop)
+
+    def load(buffer: simt.Buffer, row: Array) -> list[list[Array]]:
+        return [simt.load(buffer, row, place, words=4, mask=place < words.stop, once=True) for place in places]
+
+    def store(buffer: simt.Buffer, row: Array, held: list[list[Array]]) -> None:
+        for place, values in zip(places, held, strict=True):
+            simt.store(buffer, row, place, values=values, mask=place < words.stop)
+
+    arriving = load(source, origin)
+    leaving = load(target, to) if swap else None
+    store(target, to, arriving)
+    if leaving:
+        store(source, origin, leaving)
 
 
 @jax.tree_util.register_dataclass
@@ -48,6 +62,7 @@ class Arrival:
     pool: Any
     moves: Any  # as for `copy_experts`, with -1 in all rows after the last
     words: range = field(metadata={"static": True})
+    swap: bool = field(default=False, metadata={"static": True})  # the evicted experts go where these came from
 
     @staticmethod
     def blocks(warps: int) -> int:
@@ -64,13 +79,40 @@ class Arrival:
         def copy_one(carry: list[Array]) -> list[Array]:
             number, origin, to = carry
             following, piece = located(number + self.blocks(warps)), simt.divide(number, pieces)[1]
-            _copy_piece(piece, self.words, self.host, origin, self.pool, to, warps * simt.WARP)
+            _copy_piece(piece, self.words, self.host, origin, self.pool, to, warps * simt.WARP, swap=self.swap)
             return following
 
         lax.while_loop(lambda carry: carry[1] >= 0, copy_one, located(simt.block_index()))
 
 
-def _reference(source: Array, target: Array, moves: Array, words: int, first_row: int) -> Array:
+def _in_arena(handle: np.ndarray, row: np.ndarray, words: int) -> np.ndarray:
+    return memory_of(handle).reshape(-1)[int(row) * ROW_WORDS :][:words]
+
+
+def _read_arena(arena: Mapped, rows: Array, words: int) -> Array:
+    """uint32[len(rows), words]. A row of -1 gives zeros."""
+
+    def read(handle: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        experts = np.zeros((len(rows), words), np.uint32)
+        for number in np.flatnonzero(np.asarray(rows) >= 0):
+            experts[number] = _in_arena(handle, np.asarray(rows)[number], words)
+        return experts
+
+    return jax.pure_callback(read, jax.ShapeDtypeStruct((len(rows), words), jnp.uint32), arena.handle, rows)
+
+
+def _replace_in_arena(arena: Mapped, row: Array, expert: Array) -> Array:
+    """Returns the words that were there."""
+
+    def replace(handle: np.ndarray, row: np.ndarray, new: np.ndarray) -> np.ndarray:
+        there = _in_arena(handle, row, len(new))
+        old, there[:] = there.copy(), new
+        return old
+
+    return jax.pure_callback(replace, jax.ShapeDtypeStruct(expert.shape, expert.dtype), arena.handle, row, expert)
+
+
+def _reference(source: Array | Mapped, target: Array, moves: Array, words: int, first_row: int, swap: bool) -> Array:
     """Only the moves that land in `target`, which is the rows from `first_row` on."""
     if target.size < words:  # it holds only smaller experts
         return target
@@ -78,32 +120,49 @@ def _reference(source: Array, target: Array, moves: Array, words: int, first_row
     own = moves[jnp.argsort(~lands, stable=True)]
 
     def copy(number: Array, target: Array) -> Array:
-        expert = lax.bitcast_convert_type(read_expert(source, own[number, 0], words), target.dtype)
+        origin, to = own[number, 0], own[number, 1] - first_row
+        if not isinstance(source, Mapped):
+            expert = lax.bitcast_convert_type(read_expert(source, origin, words), target.dtype)
+        elif swap:
+            expert = _replace_in_arena(source, origin, read_expert(target, to, words))
+        else:
+            expert = _read_arena(source, origin[None], words)[0]
         rows = jnp.pad(expert, (0, -words % ROW_WORDS)).reshape(-1, ROW_WORDS)
-        return lax.dynamic_update_slice(target, rows, (own[number, 1] - first_row, 0))
+        return lax.dynamic_update_slice(target, rows, (to, 0))
 
     return lax.fori_loop(0, lands.sum(), copy, target)
 
 
-@functools.partial(jax.jit, static_argnames=("words", "implementation"))
+def _copy_listed(memory: SimpleNamespace, words: int, *, swap: bool = False) -> None:
+    """A kernel in which each block copies one piece of every expert."""
+
+    def copy(carry: list[Array]) -> list[Array]:
+        number, origin, to = carry
+        _copy_piece(simt.block_index(), range(words), memory.source, origin, memory.target, to, swap=swap)
+        return [number + 1, *simt.load(memory.moves, number + 1, words=2)]
+
+    lax.while_loop(lambda carry: carry[1] >= 0, copy, [jnp.int32(0), *simt.load(memory.moves, words=2)])
+
+
+@functools.partial(jax.jit, static_argnames=("words", "swap", "implementation"))
 def copy_experts(
-    source: Array, target: Stacked, moves: Array, words: int, *, implementation: Implementation
+    source: Array | Mapped,
+    target: Stacked,
+    moves: Array,
+    words: int,
+    *,
+    swap: bool = False,
+    implementation: Implementation,
 ) -> Stacked:
-    """`moves` is int32[any, 2]: the first row of an expert of `words` in `source`, and in `target`, up to a -1."""
+    """`moves` is int32[any, 2]: the first row of an expert of `words` in `source`, and in `target`, up to a -1.
+
+    A source that is `Mapped` can `swap`: it takes the experts that the target held.
+    """
     if implementation == "reference":
         parts = zip(target.parts, target.first_rows, strict=True)
-        return Stacked(tuple(_reference(source, part, moves, words, first_row) for part, first_row in parts))
-
-    def body(memory: SimpleNamespace) -> None:
-        def copy(carry: list[Array]) -> list[Array]:
-            number, origin, to = carry
-            _copy_piece(simt.block_index(), range(words), memory.source, origin, memory.target, to)
-            return [number + 1, *simt.load(memory.moves, number + 1, words=2)]
-
-        lax.while_loop(lambda carry: carry[1] >= 0, copy, [jnp.int32(0), *simt.load(memory.moves, words=2)])
-
+        return Stacked(tuple(_reference(source, part, moves, words, first_row, swap) for part, first_row in parts))
     return simt.launch(
-        body,
+        functools.partial(_copy_listed, words=words, swap=swap),
         "expert_fetch",
         implementation,
         blocks=_pieces(words),
@@ -113,9 +172,38 @@ def copy_experts(
     ).target
 
 
+def copy_to_arena(source: Stacked, arena: Mapped, moves: Array, words: int, *, implementation: Implementation) -> Array:
+    """As `copy_experts`. Returns a zero, on which something must depend, or XLA drops the copy."""
+    if implementation == "reference":
+
+        def write(handle: np.ndarray, row: np.ndarray, expert: np.ndarray, token: np.ndarray) -> np.ndarray:
+            _in_arena(handle, row, words)[:] = expert
+            return np.asarray(token)
+
+        def copy(number: Array, token: Array) -> Array:
+            expert = read_expert(source, moves[number, 0], words)
+            return jax.pure_callback(write, token, arena.handle, moves[number, 1], expert, token)
+
+        return lax.fori_loop(0, (moves[:, 0] >= 0).sum(), copy, jnp.int32(0))
+
+    def body(memory: SimpleNamespace) -> None:
+        _copy_listed(memory, words)
+        simt.store(memory.token, values=[jnp.int32(0)], mask=(simt.block_index() == 0) & (simt.thread_index() == 0))
+
+    return simt.launch(
+        body,
+        "expert_write_back",
+        implementation,
+        blocks=_pieces(words),
+        threads=_THREADS,
+        inputs={"source": source, "target": arena, "moves": moves},
+        outputs={"token": jax.ShapeDtypeStruct((1,), jnp.int32)},
+    ).token[0]
+
+
 def gather_experts(
     pool: Stacked | None,
-    host: Array | None,
+    host: Array | Mapped | None,
     sources: Array,
     words: int,
     into: Array | None = None,
@@ -128,10 +216,10 @@ def gather_experts(
     other kernels can run meanwhile.
     """
     if implementation == "reference":
-        assert host is not None and into is None
+        assert isinstance(host, Mapped) and into is None  # XLA reads other host memory in place
         pool_rows, host_rows = sources.T
         cached = jax.vmap(lambda row: read_expert(pool, row, words))(pool_rows.clip(0))
-        return jnp.where(pool_rows[:, None] >= 0, lax.bitcast_convert_type(cached, host.dtype), host[host_rows])
+        return jnp.where(pool_rows[:, None] >= 0, cached, _read_arena(host, host_rows, words))
     pieces = len(sources) * _pieces(words)
     blocks = _THREADS_BESIDE // _THREADS if pool is None else pieces
 

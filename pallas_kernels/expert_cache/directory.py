@@ -47,18 +47,11 @@ class Assignment(NamedTuple):
     # int32, like the experts asked for: where each begins in the pool. -1 for none, and `ELSEWHERE` in the other list.
     hit_rows: Array
     missed_rows: Array
-    moves: Array  # int32[any, 2]: a row in host RAM and its place in the pool; then rows of -1, at least one
+    moves: Array  # int32[any, 2]: a missed expert and its first row in the pool; then rows of -1, at least one
 
     @property
     def rows(self) -> Array:
         return jnp.maximum(self.hit_rows, self.missed_rows)
-
-
-class Tables(NamedTuple):
-    """What the choice of slots reads about each expert, as int32[layers, experts]."""
-
-    later: LaterUrgency
-    host_row: Array | None  # None if host RAM holds every expert
 
 
 def wanted_mask(experts: Array, count: int) -> Array:
@@ -67,7 +60,7 @@ def wanted_mask(experts: Array, count: int) -> Array:
 
 
 def _reference(
-    old: Directory, urgency: Array, tables: Tables, layer: Array, experts: Array, slots: Slots, candidates: slice
+    old: Directory, urgency: Array, later: LaterUrgency, layer: Array, experts: Array, slots: Slots, candidates: slice
 ) -> Assignment:
     count, nowhere = old.slot_of.shape[1], old.slot_of.size + len(old.owner)
     wanted, present = wanted_mask(experts, count), old.slot_of[layer] >= 0
@@ -77,7 +70,7 @@ def _reference(
     def with_urgency(urgency: Array, slots: Array, values: Array) -> Array:
         return urgency.at[jnp.where(slots < 0, nowhere, slots)].set(values, mode="drop")
 
-    urgency = with_urgency(urgency, old.slot_of[layer], tables.later.if_unused[layer])
+    urgency = with_urgency(urgency, old.slot_of[layer], later.if_unused[layer])
     most = min(experts.size, count, candidates.stop - candidates.start)
     victim = candidates.start + lax.top_k(jnp.where(stamp == old.clock, -1, urgency)[candidates], most)[1]
     expert = jnp.argsort(~missed, stable=True)[:most]
@@ -96,9 +89,8 @@ def _reference(
         clock=old.clock + 1,
         traffic=old.traffic.at[layer].add(jnp.stack([hit.sum(), missed.sum()])),
     )
-    urgency = with_urgency(urgency, jnp.where(wanted, slot_of[layer], -1), tables.later.if_used[layer])
-    source = expert if tables.host_row is None else tables.host_row[layer, expert]
-    moves = jnp.where(brings[:, None], jnp.stack([source, slots.row_of(victim)], 1), -1)
+    urgency = with_urgency(urgency, jnp.where(wanted, slot_of[layer], -1), later.if_used[layer])
+    moves = jnp.where(brings[:, None], jnp.stack([expert, slots.row_of(victim)], 1), -1)
     rows = slots.row_of(jnp.where(experts < 0, -1, slot_of[layer][experts]))
     hit_rows, missed_rows = (jnp.where((experts >= 0) & other[experts], ELSEWHERE, rows) for other in (missed, hit))
     return Assignment(directory, urgency, hit_rows, missed_rows, jnp.pad(moves, ((0, 1), (0, 0)), constant_values=-1))
@@ -149,7 +141,7 @@ def _choose_victims(memory: SimpleNamespace, candidates: slice, clock: Array, co
 
 def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> None:
     """One block, with a thread for each expert and for each group. The link waits for it, so it loads early."""
-    directory, tables, thread = memory.directory, memory.tables, simt.thread_index()
+    directory, thread = memory.directory, simt.thread_index()
     count, layer, clock = directory.slot_of.shape[1], simt.load_one(memory.layer), simt.load_one(directory.clock)
     listed, is_expert = thread < memory.experts.shape[0], thread < count
     own = jnp.where(listed, simt.load_one(memory.experts, thread, mask=listed), -1)
@@ -158,8 +150,7 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> N
         return simt.load_one(table, layer, thread, mask=is_expert)
 
     slot, uses = jnp.where(is_expert, of_expert(directory.slot_of), -1), of_expert(directory.uses)
-    later = LaterUrgency(*map(of_expert, tables.later))
-    source = thread if tables.host_row is None else of_expert(tables.host_row)
+    later = LaterUrgency(*map(of_expert, memory.later))
     hits_so_far, misses_so_far = simt.load(directory.traffic, layer, words=2, mask=thread == 0)
     simt.store(memory.wanted, thread, values=[0])
     simt.barrier()
@@ -177,7 +168,7 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> N
     simt.barrier()
     slot = jnp.where(missed, simt.load_one(memory.victims, turn, mask=missed), slot)
     evicted, row = simt.load_one(directory.owner, slot, mask=missed), slots.row_of(slot)
-    simt.store(memory.moves, turn, values=[source, row], mask=missed)
+    simt.store(memory.moves, turn, values=[thread, row], mask=missed)
     simt.store(memory.moves, thread + 1, values=[jnp.int32(-1)] * 2, mask=listed & (thread + 1 >= misses))
     simt.store(memory.rows, thread, values=[jnp.where(missed, ELSEWHERE, row), jnp.where(missed, row, ELSEWHERE)])
     simt.barrier()
@@ -200,7 +191,7 @@ def _assign_slots(memory: SimpleNamespace, slots: Slots, candidates: slice) -> N
 def assign_slots(
     directory: Directory,
     urgency: Array,
-    tables: Tables,
+    later: LaterUrgency,
     layer: Array,
     experts: Array,
     slots: Slots,
@@ -210,7 +201,7 @@ def assign_slots(
 ) -> Assignment:
     """Give each missed expert the most urgent of the `candidates` that this layer does not need now."""
     if implementation == "reference":
-        return _reference(directory, urgency, tables, layer, experts, slots, candidates)
+        return _reference(directory, urgency, later, layer, experts, slots, candidates)
     if max(count := directory.slot_of.shape[1], experts.size) > _THREADS:
         raise ValueError(f"the kernel takes at most {_THREADS} experts and groups, not {count} and {experts.size}")
     integers: Any = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
@@ -220,7 +211,7 @@ def assign_slots(
         implementation,
         blocks=1,
         threads=_THREADS,
-        inputs={"layer": layer.reshape(1), "experts": experts.reshape(-1), "tables": tables},
+        inputs={"layer": layer.reshape(1), "experts": experts.reshape(-1), "later": later},
         state={"directory": directory, "urgency": urgency},
         outputs={"by_kind": [integers((experts.size,))] * 2, "moves": integers((experts.size + 1, 2))},
         shared={

@@ -3,9 +3,11 @@
 The pool is rows of 128 bytes, in a few arrays. The first holds pages and slots, as two grids over the same rows: a slot
 serves while no page that is in use overlaps it. The others hold only slots. A prompt frees them, the last first.
 
-    first array                                                 second      third
-    | own pages | fixed | floor | kept slots, or pages ...... | lent ...  | lent ...  |
+    first array                                         second      third
+    | own pages | floor | kept slots, or pages ...... | lent ...  | lent ...  |
                   and the same again for each size of expert
+
+An arena in host RAM is laid out like a pool of one array and no pages.
 """
 
 import functools
@@ -30,14 +32,13 @@ class SizeClass(NamedTuple):
     """Slots of one size, numbered in the order of these counts."""
 
     words: int  # in a slot
-    fixed: int  # for experts that have no copy in host RAM, and so never leave
-    kept: int  # the others in the first array
+    kept: int  # in the first array
     lent: tuple[int, ...] = ()  # in each later array
     floor: int = 0  # of the kept ones, those that no page takes
 
     @property
     def slots(self) -> int:
-        return self.fixed + self.kept + sum(self.lent)
+        return self.kept + sum(self.lent)
 
 
 class Slots(NamedTuple):
@@ -51,19 +52,15 @@ class Slots(NamedTuple):
     def rows(self) -> int:
         return rows_for(self.size.words)
 
-    @property
-    def fixed(self) -> slice:
-        return slice(self.first, self.first + self.size.fixed)
-
-    def evictable(self, arrays: int) -> slice:
-        """Those that are not fixed, in the pool's first so many arrays."""
-        return slice(self.fixed.stop, self.fixed.stop + self.size.kept + sum(self.size.lent[: arrays - 1]))
+    def within(self, arrays: int) -> slice:
+        """Those in the pool's first so many arrays."""
+        return slice(self.first, self.first + self.size.kept + sum(self.size.lent[: arrays - 1]))
 
     def row_of(self, slot: Any) -> Any:
         """The slot's first row; -1 for slot -1."""
         row = self.first_rows[0] + (slot - self.first) * self.rows
         for earlier_arrays, first_row in enumerate(self.first_rows[1:], 1):
-            first = self.evictable(earlier_arrays).stop
+            first = self.within(earlier_arrays).stop
             row = jnp.where(slot < first, row, first_row + (slot - first) * self.rows)
         return jnp.where(slot < 0, -1, row)
 
@@ -81,9 +78,7 @@ class PoolLayout:
     @property
     def _rows_by_array(self) -> list[list[int]]:
         """For each array, the rows of each size class."""
-        by_size = [
-            [rows_for(size.words) * each for each in (size.fixed + size.kept, *size.lent)] for size in self.sizes
-        ]
+        by_size = [[rows_for(size.words) * each for each in (size.kept, *size.lent)] for size in self.sizes]
         return [list(each) for each in zip(*by_size, strict=True)] or [[]]
 
     @property
@@ -118,7 +113,7 @@ class PoolLayout:
         """The first row of each frame, the room for one page. Low frames take from all sizes of slot alike."""
         overlapping: list[tuple[float, int]] = []
         for slots in self.classes if self.page_rows else ():
-            first_row = slots.first_rows[0] + (slots.size.fixed + slots.size.floor) * slots.rows
+            first_row = slots.first_rows[0] + slots.size.floor * slots.rows
             count = (slots.size.kept - slots.size.floor) * slots.rows // self.page_rows
             overlapping += [((number + 0.5) / count, first_row + number * self.page_rows) for number in range(count)]
         own = [number * self.page_rows for number in range(self.own_pages)]
@@ -130,7 +125,7 @@ class PoolLayout:
         for start in self.page_starts[list(frames)].tolist() if self.page_rows else ():
             for slots in self.classes:
                 offset = start - slots.first_rows[0]
-                if 0 <= offset < (slots.size.fixed + slots.size.kept) * slots.rows:
+                if 0 <= offset < slots.size.kept * slots.rows:
                     first, end = offset // slots.rows, math.ceil((offset + self.page_rows) / slots.rows)
                     under[slots.first + first : slots.first + end] = True
         return under

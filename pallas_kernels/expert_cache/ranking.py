@@ -54,15 +54,19 @@ def _urgency(priority: Array) -> Array:
     return (MOST_URGENT >> 1) - (ordered >> 1)
 
 
+def urgency_of_slots(policy: Policy, history: Any, owner: Array) -> Array:
+    now = jnp.where(owner < 0, MOST_URGENT, _urgency(policy.priority(history)).reshape(-1)[owner])
+    return jnp.where(owner == UNDER_PAGE, -1, now)
+
+
 def rank(policy: Policy, history: Any, uses: Array, owner: Array) -> Ranking:
     """`uses` and `owner` are the directory's."""
 
     def after_a_window(*, used: bool) -> Array:
         return _urgency(policy.priority(policy.observe(history, jnp.full(uses.shape, used))))
 
-    now = jnp.where(owner < 0, MOST_URGENT, _urgency(policy.priority(history)).reshape(-1)[owner])
-    now = jnp.where(owner == UNDER_PAGE, -1, now)
-    return Ranking(history, uses, now, LaterUrgency(after_a_window(used=True), after_a_window(used=False)))
+    later = LaterUrgency(after_a_window(used=True), after_a_window(used=False))
+    return Ranking(history, uses, urgency_of_slots(policy, history, owner), later)
 
 
 def rank_again(policy: Policy, ranking: Ranking, uses: Array, owner: Array) -> Ranking:

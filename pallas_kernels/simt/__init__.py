@@ -42,6 +42,7 @@ from pallas_kernels.simt.instructions import (
     warp_max,
 )
 from pallas_kernels.simt.launching import Implementation, launch, multiprocessors
+from pallas_kernels.simt.mapped import Mapped, memory_of
 from pallas_kernels.simt.memory import Buffer, Stacked
 from pallas_kernels.simt.patterns import WARP, block_scan, block_sum, divide, lane_reduce, sigmoid, store_floats, when
 
@@ -49,6 +50,7 @@ __all__ = [
     "WARP",
     "Buffer",
     "Implementation",
+    "Mapped",
     "Stacked",
     "as_float",
     "as_word",
@@ -75,6 +77,7 @@ __all__ = [
     "load_transposed",
     "log2",
     "mask_into",
+    "memory_of",
     "milliseconds",
     "mma",
     "multiprocessors",

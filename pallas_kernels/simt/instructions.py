@@ -114,6 +114,8 @@ def load(
         values[:, chosen] = storage[places].T
         return list(values.view(buffer.word_type))
 
+    if buffer.space == "mapped":
+        once, volatile = False, True
     space = "volatile.global" if volatile else "global.nc" if buffer.space == "input" else buffer.space
     text = f"ld.{space}{'.L1::no_allocate' * once}{_vector(words)} {_registers(0, words)}, [${words}];"
     operands = [Address(buffer, index, offset)]
@@ -163,7 +165,7 @@ def store(
         storage, chosen, places = machine.access(buffer, address, len(data), wanted, writes=True)
         storage[places] = np.stack([machine.spread(each)[chosen].view(np.uint32) for each in data], 1)
 
-    space = "volatile.global" if volatile else buffer.space
+    space = "volatile.global" if volatile or buffer.space == "mapped" else buffer.space
     text = f"@$1 st.{space}{_vector(len(values))} [$0], {_registers(2, len(values))};"
     _instruction(text, twin, [Address(buffer, index, offset), mask, *values], [], ordered=True)
 

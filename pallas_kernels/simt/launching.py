@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.simt import lowered
 from pallas_kernels.simt.interpreter import POISON, Machine
+from pallas_kernels.simt.mapped import Mapped, memory_of
 from pallas_kernels.simt.memory import Buffer, Space, Stacked
 
 # "reference" is plain jax.numpy; "cuda" is the kernel; "interpret" is the same kernel body, run in NumPy.
@@ -43,6 +44,14 @@ def _map_stacked(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return jax.tree.map(replace, tree, *others, is_leaf=lambda node: isinstance(node, Stacked))
 
 
+def _is_mapped(node: Any) -> bool:
+    return isinstance(node, Mapped)
+
+
+def _operands(leaves: list[Any]) -> list[jax.Array]:
+    return [leaf.handle if _is_mapped(leaf) else leaf for leaf in leaves]
+
+
 def _one_buffer(stacked: Stacked) -> Buffer:
     return dataclasses.replace(stacked.parts[0], shape=stacked.shape, stacked=stacked)
 
@@ -65,8 +74,9 @@ def launch(
 ) -> SimpleNamespace:
     """Run `body` in `blocks` blocks of `threads` threads, a multiple of 128.
 
-    `inputs` and `state` are pytrees of arrays; `outputs` and `shared` of `jax.ShapeDtypeStruct`. The body receives them
-    by name as `Buffer`s. Returns the outputs and the state, which is updated in place, by name.
+    `inputs` and `state` are pytrees of arrays; `outputs` and `shared` of `jax.ShapeDtypeStruct`. An input may also be
+    `Mapped`. The body receives them all by name as `Buffer`s. Returns the outputs and the state, which is updated in
+    place, by name.
     """
     check_implementation(implementation)
     if threads % _WARPGROUP:
@@ -74,7 +84,8 @@ def launch(
     given_state = dict(state or {})
     if implementation == "interpret":
         inputs, state = _map_stacked(lambda stacked: jnp.concatenate(stacked.parts), (dict(inputs), given_state))
-    groups, trees = zip(*(jax.tree.flatten(dict(each or {})) for each in (inputs, state, outputs, shared)), strict=True)
+    flattened = (jax.tree.flatten(dict(each or {}), _is_mapped) for each in (inputs, state, outputs, shared))
+    groups, trees = zip(*flattened, strict=True)
     spaces: tuple[Space, ...] = ("input", "global", "global", "shared")
 
     def by_name(leaves: list[Any], structures: tuple[Any, ...]) -> dict[str, Any]:
@@ -86,7 +97,7 @@ def launch(
     def buffers(refs: Any) -> list[Buffer]:
         described = [(leaf, space) for group, space in zip(groups, spaces, strict=True) for leaf in group]
         return [
-            Buffer(tuple(leaf.shape), np.dtype(leaf.dtype), space, ref)
+            Buffer(tuple(leaf.shape), np.dtype(leaf.dtype), "mapped" if _is_mapped(leaf) else space, ref)
             for (leaf, space), ref in zip(described, refs, strict=True)
         ]
 
@@ -123,7 +134,7 @@ def launch(
         results = _interpret(trace(), handles, blocks, threads, *groups[:3])
     else:
         settings = name, blocks, threads, handles, [len(group) for group in groups]
-        results = lowered.call(kernel, [*groups[0], *groups[1]], settings, trace)
+        results = lowered.call(kernel, [*_operands(groups[0]), *groups[1]], settings, trace)
     named = by_name(results, trees[1:3])
     if implementation == "interpret":
         joined = {each: named[each] for each in given_state}
@@ -143,7 +154,8 @@ def _interpret(
     results = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in (*state, *outputs)]
 
     def run(*arrays: jax.Array) -> list[np.ndarray]:
-        words = [np.array(array).reshape(-1).view(np.uint32) for array in arrays]
+        own = (memory_of(x) if it.space == "mapped" else np.array(x) for x, it in zip(arrays, handles, strict=False))
+        words = [array.reshape(-1).view(np.uint32) for array in own]
         words += [np.full(leaf.size * leaf.dtype.itemsize // 4, POISON, np.uint32) for leaf in outputs]
         step = _THREADS_AT_ONCE // threads
         with np.errstate(all="ignore"):  # threads that are masked off compute on poison
@@ -156,4 +168,4 @@ def _interpret(
             each.view(leaf.dtype).reshape(leaf.shape) for each, leaf in zip(words[len(inputs) :], results, strict=True)
         ]
 
-    return jax.pure_callback(run, results, *inputs, *state)
+    return jax.pure_callback(run, results, *_operands(inputs), *state)

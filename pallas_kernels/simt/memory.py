@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Space = Literal["input", "global", "shared"]  # an input is read-only for the whole launch
+# An input is read-only for the whole launch. Every access to mapped memory is volatile.
+Space = Literal["input", "global", "shared", "mapped"]
 
 
 class Stacked(NamedTuple):

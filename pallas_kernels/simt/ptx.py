@@ -55,7 +55,8 @@ def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ord
             refs = [each.ref for each in (operand.buffer.stacked or Stacked((operand.buffer,))).parts]
             assert len(refs) == 1 or not isinstance(operand.at[0], int), "the row of a `Stacked` must be traced"
             arguments.append((*refs, *indices))
-            ref_type = plgpu.RefType(**_READ_ONLY) if operand.buffer.space == "input" else plgpu.RefType()
+            is_input = operand.buffer.space in ("input", "mapped")  # as far as Pallas knows
+            ref_type = plgpu.RefType(**_READ_ONLY) if is_input else plgpu.RefType()
             kinds.append((*[ref_type] * len(refs), *[_PER_THREAD] * len(strides)))
             plans.append((operand.buffer, strides))
             constraints.append("l")

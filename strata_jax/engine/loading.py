@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -24,16 +25,20 @@ from strata_jax.model.patches import forget_traces_if_patched
 from strata_jax.model.serving import EditedCheckpoint
 from strata_jax.options import LoadOptions
 from strata_jax.placement.allocator import warn_of_another_cap
-from strata_jax.placement.devices import count_cards, dispatch_in_threads, start_runtime, survey
+from strata_jax.placement.devices import check_compiler, count_cards, dispatch_in_threads, start_runtime, survey
 from strata_jax.placement.expert_profile import Order, read_profile
+from strata_jax.placement.host_memory import PinningRefused
 from strata_jax.placement.plan import Place, Plan
 from strata_jax.placement.planner import make_plan
+from strata_jax.placement.prepared_experts import choose_folder
 from strata_jax.placement.roles import choose_draft_fill
 from strata_jax.runtime.deployment import Deployment
 from strata_jax.runtime.runner import Runner, out_of_memory
 from strata_jax.runtime.steps import DECODE_REACH
 
 logger = logging.getLogger(__name__)
+
+_SHARE_TO_PIN = 0.95  # of what the driver allows. Mailboxes need some too.
 
 
 def debugging_mtp() -> bool:
@@ -44,30 +49,63 @@ def _as_loaded(model: Model, options: LoadOptions) -> LoadOptions:
     return dataclasses.replace(options, quantize=model.origin.quantize)
 
 
-def open_model(model: str | os.PathLike[str] | Model, options: LoadOptions) -> Checkpoint:
+def open_model(model: str | os.PathLike[str] | Model, options: LoadOptions, *, plan_first: bool = True) -> Checkpoint:
+    """With `plan_first`, a model on the hub that would not fit is refused before any of its weights are fetched."""
     if isinstance(model, Model):
         if options.lora is not None or options.quantize not in ("none", model.origin.quantize):
             raise StrataError("from_model serves the model's weights as they are; give lora and quantize to load_model")
-        return EditedCheckpoint.of(open_model(model.origin.name, _as_loaded(model, options)), model)
+        return EditedCheckpoint.of(open_model(model.origin.name, _as_loaded(model, options), plan_first=False), model)
     if not isinstance(model, str | os.PathLike):
         raise StrataError(f"the model must be a path or a hub id, not {model!r}")
     heads = {"mtp": options.mtp, "draft_vocab": options.draft_vocab, "draft_head_type": options.draft_head_type}
     return open_checkpoint(model, quantize=options.quantize, lora=options.lora, **heads)
 
 
-def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
+def _plan_for_this_machine(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
     start_runtime(options.cpu_devices, options.vram_limit)
     moves_drafter = options.draft_device is not None or options.auto_roles
     may_split = count_cards() > 1 if options.layer_split is None else options.layer_split != "none"
     if may_split or moves_drafter or options.device_processes == "always":
         dispatch_in_threads()
     plan = make_plan(checkpoint, options, survey())
+    for place in plan.places:
+        check_compiler(place.device)
+    return plan
+
+
+def plan_for(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
+    plan = _plan_for_this_machine(checkpoint, options)
+    if plan.reads_experts_from_disk:
+        plan = dataclasses.replace(plan, expert_folder=choose_folder(checkpoint, options.expert_dir))
+    elif options.expert_dir is not None:
+        logger.info("--expert-dir has no effect, as no expert has to be read from disk")
     if plan.max_context > checkpoint.config.context_length:
         trained = checkpoint.config.context_length
         logger.warning("--max-context %d is past the %d that the model was trained for", plan.max_context, trained)
     if options.expert_policy != "auto" and plan.expert_policy is None:
         logger.info("--expert-policy has no effect, as all experts fit on the device")
     return plan
+
+
+def with_a_plan[T](checkpoint: Checkpoint, options: LoadOptions, load: Callable[[Plan], T]) -> T:
+    """Nothing tells how much RAM the driver will pin until it refuses. Then the load begins again, with less."""
+    plan = plan_for(checkpoint, options)
+    while True:
+        try:
+            return load(plan)
+        except PinningRefused as refusal:
+            if not plan.pinned:
+                raise
+            cause, pinned = str(refusal), int(_SHARE_TO_PIN * min(refusal.possible_bytes, plan.pinned))
+        gc.collect()  # the traceback has held the arrays
+        limit, reuse_memory = plan.ram - plan.pinned + pinned, plan.reuse_memory or options.reuse_memory
+        try:
+            plan = plan_for(checkpoint, dataclasses.replace(options, ram_limit=limit, reuse_memory=reuse_memory))
+        except StrataError as error:
+            remedy = "WSL2 allows about half of its RAM, which memory= in .wslconfig raises"
+            raise StrataError(f"{cause}, which is too little for this model. {remedy}") from error
+        quicker = f"--ram-limit {limit >> 20}MiB --reuse-memory {plan.reuse_memory >> 20}MiB"
+        logger.warning("%s, so the model is loaded again within that; %s saves the first try", cause, quicker)
 
 
 def profile_order(checkpoint: Checkpoint, options: LoadOptions, plan: Plan) -> Order:
@@ -107,6 +145,8 @@ def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
         logger.info("draft head from %s", Path(checkpoint.draft.source).name)
     if plan.expert_policy:
         logger.info("expert policy: %s", plan.expert_policy)
+    if plan.expert_folder:
+        logger.info("experts from disk: %s", plan.expert_folder)
     if plan.ngram_table:
         logger.info("n-gram table: %s", plan.ngram_table)
     if len(plan.stages) > 1 or plan.draft_device:
@@ -124,7 +164,7 @@ def _open_in_worker(model: str | os.PathLike[str], options: LoadOptions, cache: 
     dispatch_in_threads()
     kind = re.sub(r"\W+", "-", place.device.kind).lower()
     use_compilation_cache(os.path.join(cache, "workers", kind) if cache else "off")
-    return open_model(model, options)
+    return open_model(model, options, plan_first=False)
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ class FeedForward(Block):
         if self.cache_layer is not None:
             assert self.config.moe is not None
             wanted = expert_cache.wanted_mask(groups.expert, self.config.moe.experts)
-            staged = expert_cache.stage(pool, experts.data, self.cache_layer, wanted, implementation=how)
+            pool, staged = expert_cache.stage(pool, experts.data, self.cache_layer, wanted, implementation=how)
             experts = self.experts.held_in(staged)
         if self.differentiable:
             return differentiable.apply_experts(x, experts, groups, used), None, pool

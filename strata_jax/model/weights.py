@@ -38,7 +38,6 @@ class Pending:
     tensors: tuple[Tensor, ...]
     layouts: tuple[Layout, ...] | None = None  # None keeps the file's bytes, or for float32 its values
     on_host: bool = False
-    picked: tuple[int, ...] | None = None  # the slices that it holds, if not all
 
     @property
     def nbytes(self) -> int:
@@ -46,12 +45,7 @@ class Pending:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return (*map(id, self.tensors), self.layouts, self.on_host, self.picked)
-
-    def pick(self, rows: Iterable[int], *, on_host: bool) -> "Pending":
-        """Only these rows of a layer's experts."""
-        picked = tuple(map(int, rows))
-        return dataclasses.replace(self, shape=(len(picked), *self.shape[1:]), on_host=on_host, picked=picked)
+        return (*map(id, self.tensors), self.layouts, self.on_host)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +70,9 @@ class InMemory(Pending):
         return (id(self.array), *super().key)
 
     def values(self) -> Any:
-        rows = self.array if self.picked is None else self.array[np.array(self.picked, np.int32)]
         if self.convert:
-            return self.convert(rows)
-        return rows if self.shared else rows.copy()
+            return self.convert(self.array)
+        return self.array if self.shared else self.array.copy()
 
 
 @dataclass(frozen=True)
@@ -171,13 +164,6 @@ def _is_read_whole(pending: Pending) -> bool:
     return isinstance(pending, InMemory) or _is_vector(pending)
 
 
-def _read_slices(pending: Pending, start: int, stop: int) -> list[np.ndarray]:
-    """The file's bytes, for each of its tensors."""
-    if pending.picked is None:
-        return [each.read(start, stop) for each in pending.tensors]
-    return [np.concatenate([each.read(i, i + 1) for i in pending.picked[start:stop]]) for each in pending.tensors]
-
-
 class Loader:
     """Reads pending arrays, a few at a time. Trees that share an array on one device share its buffer."""
 
@@ -225,12 +211,12 @@ class Loader:
                 self._shared.add(id(pending.array))
                 return pending.array
             if pending.on_host and self._host_array:
-                return self._host_array(pending, [(0, pending.values())], device)
+                return self._host_array(pending, self.pieces(pending, device), device)
             return send(pending.values(), device)
         if _is_vector(pending):
             self._progress(pending.tensors[0].nbytes)
             return send(pending.tensors[0].values(), device)
-        pieces = self._pieces(pending, device)
+        pieces = self.pieces(pending, device)
         if pending.on_host and self._host_array:
             return self._host_array(pending, pieces, device)
         for first, piece in pieces:
@@ -241,15 +227,18 @@ class Loader:
         assert whole is not None
         return whole
 
-    def _pieces(self, pending: Pending, device: Any) -> Iterator[tuple[int, Any]]:
+    def pieces(self, pending: Pending, device: Any) -> Iterator[tuple[int, Any]]:
         """Runs of rows of the finished array, each with the index of its first."""
+        if isinstance(pending, InMemory):
+            yield 0, pending.values()
+            return
         shape, layouts = pending.tensors[0].shape, pending.layouts
         per_row = TILE_ROWS if layouts and len(shape) == 2 and layouts[0].type != PLAIN else 1
         weights = per_row * sum(math.prod(tensor.shape[1:]) for tensor in pending.tensors)
         step = math.ceil(pending.shape[0] / math.ceil(pending.shape[0] * weights / _PIECE_WEIGHTS))
         for first in range(0, pending.shape[0], step):
             first = min(first, pending.shape[0] - step)  # the last piece overlaps, so one program converts them all
-            raws = _read_slices(pending, first * per_row, min((first + step) * per_row, shape[0]))
+            raws = [each.read(first * per_row, min((first + step) * per_row, shape[0])) for each in pending.tensors]
             self._progress(sum(raw.nbytes for raw in raws))
             if layouts is None:
                 yield first, raws[0]

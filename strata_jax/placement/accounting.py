@@ -10,6 +10,7 @@ from strata_jax.options import MOST_BIASES
 from strata_jax.placement import workspace
 from strata_jax.placement.footprint import Footprint, footprints
 from strata_jax.placement.plan import Place, Plan, PoolPlan
+from strata_jax.placement.prepared_experts import file_bytes
 from strata_jax.placement.report import Use
 
 
@@ -36,8 +37,10 @@ def _weights_and_state(plan: Plan, role: Footprint) -> Iterator[Use]:
     pool, device = plan.pool_at(role.place), role.place.device.name
     yield from role.weights
     for layer in role.experts:
-        in_ram = layer.nbytes - pool.fixed_experts * layer.nbytes // layer.count
-        yield Use("host" if pool.cached else device, role.role, "experts", in_ram)
+        if pool.arena:
+            yield Use("disk", role.role, "experts, as a prepared copy", file_bytes(layer.count, layer.words))
+        else:
+            yield Use("host" if pool.cached else device, role.role, "experts", layer.nbytes)
     if role.recurrent_bytes:
         yield Use(device, role.role, f"state of a batch of {plan.shape.slots}", plan.shape.slots * role.recurrent_bytes)
     if role.recurrent_bytes and plan.reuse and not pool.lent_above:  # the newest stays until the next is taken
@@ -48,16 +51,16 @@ def _describe(plan: Plan, pool: PoolPlan) -> str:
     pages = f"{PAGE * min(plan.frames, len(pool.layout.page_starts))} tokens of K/V"
     if not pool.cached:
         return f"pool: {pages}"
-    sizes = pool.layout.sizes
-    fixed, lent = sum(size.fixed for size in sizes), sum(sum(size.lent) for size in sizes)
-    parts = [f"{count} {label}" for count, label in ((fixed, "not in RAM"), (lent, "lent to prompts")) if count]
-    slots = f"{pool.layout.slots} expert slots" + (f" ({', '.join(parts)})" if parts else "")
+    lent = sum(sum(size.lent) for size in pool.layout.sizes)
+    slots = f"{pool.layout.slots} expert slots" + (f" ({lent} lent to prompts)" if lent else "")
     return f"pool: {slots}, {'and' if pool.layout.own_pages >= plan.frames else 'or up to'} {pages}"
 
 
 def _pool_and_workspace(checkpoint: Checkpoint, plan: Plan, pool: PoolPlan) -> Iterator[Use]:
     device, role = pool.place.device.name, roles_at(checkpoint, plan, pool.place)[0].role
     yield Use(device, role, _describe(plan, pool), pool.layout.nbytes)
+    if pool.arena:
+        yield Use("host", role, f"arena: {pool.arena.slots} expert slots", pool.arena.nbytes)
     if (beside := chunk_workspace(checkpoint, plan, pool.place, plan.buckets[0]) - pool.layout.lent_bytes()) > 0:
         yield Use(device, role, f"workspace for chunks of {plan.buckets[0]}", beside)
     if role != "drafter":  # steps pause while a page is copied
@@ -66,6 +69,13 @@ def _pool_and_workspace(checkpoint: Checkpoint, plan: Plan, pool: PoolPlan) -> I
     if pool.place.device.platform == "gpu":
         yield Use(device, "runtime", "CUDA context and programs", workspace.GPU_RUNTIME)
         yield Use(device, "runtime", "gaps between arrays", workspace.GPU_GAPS)
+
+
+def _experts_on_disk(checkpoint: Checkpoint, plan: Plan, pool: PoolPlan) -> int:
+    if not pool.arena:
+        return 0
+    experts = sum(layer.count for role in roles_at(checkpoint, plan, pool.place) for layer in role.experts)
+    return max(0, experts - pool.layout.slots - pool.arena.slots)
 
 
 def account(checkpoint: Checkpoint, plan: Plan) -> Plan:
@@ -84,5 +94,6 @@ def account(checkpoint: Checkpoint, plan: Plan) -> Plan:
         uses=tuple(uses),
         expert_slots=sum(pool.layout.slots for pool in plan.pools)
         + sum(layer.count for role in resident for layer in role.experts),
+        experts_on_disk=sum(_experts_on_disk(checkpoint, plan, pool) for pool in plan.pools),
         snapshot_bytes=sum(role.recurrent_bytes for role in roles),
     )

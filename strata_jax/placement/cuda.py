@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from strata_jax.errors import StrataError
 
+# WSL2's driver keeps launches back until it is next called, so a host that only watches a mailbox could wait for good.
+HOLDS_LAUNCHES_BACK = os.path.exists("/dev/dxg")
 _PORTABLE_AND_MAPPED = 3
 
 
@@ -73,6 +76,12 @@ def all_but(ordinal: int, room: int) -> Iterator[None]:
             yield
         finally:
             _call("cuMemFree_v2", address)
+
+
+def flush(ordinal: int) -> None:
+    """Make the driver send what it has been given."""
+    with _current(ordinal):
+        _driver().cuStreamQuery(None)  # whether the stream is busy does not matter
 
 
 def can_access_peer(ordinal: int, other: int) -> bool:

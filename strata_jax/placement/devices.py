@@ -17,6 +17,7 @@ from strata_jax.placement.ram import free_ram
 from strata_jax.placement.workspace import GPU_RUNTIME
 
 _OLDEST_WITH_KERNELS = 8.0  # Ampere
+_OLDEST_FOR_CUDA_13 = 7.5  # Turing
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,16 @@ def _describe(device: Any, index: int) -> Capability:
     allowed = stats.get("bytes_limit", total) + GPU_RUNTIME  # which a plan counts, and which lies outside the pool
     free = min(free + stats.get("pool_bytes", in_use), allowed) - in_use  # JAX reuses its pool
     return Capability("gpu", index, device.device_kind, level, free, total, float(level) >= _OLDEST_WITH_KERNELS)
+
+
+def check_compiler(card: Capability) -> None:
+    """Otherwise the first program would fail with the assembler's own error."""
+    if card.platform != "gpu" or float(card.compute_capability or 0) >= _OLDEST_FOR_CUDA_13:
+        return
+    if re.search(r"cuda 13\d{3}", card.device.client.platform_version):
+        raise StrataError(
+            f"CUDA 13 cannot compile for {card.name} ({card.kind}); install the cuda12 extra in place of cuda13"
+        )
 
 
 def survey() -> list[Capability]:

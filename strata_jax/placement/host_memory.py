@@ -1,5 +1,6 @@
 """Arrays that stay in host RAM and that a device's programs read in place."""
 
+import contextlib
 import mmap
 import weakref
 from collections.abc import Callable, Iterable
@@ -11,12 +12,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_kernels.expert_cache import Arena
 from pallas_kernels.host_rows import HostRows, rows_of_a_group
+from pallas_kernels.simt import Mapped
 from strata_jax.errors import StrataError
 from strata_jax.model import Decoder, DraftHead, Linear
 from strata_jax.model.weights import Pending
 from strata_jax.placement import cuda
-from strata_jax.placement.report import format_size
+from strata_jax.sizes import format_size
+
+_LEAST_WORTH_PINNING = 64 << 20
+_OPEN: weakref.WeakSet["HostMemory"] = weakref.WeakSet()
+
+
+class PinningRefused(StrataError):
+    """The driver limits what a process may pin, as WSL2's does."""
+
+    def __init__(self, reason: str, possible_bytes: int) -> None:
+        super().__init__(reason, possible_bytes)  # so that it can come from a worker
+        self.reason, self.possible_bytes = reason, possible_bytes
+
+    def __str__(self) -> str:
+        return f"the driver pins only about {format_size(self.possible_bytes)} of RAM ({self.reason})"
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Any) -> Array:
@@ -26,6 +43,22 @@ def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Any)
     if array.unsafe_buffer_pointer() != address:
         raise StrataError(f"this version of JAX copied host memory to {device} instead of reading it in place")
     return array
+
+
+def anonymous_memory(size: int) -> np.ndarray:
+    """Bytes that begin at a page, and take no RAM until they are used."""
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+
+
+def _most_that_can_be_pinned(values: np.ndarray, device: Any) -> int:
+    """Of memory that was refused whole, to within a tenth."""
+    size = values.nbytes
+    while (size := size * 9 // 10) >= _LEAST_WORTH_PINNING:
+        with contextlib.suppress(StrataError):
+            cuda.register(device.local_hardware_id, values.ctypes.data, size)
+            cuda.unregister(device.local_hardware_id, values.ctypes.data)
+            return size
+    return 0
 
 
 def _release(registered: list[tuple[int, np.ndarray]]) -> None:
@@ -45,11 +78,12 @@ class HostMemory:
         self._addresses: set[int] = set()
         self.close = weakref.finalize(self, _release, self._registered)
         self.close.atexit = False
+        _OPEN.add(self)
 
     def array(self, pending: Pending, pieces: Iterable[tuple[int, Any]], device: Any) -> Array:
         row_bytes = pending.nbytes // pending.shape[0]
         spare = -pending.shape[0] % rows_of_a_group(row_bytes) * row_bytes  # that `HostRows` may read
-        memory = np.frombuffer(mmap.mmap(-1, pending.nbytes + spare, flags=mmap.MAP_PRIVATE), np.uint8)
+        memory = anonymous_memory(pending.nbytes + spare)
         values = memory[: pending.nbytes].view(pending.dtype).reshape(pending.shape)
         for first, piece in pieces:
             values[first : first + len(piece)] = piece
@@ -59,17 +93,28 @@ class HostMemory:
         """`values` must begin at a page. The device may also read `spare` bytes after them."""
         if device.platform != "gpu":
             return jax.device_put(values, device, may_alias=True)
+        return array_at(self._pin(values, device, spare), values.shape, values.dtype, device)
+
+    def mapped(self, values: np.ndarray, device: Any, *, kernels: bool) -> Mapped:
+        """For programs that write there too. Without `kernels` they call back, and the caller keeps `values` alive."""
+        if not kernels:
+            return jax.device_put(Mapped.numbered(values), device)
+        first = array_at(self._pin(values, device), (1, *values.shape[1:]), values.dtype, device)
+        return Mapped(first, values.shape, values.dtype)
+
+    def _pin(self, values: np.ndarray, device: Any, spare: int = 0) -> int:
         try:
             address = cuda.register(device.local_hardware_id, values.ctypes.data, values.nbytes + spare)
         except StrataError as error:
-            pinned = format_size(sum(each.nbytes for _, each in self._registered))
-            raise StrataError(
-                f"the driver would pin no more than {pinned} of host memory for this card ({error}). WSL2 allows about "
-                "half of its RAM; raise memory= in .wslconfig. Or give a --ram-limit, which bounds what is pinned"
-            ) from error
+            pinned = sum(memory.pinned_bytes for memory in _OPEN)
+            raise PinningRefused(str(error), pinned + _most_that_can_be_pinned(values, device)) from error
         self._registered.append((device.local_hardware_id, values))
         self._addresses.add(address)
-        return array_at(address, values.shape, values.dtype, device)
+        return address
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(values.nbytes for _, values in self._registered)
 
     def holds(self, array: Array) -> bool:
         """Whether a GPU's array is really in host RAM."""
@@ -90,7 +135,7 @@ def by_address(module: Decoder | DraftHead, is_on_host: Callable[[Any], bool], c
         layers, embedding = list(module.layers), module.embedding
         tokens = embedding and embedding.tokens
     for layer in layers:
-        if layer.ffn.cache_layer is not None:
+        if layer.ffn.cache_layer is not None and not isinstance(layer.ffn.experts.data, Arena):
             layer.ffn.experts.weight.set_value(cut(layer.ffn.experts.data))
     if type(tokens) is Linear and is_on_host(tokens.data):
         rows: Any = HostRows(cut(tokens.data), "cuda")  # it stands in for an array

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from pallas_kernels.attention import PAGE
@@ -42,7 +43,7 @@ class PoolPlan(NamedTuple):
     cached: bool = False  # whether its experts lie in host RAM and pass through slots; otherwise they are resident
     layout: PoolLayout = PoolLayout()
     lent_above: tuple[int, ...] = ()  # for each array after the first: the most rows of a chunk that leaves it there
-    fixed_experts: int = 0  # of each layer. They never leave the cache, and so need no copy in host RAM.
+    arena: PoolLayout | None = None  # in host RAM, if that cannot hold all its experts. The rest are on disk.
 
     @property
     def page_bytes(self) -> int:
@@ -80,10 +81,12 @@ class Plan:
     expert_policy: Policy | None = None  # of the expert caches, if there are any
     embedding_on_host: bool = False
     reuse_memory: int = 0
+    expert_folder: Path | None = None  # of their prepared copy, if a pool has an arena
     notes: tuple[str, ...] = ()  # for the start-up report
     # `account` gives the rest.
     uses: tuple[Use, ...] = ()
     expert_slots: int = 0  # with no context in use, over all devices, resident experts included
+    experts_on_disk: int = 0  # that neither the devices nor RAM then hold
     snapshot_bytes: int = 0  # of one batch slot's recurrent state
 
     @property
@@ -120,6 +123,10 @@ class Plan:
         return any(pool.cached for pool in self.pools)
 
     @property
+    def reads_experts_from_disk(self) -> bool:
+        return any(pool.arena for pool in self.pools)
+
+    @property
     def cache_layers(self) -> int:
         """That an expert cache's directory and policy have: the model's, and the drafter's if it is cached."""
         return self.stages[-1].layers.stop + (self.draft_device is not None and self.pool_at(self.places[-1]).cached)
@@ -146,6 +153,11 @@ class Plan:
         """A CPU device's memory is the host's too."""
         return sum(use.bytes for use in self.uses if use.place == "host" or use.place.startswith("cpu"))
 
+    @property
+    def pinned(self) -> int:
+        """The RAM that devices read in place."""
+        return sum(use.bytes for use in self.uses if use.place == "host" and use.role != "runtime")
+
     def total(self, place: str) -> int:
         return sum(use.bytes for use in self.uses if use.place == place)
 
@@ -154,7 +166,8 @@ class Plan:
         """What `auto` or a flag has chosen, for the start-up report."""
         reuse = f"{format_size(self.reuse_memory)} of RAM for reuse" if self.reuse else "no reuse"
         sizes = f"context: {self.max_context} tokens; batch: {self.shape.slots}; prompt chunks: {self.chunk} tokens"
-        return "\n".join([f"{sizes}; {reuse}", *self.notes])
+        on_disk = f"{self.experts_on_disk} experts fit neither on a device nor in RAM, and are read from disk"
+        return "\n".join([f"{sizes}; {reuse}", *[on_disk] * bool(self.experts_on_disk), *self.notes])
 
     def __str__(self) -> str:
         return text_table(self.uses, dict(self.budgets))

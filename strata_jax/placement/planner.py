@@ -192,8 +192,9 @@ def _chunks(checkpoint: Checkpoint, options: LoadOptions, main: Capability) -> l
     return [each for each in _CHUNKS if each <= largest]
 
 
-def _experts_in_ram(plan: Plan) -> list[bool]:
-    return [pool.cached for pool in plan.pools]
+def _levels(plan: Plan) -> list[int]:
+    """For each pool, how many of the device, RAM and the disk its experts need."""
+    return [1 + pool.cached + bool(pool.arena) for pool in plan.pools]
 
 
 def _fitted_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Capability]) -> Plan:
@@ -209,7 +210,7 @@ def _fitted_plan(checkpoint: Checkpoint, options: LoadOptions, devices: Sequence
     else:
         return plan
     for larger in (sized(context, each) for each in chunks if each > chunk == fair):
-        if not _shortage(larger, free_ram) and _experts_in_ram(larger) == _experts_in_ram(plan):
+        if not _shortage(larger, free_ram) and _levels(larger) == _levels(plan):
             return larger
     return plan
 

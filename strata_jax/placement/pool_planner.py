@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import math
 
 from pallas_kernels.expert_cache import Policy, PoolLayout
 from strata_jax.checkpoint import Checkpoint
@@ -17,6 +16,7 @@ from strata_jax.placement.pool_sizing import PoolSizing
 type Sizings = dict[Place, PoolSizing]  # of the places that have a cache
 
 _WORTH_A_LOAN = 0.75  # of the next larger one. Each loan is one more array for the kernels to tell apart.
+_BITS_OF_AN_ARENA = 5  # significant ones: steps of 1 GiB from 16 to 32 GiB
 
 
 def with_resident_experts(checkpoint: Checkpoint, plan: Plan) -> Plan:
@@ -63,20 +63,16 @@ def _loans(checkpoint: Checkpoint, plan: Plan, place: Place) -> dict[int, int]:
     return loans
 
 
-def _with_caches(checkpoint: Checkpoint, plan: Plan, sizings: Sizings, fixed_share: float = 0) -> Plan:
-    """`fixed_share` is of the most experts that each cache could keep for good."""
-
+def _with_caches(checkpoint: Checkpoint, plan: Plan, sizings: Sizings) -> Plan:
     def sized(pool: PoolPlan) -> PoolPlan:
         if not pool.cached:
             return pool
-        sizing = sizings[pool.place]
-        fixed = math.ceil(fixed_share * sizing.most_fixed) if fixed_share else 0
-        layout, lent_above = sizing.lay_out(fixed), [*list(_loans(checkpoint, plan, pool.place))[1:], 0]
+        layout, lent_above = sizings[pool.place].lay_out(), [*list(_loans(checkpoint, plan, pool.place))[1:], 0]
         # A pool with few slots to lend has no use for its last arrays.
         arrays = [number for number, rows in enumerate(layout.array_rows[1:]) if rows]
         sizes = tuple(size._replace(lent=tuple(size.lent[number] for number in arrays)) for size in layout.sizes)
         lent_above = [lent_above[number] for number in arrays]
-        return PoolPlan(pool.place, True, dataclasses.replace(layout, sizes=sizes), tuple(lent_above), fixed)
+        return PoolPlan(pool.place, True, dataclasses.replace(layout, sizes=sizes), tuple(lent_above))
 
     return account(checkpoint, dataclasses.replace(plan, pools=tuple(map(sized, plan.pools))))
 
@@ -100,6 +96,22 @@ def _grants(checkpoint: Checkpoint, plan: Plan, wishes: Sizings) -> Sizings:
             share = spare * wish.expert_bytes // sum(each.expert_bytes for each in own.values())
             grants[place] = dataclasses.replace(wish, room=wish.least_room + share)
     return grants
+
+
+def _with_arenas(checkpoint: Checkpoint, plan: Plan, sizings: Sizings, free_ram: int, *, is_measured: bool) -> Plan:
+    """The RAM that is left becomes arenas, shared by what each pool cannot hold."""
+
+    def with_rooms(rooms: dict[Place, int]) -> Plan:
+        arenas = {place: sizings[place].lay_out_arena(room) for place, room in rooms.items()}
+        pools = tuple(pool._replace(arena=arenas.get(pool.place)) for pool in plan.pools)
+        return account(checkpoint, dataclasses.replace(plan, pools=pools))
+
+    least = {place: sizing.lay_out_arena(0).nbytes for place, sizing in sizings.items()}
+    spare = max(0, free_ram - with_rooms(least).ram)
+    if is_measured:  # it differs a little at every start, and another size of arena is other programs
+        spare -= spare % (1 << max(0, spare.bit_length() - _BITS_OF_AN_ARENA))
+    needs = {place: max(1, each.expert_bytes - plan.pool_at(place).layout.nbytes) for place, each in sizings.items()}
+    return with_rooms({place: least[place] + spare * needs[place] // sum(needs.values()) for place in sizings})
 
 
 def _policy(checkpoint: Checkpoint, plan: Plan, choice: str | Policy) -> Policy:
@@ -132,17 +144,20 @@ def plan_caches(checkpoint: Checkpoint, plan: Plan, options: LoadOptions, free_r
     pools = tuple(pool._replace(cached=pool.place in cached) for pool in plan.pools)
     wishes = {pool.place: _wish(checkpoint, plan, pool, options.expert_cache) for pool in pools if pool.cached}
     plan = dataclasses.replace(plan, pools=pools, expert_policy=policy)
+    choices = [plan]
     if automatic and plan.places[0] in cached and _embedding_can_leave(checkpoint):
-        leaner = dataclasses.replace(plan, embedding_on_host=True)
-        leaner = _with_caches(checkpoint, leaner, _grants(checkpoint, leaner, wishes))
-        if leaner.ram <= free_ram:
-            return leaner
-    grants = _grants(checkpoint, plan, wishes)
-    plan = _with_caches(checkpoint, plan, grants)
-    if plan.ram <= free_ram:
-        return plan
-    can_save = plan.ram - _with_caches(checkpoint, plan, grants, fixed_share=1).ram
-    return _with_caches(checkpoint, plan, grants, min(1, (plan.ram - free_ram) / can_save)) if can_save else plan
+        choices.insert(0, dataclasses.replace(plan, embedding_on_host=True))
+    for choice in choices:
+        plan = _with_caches(checkpoint, choice, _grants(checkpoint, choice, wishes))
+        if plan.ram <= free_ram:
+            return plan
+    for choice in choices:
+        grants = _grants(checkpoint, choice, wishes)
+        in_ram = _with_caches(checkpoint, choice, grants)
+        plan = _with_arenas(checkpoint, in_ram, grants, free_ram, is_measured=free_ram != options.ram_limit)
+        if plan.ram <= free_ram:
+            break
+    return plan
 
 
 def with_more_pages(checkpoint: Checkpoint, plan: Plan, free_ram: int) -> Plan:

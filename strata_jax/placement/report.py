@@ -8,7 +8,7 @@ from strata_jax.sizes import format_size
 
 
 class Use(NamedTuple):
-    place: str  # a device's name, or "host"
+    place: str  # a device's name, "host" or "disk"
     role: str
     what: str
     bytes: int

@@ -197,9 +197,12 @@ def link(runner: Runner) -> Figures:
     """How fast a kernel that does nothing else reads the experts in host RAM."""
     resources = runner.engine._loop.runner.deployment.beside_logits.target  # noqa: SLF001
     arrays = [
-        array_at(host.unsafe_buffer_pointer(), (int((~fixed).sum()), host.shape[1]), host.dtype, host.device)
-        for host, fixed, *_ in resources.cached_layers.values()
+        array_at(host.unsafe_buffer_pointer(), (count, host.shape[1]), host.dtype, host.device)
+        for host, count, _ in resources.cached_layers.values()
+        if isinstance(host, jax.Array)
     ]
+    if not arrays:  # they are in an arena
+        return {}
     read = jax.jit(lambda array: array.max())
     read(arrays[0]).block_until_ready()
     began = time.perf_counter()

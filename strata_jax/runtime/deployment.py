@@ -53,7 +53,7 @@ class Deployment:
             self.sampler = self.beside_logits.make(Resources.make_sampler)
             self.transfers = Transfers(list(self.resources.values()))
         except BaseException:
-            self.end_workers()
+            self._close_places(None)  # a load with another plan may follow
             raise
         for process in self.processes:
             if isinstance(process, Worker):
@@ -64,6 +64,9 @@ class Deployment:
 
     def close(self, state: object) -> None:
         self.transfers.abort()
+        self._close_places(state)
+
+    def _close_places(self, state: object) -> None:
         self.end_workers()
         for each in self.resources.values():
             if isinstance(each.process, ThisProcess):

@@ -1,39 +1,43 @@
 """What one place holds, in its own process: the weights of its roles, its pool, and its ends of the mailboxes."""
 
 import dataclasses
-import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
-from pallas_kernels import expert_cache
-from pallas_kernels.expert_cache import Pool
+from pallas_kernels.expert_cache import Pool, giving_way
+from pallas_kernels.expert_cache.desk import DESK_SHAPE
 from pallas_kernels.mailbox import Mailbox, Port
-from pallas_kernels.simt import Stacked
-from strata_jax.checkpoint import Checkpoint
+from pallas_kernels.simt import Implementation, Stacked
+from strata_jax.checkpoint import Checkpoint, Tensor
 from strata_jax.decoding.proposers import MtpProposer
 from strata_jax.decoding.state import Held
+from strata_jax.errors import StrataError
 from strata_jax.model import Decoder, DraftHead, Layer, Loader
 from strata_jax.model.transfer import send, zeros_on
 from strata_jax.model.weights import distinct
 from strata_jax.options import LoadOptions
+from strata_jax.placement import cuda
 from strata_jax.placement.allocator import claim
+from strata_jax.placement.arena import HostArena
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.expert_profile import Order
 from strata_jax.placement.host_memory import HostMemory, by_address, first_row
 from strata_jax.placement.plan import Place, Plan, adapts_width, draft_module, stage_module
-from strata_jax.placement.pool_filling import CachedLayer, fixed_experts, pool_array, with_cache
+from strata_jax.placement.pool_filling import CachedLayer, pool_array, with_cache
+from strata_jax.placement.prepared_experts import LayerSource
 from strata_jax.placement.workspace import GPU_RUNTIME
+from strata_jax.progress import reading
 from strata_jax.runtime.programs import Programs, program
 from strata_jax.runtime.roles import Drafter, Sampler, Stage
-from strata_jax.runtime.shared_memory import MailboxAddress
+from strata_jax.runtime.shared_memory import SharedAddress, SharedArray
 
 logger = logging.getLogger(__name__)
 
-lend_program = program(expert_cache.lend, donate=(0,), static=("implementation",))
+lend_program = program(giving_way.lend, donate=(0,), static=("implementation",))
+write_back_program = program(giving_way.write_back, static=("implementation",))
 
 
 class Resources:
@@ -46,49 +50,53 @@ class Resources:
         has_device_alone = all(each == place or each.device != place.device for each in plan.places)
         if has_device_alone and 2 * planned > budget:  # below half, an allocator that doubles cannot run out
             claim(self.device, planned - GPU_RUNTIME)
-        self._loader = Loader(self._advance, self._host.array, compact=bool(self._pool.lent_above))
-        self._bar: tqdm
+        self._loader = Loader(lambda size: self._on_read(size), self._host.array, compact=bool(self._pool.lent_above))
+        self._on_read: Callable[[int], None]
         self._weights: list[Decoder | DraftHead] = []
         self.cached_layers: dict[int, CachedLayer] = {}
         self._mailboxes: list[Mailbox] = []
         self._can_take_back = True
+        self._desk, self._arena = None, None
+        if self._pool.arena:
+            self._desk, kernels = SharedArray(DESK_SHAPE), plan.arithmetic.implementation == "cuda"
+            self._arena = HostArena(self._pool.arena, self._desk.memory, self._host, self.device, kernels=kernels)
 
     # Roles
 
-    def _advance(self, size: int) -> None:
-        self._bar.update(min(size, self._bar.total - self._bar.n))
-
-    def _load[T: (Decoder, DraftHead)](self, module: T, name: str) -> T:
+    def _load[T: (Decoder, DraftHead)](self, module: T, tensors: Mapping[str, Tensor], name: str) -> T:
         def cached_layers(module: T) -> list[Layer]:
             layers = module.layers if isinstance(module, Decoder) else [module.layer]
             return [layer for layer in layers if layer.ffn.cache_layer is not None]
 
-        fixed_of = {}
-        for layer in cached_layers(module):
-            number, whole = int(layer.ffn.cache_layer), layer.ffn.experts.data
-            fixed = fixed_experts(self._order, number, whole.shape[0], self._pool.fixed_experts)
-            fixed_of[number] = (
-                fixed,
-                functools.partial(Loader().read, whole.pick(np.flatnonzero(fixed), on_host=False), self.device),
-            )
-            if fixed.any():
-                layer.ffn.experts.weight.set_value(whole.pick(np.flatnonzero(~fixed), on_host=True))
+        counts = [layer.ffn.experts.data.shape[0] for layer in cached_layers(module)]
+        if self._arena:
+            self._leave_on_disk(cached_layers(module), tensors)
         total = sum(tensor.nbytes for each in distinct(module) for tensor in each.tensors)
-        with tqdm(total=total, desc=name, unit="B", unit_scale=True, delay=1, leave=False, disable=None) as self._bar:
+        with reading(name, total) as self._on_read:
             module = self._loader.load(module, self.device)
         if (module if isinstance(module, DraftHead) else module.layers[0]).implementation == "cuda":
             by_address(module, self._host.holds, first_row)
-        for number, layer in zip(fixed_of, cached_layers(module), strict=True):
-            self.cached_layers[number] = CachedLayer(layer.ffn.experts.data, *fixed_of[number], layer.implementation)
+        for layer, count in zip(cached_layers(module), counts, strict=True):
+            cached = CachedLayer(layer.ffn.experts.data, count, layer.implementation)
+            self.cached_layers[int(layer.ffn.cache_layer)] = cached
         self._weights.append(module)
         return module
 
+    def _leave_on_disk(self, layers: list[Layer], tensors: Mapping[str, Tensor]) -> None:
+        assert self._arena and self._plan.expert_folder
+        sources = [LayerSource(int(layer.ffn.cache_layer), layer.ffn.experts.data, tensors) for layer in layers]
+        for layer, arena in zip(layers, self._arena.add_layers(self._plan.expert_folder, sources), strict=True):
+            layer.ffn.experts.weight.set_value(arena)
+
     def load_stage(self, number: int) -> Stage:
-        decoder = self._load(stage_module(self._checkpoint, self._plan, self._plan.stages[number]), "loading")
+        pending = stage_module(self._checkpoint, self._plan, self._plan.stages[number])
+        decoder = self._load(pending, self._checkpoint.tensors, "loading")
         return Stage(self.device, decoder, self._plan.shape, invariant=self._plan.invariant)
 
     def load_drafter(self, options: LoadOptions) -> Drafter:
-        head = self._load(draft_module(self._checkpoint, self._plan), "loading the draft head")
+        assert self._checkpoint.draft is not None
+        pending = draft_module(self._checkpoint, self._plan)
+        head = self._load(pending, self._checkpoint.draft.tensors, "loading the draft head")
         proposer = MtpProposer(head, options.spec - 1, options.spec_min_p, adapts_width(options, self._plan))
         return Drafter(self.device, proposer, self._plan.shape, one_scan=options.draft_chain_batch)
 
@@ -102,8 +110,27 @@ class Resources:
         layout, policy = self._pool.layout, self._plan.expert_policy
         pool = Pool(Stacked((pool_array(layout, 0, self.device),)), layout)
         if self._pool.cached and policy:
-            pool = with_cache(pool, self.cached_layers, self._plan.cache_layers, policy, self._order, self.device)
+            pool = with_cache(pool, self.cached_layers, self._plan.cache_layers, policy, self._order, self._arena)
         return Held(pool)
+
+    @property
+    def _implementation(self) -> Implementation:
+        return next(iter(self.cached_layers.values())).implementation
+
+    def _write_back(self, held: Held[Pool], lost: jax.Array | np.ndarray, arrays: int) -> None:
+        """The slots that are `lost` lie in the pool's first so many arrays."""
+        assert self._arena is not None
+        pool = dataclasses.replace(held.value, memory=Stacked(held.value.memory.parts[:arrays]))
+        level, _ = write_back_program(pool, self._arena.memory, lost, implementation=self._implementation)
+        held.value = held.value.with_cache(ram=level)
+
+    def yield_slots(self, held: Held[Pool], frames: frozenset[int]) -> None:
+        """To the pages in these frames, before they are written. The slots under the others serve again."""
+        under_pages = held.value.layout.slots_under(frames)
+        if self._arena:
+            self._write_back(held, under_pages, arrays=1)
+        cache = program(giving_way.yield_to_pages, donate=(0,))(held.value.cache, under_pages)
+        held.value = dataclasses.replace(held.value, cache=cache)
 
     def keep_arrays(self, held: Held[Pool], count: int) -> None:
         """Free the pool's later arrays for a prompt, or take them back, with their slots empty.
@@ -111,10 +138,11 @@ class Resources:
         Each needs its memory back in one piece, so nothing of a prompt may then be left on the device.
         """
         while len(held.value.memory.parts) > count:
+            if self._arena:
+                self._write_back(held, program(giving_way.lost_by_loan)(held.value), len(held.value.memory.parts))
             *staying, last = held.value.memory.parts
             smaller = dataclasses.replace(held.value, memory=Stacked(tuple(staying)))
-            how = next(iter(self.cached_layers.values())).implementation
-            held.value = jax.block_until_ready(lend_program(smaller, last, implementation=how))
+            held.value = jax.block_until_ready(lend_program(smaller, last, implementation=self._implementation))
             last.delete()
         while self._can_take_back and len(parts := held.value.memory.parts) < count:
             try:
@@ -136,26 +164,38 @@ class Resources:
         words = {number: layer.host.shape[1] for number, layer in self.cached_layers.items()}
         return np.array([4 * words.get(number, 0) for number in range(self._plan.cache_layers)], np.int64)
 
+    def desk_address(self) -> SharedAddress | None:
+        """Of the `Desk` at which its programs ask for experts from disk, if they do."""
+        return self._desk.address if self._desk else None
+
+    def disk_failure(self) -> StrataError:
+        assert self._arena is not None
+        return self._arena.failure()
+
     # Mailboxes and hand-offs
 
-    def _port(self, address: MailboxAddress) -> Port:
-        mailbox = address.open()
+    def _port(self, address: SharedAddress) -> Port:
+        mailbox = Mailbox(address.open())
         self._mailboxes.append(mailbox)
         if self._kernels:
             return Port(self._host.expose(mailbox.memory, self.device), kernels=True)
         return Port(jax.device_put(np.int32(mailbox.number), self.device), kernels=False)
 
-    def open_port(self, address: MailboxAddress) -> Programs:
+    def open_port(self, address: SharedAddress) -> Programs:
         """A role whose weights are a port to this mailbox."""
         return Programs(self.device, self._port(address))
 
-    def open_ports(self, addresses: Sequence[MailboxAddress]) -> Programs:
+    def open_ports(self, addresses: Sequence[SharedAddress]) -> Programs:
         """Likewise, a tuple of ports."""
         return Programs(self.device, tuple(map(self._port, addresses)))
 
     def new_token(self) -> jax.Array:
         """For `mailbox.post` and `mailbox.receive`."""
         return zeros_on(self.device, jax.ShapeDtypeStruct((1,), np.int32))
+
+    def flush(self) -> None:
+        if self.device.platform == "gpu":
+            cuda.flush(self.device.local_hardware_id)
 
     def put[T](self, tree: T) -> T:
         return send(tree, self.device)
@@ -165,4 +205,6 @@ class Resources:
         for leaf in jax.tree.leaves((self._weights, state)):
             if isinstance(leaf, jax.Array) and not leaf.is_deleted() and self._loader.owns(leaf):
                 leaf.delete()
+        if self._arena:
+            self._arena.close()
         self._host.close()

@@ -1,4 +1,5 @@
 """Reads a large prompt chunk so that each layer's program also copies the next layer's experts from host RAM.
+Those that are not there are first read from disk.
 
 The copy depends on nothing in the layer, and XLA runs the independent kernels of one CUDA graph side by side. Two
 arrays take turns: one is read while the other is filled.
@@ -10,15 +11,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_kernels import expert_cache
-from pallas_kernels.expert_cache import Pool
+from pallas_kernels.expert_cache import Arena, Pool
 from pallas_kernels.expert_cache.copies import gather_experts
+from pallas_kernels.simt import Implementation
 from strata_jax.decoding import stage
 from strata_jax.model import Decoder, Layer, LayerState, Residual, Step
-from strata_jax.model.transfer import zeros_on
-from strata_jax.runtime.programs import Device, bind, program
+from strata_jax.model.transfer import send, zeros_on
+from strata_jax.runtime.programs import Device, bind
 
 
 class Operands(NamedTuple):
@@ -27,18 +30,34 @@ class Operands(NamedTuple):
     residual: Residual
     staged: Array  # this layer's experts
     context: Step
-    next_sources: Array  # `expert_cache.sources` of the next layer
+    wanted_next: Array  # bool[experts]: all of the next layer's, or after the last layer none
+
+
+class LayerExperts(NamedTuple):
+    host: Array | Arena
+    number: Array  # in the cache
+
+    @classmethod
+    def of(cls, layer: Layer) -> "LayerExperts":
+        return cls(layer.ffn.experts.data, layer.ffn.cache_layer)
+
+
+def first_experts(
+    experts: LayerExperts, pool: Pool, spare: Array, wanted: Array, *, implementation: Implementation
+) -> tuple[Pool, Array]:
+    pool, host, sources = expert_cache.locate(pool, *experts, wanted, implementation=implementation)
+    return pool, gather_experts(pool.memory, host, sources, experts.host.shape[1], spare, implementation=implementation)
 
 
 def layer_and_next_experts(
-    weights: tuple[Layer, Array], state: LayerState, pool: Pool, spare: Array, given: Operands
+    weights: tuple[Layer, LayerExperts], state: LayerState, pool: Pool, spare: Array, given: Operands
 ) -> tuple[Residual, LayerState, Pool, Array | None, Array]:
-    """`weights` are the layer and the next one's experts in host RAM, which are written over `spare`."""
-    layer, next_host = weights
-    gather = functools.partial(
-        gather_experts, sources=given.next_sources, words=next_host.shape[1], implementation=layer.implementation
-    )
-    spare = gather(None, next_host, into=spare)
+    """`weights` are the layer and the next one's experts, which are written over `spare`."""
+    layer, following = weights
+    how = layer.implementation
+    pool, host, sources = expert_cache.locate(pool, *following, given.wanted_next, implementation=how)
+    gather = functools.partial(gather_experts, sources=sources, words=following.host.shape[1], implementation=how)
+    spare = gather(None, host, into=spare)
     residual, state, after, routed = stage.layer(
         layer, given.residual, state, pool.with_cache(staged=given.staged), given.context
     )
@@ -48,43 +67,31 @@ def layer_and_next_experts(
     return layer.ffn_entry.settle(residual), state, after.with_cache(staged=None), routed, spare
 
 
-def all_sources(pool: Pool, words: tuple[int, ...], first_layer: int, experts: int) -> list[Array]:
-    """For each layer, and then for none."""
-    everyone = jnp.ones(experts, bool)
-    listed = [expert_cache.sources(pool, size, layer, everyone) for layer, size in enumerate(words, first_layer)]
-    return [*listed, expert_cache.sources(pool, words[0], first_layer, ~everyone)]
-
-
 class ExpertsAhead:
     def __init__(self, decoder: Decoder, device: Device) -> None:
-        self._device, self._first = device, decoder.layers[0]
-        self._hosts = [layer.ffn.experts.data for layer in decoder.layers]
-        following = [*self._hosts[1:], self._hosts[0]]
+        layers, self._device = list(decoder.layers), device
+        experts = list(map(LayerExperts.of, layers))
+        first = bind(first_experts, experts[0], donate=(1, 2), static=("implementation",))
+        self._first = functools.partial(first, implementation=layers[0].implementation)
         self._programs = [
             bind(layer_and_next_experts, weights, donate=(1, 2, 3), one_graph=True)
-            for weights in zip(decoder.layers, following, strict=True)
+            for weights in zip(layers, [*experts[1:], experts[0]], strict=True)
         ]
-        assert self._first.config.moe is not None
-        self._sizes = {
-            "words": tuple(host.shape[1] for host in self._hosts),
-            "first_layer": int(self._first.ffn.cache_layer),
-            "experts": self._first.config.moe.experts,
-        }
+        assert layers[0].config.moe is not None
+        count = layers[0].config.moe.experts
+        self._staged = jax.ShapeDtypeStruct((count, max(each.host.shape[1] for each in experts)), jnp.uint32)
+        self._all, self._none = send((np.ones(count, bool), np.zeros(count, bool)), device)
 
-    def layers(self, pool: Pool) -> list[Callable[..., Any]]:
+    def layers(self) -> list[Callable[..., Any]]:
         """For one chunk, in place of `Pieces.layers`. The two arrays are freed with them."""
-        sources = program(all_sources, static=tuple(self._sizes))(pool, **self._sizes)
-        shape = jax.ShapeDtypeStruct((len(sources[0]), max(host.shape[1] for host in self._hosts)), jnp.uint32)
-        staged, spare = zeros_on(self._device, [shape, shape])
-        gather = program(gather_experts, donate=(4,), static=("words", "implementation"))
-        host = self._hosts[0]
-        staged = gather(pool.memory, host, sources[0], host.shape[1], staged, implementation=self._first.implementation)
+        staged, spare = zeros_on(self._device, [self._staged, self._staged])
 
         def run(number: int, residual: Residual, state: LayerState, pool: Pool, context: Step) -> tuple[Any, ...]:
             nonlocal staged, spare
-            *results, filled = self._programs[number](
-                state, pool, spare, Operands(residual, staged, context, sources[number + 1])
-            )
+            if number == 0:
+                pool, staged = self._first(pool, staged, self._all)
+            wanted = self._all if number + 1 < len(self._programs) else self._none
+            *results, filled = self._programs[number](state, pool, spare, Operands(residual, staged, context, wanted))
             staged, spare = filled, staged
             return tuple(results)
 

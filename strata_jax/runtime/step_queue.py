@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strata_jax.decoding.step import NO_USER_CODE
+from strata_jax.placement import cuda
 from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.deployment import Deployment
 from strata_jax.runtime.executors import Fused, Launched, Staged, StepFormat
@@ -69,6 +70,10 @@ class StepQueue:
         if attachment:
             attachment.proposer_states = state.own_proposer
 
+    def _flush(self) -> None:
+        for resources in self._deployment.resources.values() if cuda.HOLDS_LAUNCHES_BACK else ():
+            resources.ask(Resources.flush)
+
     def _is_idle(self) -> bool:
         return self._deployment.sampler.process.ask(is_ready, self.token)
 
@@ -93,6 +98,7 @@ class StepQueue:
         next_check = time.monotonic() + _CHECK_SECONDS
         self._read_outputs()
         while self._resolved < number:
+            self._flush()  # again and again, as XLA may launch from a thread of its own
             time.sleep(0 if urgent else _RELAXED_POLL_SECONDS)
             if time.monotonic() > next_check:
                 self._transfers.check()

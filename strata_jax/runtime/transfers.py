@@ -14,6 +14,7 @@ from jax.profiler import TraceAnnotation
 from pallas_kernels import mailbox
 from pallas_kernels.mailbox import Port
 from strata_jax.errors import StrataError
+from strata_jax.runtime.disk_reads import DiskReads
 from strata_jax.runtime.packing import Packing
 from strata_jax.runtime.processes import Placed, Process, ThisProcess, fetch, wait_for
 from strata_jax.runtime.programs import Programs
@@ -94,6 +95,7 @@ def _arrives_intact(source: Resources, target: Resources) -> bool:
 class Transfers:
     def __init__(self, resources: Sequence[Placed[Resources]]) -> None:
         self._resources = {each.process: each for each in resources}
+        self.disk_reads = DiskReads(resources)
         local = [each for each in resources if isinstance(each.process, ThisProcess)]
         self._by_device = {each.target.device: each.process for each in local}
         self._direct: set[tuple[Process, Process]] = set()
@@ -172,6 +174,7 @@ class Transfers:
         """Raise if a program may have gone on without its input. Nothing that it made may then be used."""
         for process in self._resources:
             process.check()
+        self.disk_reads.check()
         for route in self._mailbox_routes():
             if route.mailbox.expired:
                 raise StrataError(f"a hand-off {route.description} did not come within {_PATIENCE_SECONDS} s")

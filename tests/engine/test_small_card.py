@@ -1,4 +1,4 @@
-"""A device that is short of memory: slots by size, slots lent to prompts, and experts that are not in host RAM."""
+"""A device that is short of memory: slots by size, and slots lent to prompts."""
 
 import dataclasses
 from unittest import mock
@@ -11,7 +11,6 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
-from strata_jax.placement.expert_profile import write_profile
 from strata_jax.runners import synth_gguf
 from strata_jax.runtime import roles
 from strata_jax.runtime.resources import Resources
@@ -23,7 +22,6 @@ from tests.engine.support import (
     assert_varied,
     bits,
     caches_of,
-    eventually,
     load,
     random_ids,
     runner_of,
@@ -140,29 +138,6 @@ def test_without_room_to_take_them_back_decoding_goes_on_and_says_so(model, limi
             assert converse(engine) == wanted
         assert len(pool_of(engine).memory.parts) == 1
     assert caplog.text.count("no room to take back") == 1
-
-
-def test_with_little_ram_the_profiles_experts_stay_on_the_device_alone(model, limit, wanted, tmp_path):
-    uses = np.random.default_rng(0).permutation(LAYERS * EXPERTS).reshape(LAYERS, EXPERTS) + 1
-    write_profile(tmp_path / "profile.json", uses, [])
-    all_experts = LAYERS * EXPERTS * 3 * 128 * 128 // 32 * 26
-    ram_limit = plan_of(model, vram_limit=limit).ram - all_experts // 5
-    with load(
-        model, **COMMON, vram_limit=limit, ram_limit=ram_limit, expert_profile=tmp_path / "profile.json"
-    ) as engine:
-        assert converse(engine) == wanted
-        fixed, decoder = engine.plan.pools[0].fixed_experts, runner_of(engine).deployment.stages[0].target.weights
-        assert 0 < fixed < EXPERTS / 3
-        assert [len(layer.ffn.experts.data) for layer in decoder.layers] == [EXPERTS - fixed] * LAYERS
-        np.testing.assert_array_equal(
-            np.asarray(pool_of(engine).cache.host_row)[:LAYERS] < 0, uses >= np.sort(uses)[:, -fixed, None]
-        )
-
-        eventually(lambda: engine._loop._thread is None)
-        pool_of(engine).paged_memory.delete()  # as a failed program would, so they are read again
-        with pytest.raises(Exception, match="deleted"):
-            engine.generate(PROMPT, **REPLY)
-        assert bits(engine.generate(PROMPT, **REPLY)) == wanted[0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,7 +53,7 @@ def test_the_decoder(hollow_model, preset, size, cached, expected):
     config, experts = model.config, model.config.moe.experts
     table = raw_rows(model.tensors["per_layer_token_embd"], False) if config.ngram else None
     decoder = Decoder(config, Source(model.tensors, "cuda"), cached=cached, table=table)
-    layout = PoolLayout((SizeClass(decoder.layers[0].ffn.experts.data.shape[1], fixed=0, kept=100),))
+    layout = PoolLayout((SizeClass(decoder.layers[0].ffn.experts.data.shape[1], kept=100),))
     pool = jax.eval_shape(lambda: empty_pool(layout, 4, experts, POLICIES["ema"])) if cached else None
 
     def run(decoder, recent, spans, states, cache):

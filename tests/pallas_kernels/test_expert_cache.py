@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.expert_cache import PoolLayout, SizeClass, end_window, fetch, lend, stage, yield_to_pages
-from pallas_kernels.expert_cache.ranking import rank
+from pallas_kernels.expert_cache import PoolLayout, SizeClass, end_window, fetch, stage
+from pallas_kernels.expert_cache.giving_way import lend, yield_to_pages
 from pallas_kernels.simt import Stacked
 from strata_jax.placement.expert_policies import POLICIES
 from tests.pallas_kernels.support import BOTH, empty_pool
@@ -25,7 +25,7 @@ def after_window(pool):
 def test_the_cache_serves_the_right_bytes_and_evicts_the_least_recent(slots, implementation):
     rng = np.random.default_rng(slots)
     hosts = [rng.integers(2**32, size=(12, words), dtype=np.uint32) for words in (4104, 64)]
-    pool = empty_pool(PoolLayout((SizeClass(4104, fixed=0, kept=slots),)), 2, 12, POLICIES["lru"])
+    pool = empty_pool(PoolLayout((SizeClass(4104, kept=slots),)), 2, 12, POLICIES["lru"])
     last_used, traffic = {}, np.zeros((2, 2), int)
     for clock in range(24):
         layer, wanted = clock % 2, rng.integers(-1, 12, (2, 3), np.int32)
@@ -43,7 +43,7 @@ def test_the_cache_serves_the_right_bytes_and_evicts_the_least_recent(slots, imp
         last_used = {key: last_used[key] for key in kept}
     np.testing.assert_array_equal(pool.cache.directory.traffic, traffic)
     np.testing.assert_array_equal(pool.cache.directory.uses.sum(1), traffic.sum(1))
-    staged = stage(pool, hosts[1], np.int32(1), np.arange(12) < 9, implementation=implementation)
+    _, staged = stage(pool, hosts[1], np.int32(1), np.arange(12) < 9, implementation=implementation)
     np.testing.assert_array_equal(staged[:9], hosts[1][:9])
 
 
@@ -64,25 +64,15 @@ class Listed:
 
 
 WORDS, EXPERTS = (80, 4112, 80), 12  # of each layer
-FIXED = 5  # the one expert of each layer that is not in host RAM
-# Slots 0 to 9 take 3 rows and slots 10 to 16 take 129; the lent ones follow all the others.
-LAYOUT = PoolLayout((SizeClass(80, fixed=2, kept=4, lent=(1, 3)), SizeClass(4112, fixed=1, kept=4, lent=(2, 0))))
-FIXED_SLOTS, FIXED_ROWS, ARRAY_ROWS = (0, 10, 1), (0, 18, 3), [6 * 3 + 5 * 129, 3 + 2 * 129, 3 * 3]
+# Slots 0 to 7 take 3 rows and slots 8 to 13 take 129; the lent ones follow all the others.
+LAYOUT = PoolLayout((SizeClass(80, kept=4, lent=(1, 3)), SizeClass(4112, kept=4, lent=(2, 0))))
+ARRAY_ROWS = [4 * 3 + 4 * 129, 3 + 2 * 129, 3 * 3]
 
 
-def mixed_pool(weights, priorities):
+def mixed_pool(priorities):
     pool = empty_pool(LAYOUT, 3, EXPERTS, Listed(tuple(priorities)))
     assert [len(part) for part in pool.memory.parts] == ARRAY_ROWS
-    memory, directory, policy = np.array(pool.paged_memory), pool.cache.directory, pool.cache.policy
-    slot_of, owner = np.array(directory.slot_of), np.array(directory.owner)
-    for layer, (slot, row) in enumerate(zip(FIXED_SLOTS, FIXED_ROWS, strict=True)):
-        memory.reshape(-1)[32 * row :][: WORDS[layer]] = weights[layer][FIXED]
-        slot_of[layer, FIXED], owner[slot] = slot, layer * EXPERTS + FIXED
-    return dataclasses.replace(pool, memory=Stacked((memory,))).with_cache(
-        directory=dataclasses.replace(directory, slot_of=slot_of, owner=owner),
-        ranking=rank(policy, policy.start(3, EXPERTS), directory.uses, owner),
-        host_row=np.array([[*range(FIXED), -1, *range(FIXED, EXPERTS - 1)]] * 3, np.int32),
-    )
+    return dataclasses.replace(pool, memory=Stacked((pool.paged_memory,)))
 
 
 def held(pool):
@@ -91,13 +81,12 @@ def held(pool):
 
 @pytest.mark.parametrize("implementation", BOTH)
 @pytest.mark.parametrize("priorities", ["distinct", "not numbers"])
-def test_slots_of_two_sizes_with_fixed_experts_and_loans(implementation, priorities):
+def test_slots_of_two_sizes_with_loans(implementation, priorities):
     rng = np.random.default_rng(0)
     weights = [rng.integers(2**32, size=(EXPERTS, words), dtype=np.uint32) for words in WORDS]
-    hosts = [np.delete(each, FIXED, 0) for each in weights]
     worth = rng.permutation(36) - 18.0 if priorities == "distinct" else rng.choice([np.nan, np.inf, -np.inf], 36)
-    pool, fixed = mixed_pool(weights, worth), {layer * EXPERTS + FIXED for layer in range(3)}
-    classes = [{key for key in range(36) if WORDS[key // EXPERTS] == words} - fixed for words in (80, 4112)]
+    pool = mixed_pool(worth)
+    classes = [{key for key in range(36) if WORDS[key // EXPERTS] == words} for words in (80, 4112)]
     take_loan = jax.jit(lend, static_argnames="implementation")
 
     def best(keys, count):
@@ -109,10 +98,10 @@ def test_slots_of_two_sizes_with_fixed_experts_and_loans(implementation, priorit
             pool = dataclasses.replace(pool, memory=Stacked((pool.paged_memory, *lent)))
         for layer in range(3):
             before, wanted = held(pool), rng.integers(-1, EXPERTS, 4, np.int32)
-            pool, rows = fetch(pool, hosts[layer], np.int32(layer), wanted, implementation=implementation)
+            pool, rows = fetch(pool, weights[layer], np.int32(layer), wanted, implementation=implementation)
             for expert, row in zip(wanted[wanted >= 0], np.asarray(rows)[wanted >= 0], strict=True):
                 np.testing.assert_array_equal(words_at(pool, row, WORDS[layer]), weights[layer][expert])
-            own, keys = classes[layer == 1], {layer * EXPERTS + expert for expert in wanted[wanted >= 0]} - fixed
+            own, keys = classes[layer == 1], {layer * EXPERTS + expert for expert in wanted[wanted >= 0]}
             room = ((8, 6) if window % 4 else (4, 4))[layer == 1]
             if priorities == "distinct":
                 assert held(pool) == (before - own) | keys | best((before & own) - keys, room - len(keys))
@@ -125,13 +114,11 @@ def test_slots_of_two_sizes_with_fixed_experts_and_loans(implementation, priorit
                     dataclasses.replace(pool, memory=Stacked(tuple(staying))), last, implementation=implementation
                 )
                 if priorities == "distinct":
-                    assert held(pool) == fixed | best(before & classes[0], rooms[0]) | best(
-                        before & classes[1], rooms[1]
-                    )
-            assert len(before) > len(held(pool)) == 3 + 4 + 4
+                    assert held(pool) == best(before & classes[0], rooms[0]) | best(before & classes[1], rooms[1])
+            assert len(before) > len(held(pool)) == 4 + 4
             for layer in range(3):
-                staged = stage(
-                    pool, hosts[layer], np.int32(layer), np.ones(EXPERTS, bool), implementation=implementation
+                _, staged = stage(
+                    pool, weights[layer], np.int32(layer), np.ones(EXPERTS, bool), implementation=implementation
                 )
                 np.testing.assert_array_equal(staged, weights[layer])
 
@@ -141,7 +128,7 @@ def test_no_expert_lands_on_a_page_and_a_freed_page_is_slots_again(implementatio
     rng = np.random.default_rng(0)
     host = rng.integers(1, 2**32, size=(40, 96), dtype=np.uint32)
     # Twelve slots of three rows, after a page of seven. Four more pages fit above the floor, at rows 13, 20, 27 and 34.
-    layout = PoolLayout((SizeClass(96, fixed=0, kept=12, floor=2),), page_rows=7, own_pages=1)
+    layout = PoolLayout((SizeClass(96, kept=12, floor=2),), page_rows=7, own_pages=1)
     assert layout.page_starts.tolist() == [0, 13, 20, 27, 34]
     pool = empty_pool(layout, 1, 40, POLICIES["ema"])
     for frames, serving in [((), 12), ((0, 1, 3), 6), ((0, 1, 2, 3, 4), 2), ((4,), 9)]:

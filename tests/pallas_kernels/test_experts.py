@@ -83,7 +83,7 @@ def test_experts_that_arrive_during_the_products_give_the_resident_bits(implemen
     data = np.stack([np.concatenate([np.ravel(matrix.data) for matrix in expert]) for expert in made])
     experts = Experts(data, tuple(matrix.layout for matrix in made[0]))
     beside = normal(rng, 16, 64).astype(np.float16), random_matrix(rng, "Q4_0", 256, 64)[0]
-    layout = PoolLayout((SizeClass(data.shape[1], fixed=0, kept=4, lent=(slots - 6, 2)),))
+    layout = PoolLayout((SizeClass(data.shape[1], kept=4, lent=(slots - 6, 2)),))
     pool, rows = empty_pool(layout, 1, count, POLICIES["lru"]), rows_of(16, (0, 2, 0, 0), (8, 2, 0, 0))
     live, traffic = np.flatnonzero(rows.live), []
     for seed in (0, 1, 1):

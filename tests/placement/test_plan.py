@@ -72,11 +72,13 @@ def test_context_that_is_allowed_and_not_used_costs_no_slots(flash_next, batch, 
         ([gpu(0, 16), gpu(1, 12), cpu(free=28)], {"layer_split": "auto"}),
     ],
 )
-def test_ram_and_vram_together_are_what_must_fit(flash_next, rig, options):
+def test_experts_that_neither_the_cards_nor_ram_hold_are_on_disk(flash_next, rig, options):
     plan = plan_for(flash_next, rig, max_context=32768, **options)
-    on_cards = sum(each.fixed for pool in plan.pools for each in pool.layout.sizes)
-    assert size(plan, "experts", "host") == (EXPERTS + 512 - on_cards) * EXPERT_BYTES
-    assert 0 <= 28 * GIB - plan.total("host") < 2 * 49 * EXPERT_BYTES  # no more leave RAM than must
+    in_ram = sum(pool.arena.slots for pool in plan.pools)
+    assert plan.experts_on_disk == max(0, EXPERTS + 512 - plan.expert_slots - in_ram)
+    assert 1 <= plan.total("disk") / ((EXPERTS + 512) * EXPERT_BYTES) < 1.01
+    assert in_ram * EXPERT_BYTES <= size(plan, "arena", "host") < 1.01 * in_ram * EXPERT_BYTES
+    assert 0 <= 28 * GIB - plan.total("host") < (2 * EXPERT_BYTES if "ram_limit" in options else GIB)
     assert all(plan.total(place) <= budget for place, budget in plan.budgets)
 
 
@@ -182,9 +184,9 @@ def test_the_smallest_cache_holds_one_window(flash_next, options, least):
     ("rig", "options", "message"),
     [
         (
-            [gpu(0, 12), dataclasses.replace(cpu(), free_bytes=8 * GIB)],
+            [gpu(0, 12), dataclasses.replace(cpu(), free_bytes=4 * GIB)],
             {},
-            "RAM is short: it would need.* has 8.00 GiB. No flag",
+            "RAM is short: it would need.* has 4.00 GiB. No flag",
         ),
         (
             [cpu(free=32)],
@@ -210,7 +212,7 @@ def test_a_plan_that_cannot_work_is_refused_with_numbers_and_a_remedy(flash_next
             "gpu:0 .* 7.40 GiB",
             ["--prefill 1024", "--max-context 1024"],
         ),
-        (CARD, {"reuse_memory": "40GiB"}, "RAM .* 60.00 GiB", ["--reuse-memory auto"]),
+        (CARD, {"reuse_memory": "58GiB"}, "RAM .* 60.00 GiB", ["--reuse-memory auto"]),
         (CARD, {"expert_cache": 8000}, "gpu:0 .* 12.00 GiB", ["--expert-cache auto"]),
         (
             CARD,
@@ -218,7 +220,7 @@ def test_a_plan_that_cannot_work_is_refused_with_numbers_and_a_remedy(flash_next
             "gpu:0 .* 2.00 GiB",
             ["a higher --vram-limit"],
         ),
-        (CARD, {"ram_limit": "28GiB"}, "RAM .* 28.00 GiB", ["a higher --ram-limit"]),
+        (CARD, {"ram_limit": "4GiB"}, "RAM .* 4.00 GiB", ["a higher --ram-limit"]),
     ],
 )
 def test_a_refusal_names_values_that_fit(flash_next, rig, options, shortage, remedies):

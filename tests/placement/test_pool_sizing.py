@@ -21,18 +21,18 @@ def test_slots_fit_their_room_overlap_nowhere_and_cover_the_loans_and_the_pages(
     layers = tuple(LayerExperts(experts, 32 * each, 0) for each in rows)
     loans = tuple(sorted((128 * each for each in loans), reverse=True))
     sizing = PoolSizing(layers, WINDOW, PAGE_ROWS, pages, 128 * room, loans)
-    fixed = sizing.most_fixed
-    layout = sizing.lay_out(fixed)
+    layout = sizing.lay_out()
     assert layout.nbytes - 128 * PAGE_ROWS * layout.own_pages <= 128 * max(room, WINDOW * sum(set(rows)))
     assert len(layout.page_starts) >= pages
-    if fixed and layout.nbytes < sizing.expert_bytes - 128 * sum(rows):
+    has_room = sizing.least_room + 128 * PAGE_ROWS * (len(loans) + 1) <= 128 * room  # pages are rounded too
+    if has_room and layout.nbytes < sizing.expert_bytes - 128 * sum(rows):
         assert all(layout.lent_bytes(arrays) >= loan for arrays, loan in enumerate(loans, 1))
 
     slot_at, edges = np.full(layout.nbytes // 128, -1), np.cumsum(layout.array_rows)
     for slots in layout.classes:
         count = rows.count(slots.rows)
-        assert slots.size.fixed == fixed * count and slots.size.slots <= experts * count
-        counts = [slots.size.fixed + slots.size.kept, *slots.size.lent]
+        assert slots.size.slots <= experts * count
+        counts = [slots.size.kept, *slots.size.lent]
         for array, (first_row, number) in enumerate(zip(slots.first_rows, counts, strict=True)):
             own = slot_at[first_row : first_row + number * slots.rows]
             assert (own == -1).all() and edges[array] - layout.array_rows[array] <= first_row <= edges[array] - len(own)
@@ -44,4 +44,4 @@ def test_slots_fit_their_room_overlap_nowhere_and_cover_the_loans_and_the_pages(
     under = layout.slots_under(range(len(layout.page_starts)))
     assert set(np.flatnonzero(under)) == set(slot_at[page_rows]) - {-1}
     for slots in layout.classes:
-        assert not under[slots.fixed].any() and (~under[slots.evictable(1)]).sum() >= min(WINDOW, experts - fixed)
+        assert (~under[slots.within(1)]).sum() >= min(WINDOW, experts)

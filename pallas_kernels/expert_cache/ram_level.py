@@ -1,0 +1,73 @@
+"""Host RAM as a second cache, below a device's, for when the two together cannot hold all experts.
+
+No expert is in both. One that the device misses changes places with the one that it evicts, so only a miss of this
+level involves the host. The level's directory is on the device and works like the device's own, under the same policy.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.expert_cache.desk import ask
+from pallas_kernels.expert_cache.directory import Directory, assign_slots
+from pallas_kernels.expert_cache.layout import PoolLayout, Slots
+from pallas_kernels.expert_cache.ranking import MOST_URGENT, LaterUrgency
+from pallas_kernels.simt import Implementation, Mapped
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Arena:
+    """The level's memory, as one layer sees it. It stands in for an array of that layer's experts."""
+
+    memory: Mapped  # rows like a pool's
+    desk: Mapped
+    shape: tuple[int, int] = field(metadata={"static": True})  # the layer's experts, and the words of each
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RamLevel:
+    """Which experts the arena holds, and which are to go first."""
+
+    directory: Directory
+    urgency: Array
+    layout: PoolLayout = field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, layers: int, experts: int, layout: PoolLayout) -> "RamLevel":
+        urgency = jnp.full(layout.slots, MOST_URGENT, jnp.int32)
+        return cls(Directory.empty(layers, experts, layout.slots), urgency, layout)
+
+    def slots_below(self, on_device: Slots) -> Slots:
+        return self.layout.slots_for(on_device.size.words)
+
+
+def bring(
+    level: RamLevel, slots: Slots, later: LaterUrgency, layer: Array, experts: Array, *, implementation: Implementation
+) -> tuple[RamLevel, Array]:
+    """Give slots to those of a layer's `experts` that have none. Also returns the reads that are due."""
+    assigned = assign_slots(
+        level.directory, level.urgency, later, layer, experts, slots, slots.within(1), implementation=implementation
+    )
+    return replace(level, directory=assigned.directory, urgency=assigned.urgency), assigned.moves
+
+
+def once_read(level: RamLevel, arena: Arena, layer: Array, reads: Array, *, implementation: Implementation) -> Array:
+    """int32[experts]: the slots of the layer's experts, which are not known until the host has filled them."""
+    return level.directory.slot_of[layer] + ask(arena.desk, layer, reads, implementation=implementation)
+
+
+def with_new_owners(level: RamLevel, slots: Array, owners: Array, urgencies: Array) -> RamLevel:
+    """These slots, of which any may be -1 for none, lose their experts to others or become `EMPTY`."""
+    old = level.directory
+    is_slot, nowhere = slots >= 0, old.slot_of.size + len(old.owner)
+    leaving = jnp.where(is_slot, old.owner[slots], -1)
+    slot_of = old.slot_of.reshape(-1).at[jnp.where(leaving >= 0, leaving, nowhere)].set(-1, mode="drop")
+    slot_of = slot_of.at[jnp.where(is_slot & (owners >= 0), owners, nowhere)].set(slots, mode="drop")
+    slots = jnp.where(is_slot, slots, nowhere)
+    owner = old.owner.at[slots].set(owners, mode="drop")
+    directory = replace(old, slot_of=slot_of.reshape(old.slot_of.shape), owner=owner)
+    return replace(level, directory=directory, urgency=level.urgency.at[slots].set(urgencies, mode="drop"))

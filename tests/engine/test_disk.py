@@ -1,0 +1,111 @@
+"""Experts that neither the device nor RAM holds."""
+
+import errno
+import os
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+from strata_jax import StrataError
+from strata_jax.placement import expert_reader
+from strata_jax.placement.expert_profile import write_profile
+from tests.engine.support import PROMPT, bits, eventually, load
+from tests.engine.test_small_card import (
+    COMMON,
+    EXPERTS,
+    LAYERS,
+    REPLY,
+    converse,
+    limit,
+    model,
+    plan_of,
+    pool_of,
+    wanted,
+)
+
+__all__ = ["limit", "model", "wanted"]
+EXPERT_BYTES = 3 * 128 * 128 // 32 * 26  # the mean of the two sizes
+
+
+def short_of_ram(model, share, **given):
+    """Options with which RAM lacks that share of the experts."""
+    plan = plan_of(model, **given)
+    return given | {"ram_limit": plan.ram - int(share * LAYERS * EXPERTS * EXPERT_BYTES)}
+
+
+@pytest.fixture(scope="module")
+def options(model, limit):
+    return short_of_ram(model, 0.3, vram_limit=limit)
+
+
+def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(model, options, wanted, tmp_path, caplog):
+    uses = np.random.default_rng(0).permutation(LAYERS * EXPERTS).reshape(LAYERS, EXPERTS) + 1
+    write_profile(tmp_path / "profile.json", uses, [])
+    with load(model, **COMMON | options) as engine:
+        assert engine.plan.pools[0].lent_above and engine.plan.pools[0].shares_slots
+        first = engine.generate(PROMPT, **REPLY)
+        assert 0 < first.expert_disk_reads <= engine.stats().expert_disk_reads
+        assert converse(engine) == wanted
+        files = list(model.with_suffix(".experts").iterdir())
+        assert len(files) == LAYERS + 1 and sum(each.stat().st_size for each in files) == engine.plan.total("disk")
+    eventually(lambda: all("experts" not in each.name for each in threading.enumerate()))
+
+    assert f"being prepared in {model.with_suffix('.experts')}" in caplog.text
+    caplog.clear()
+    with load(model, **COMMON | options, expert_profile=tmp_path / "profile.json") as engine:
+        assert (np.asarray(pool_of(engine).cache.directory.slot_of)[:LAYERS][uses > uses.max() - 8] >= 0).all()
+        assert bits(engine.generate(PROMPT, **REPLY)) == wanted[0]
+        eventually(lambda: engine._loop._thread is None)
+        pool_of(engine).paged_memory.delete()  # as a failed program would, so both levels start again
+        with pytest.raises(Exception, match="deleted"):
+            engine.generate(PROMPT, **REPLY)
+        assert bits(engine.generate(PROMPT, **REPLY)) == wanted[0]
+    assert "being prepared" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", ["the least arena", "a split", "a worker"])
+def test_other_placements_have_them_too(model, wanted, placement, tmp_path):
+    given = {"expert_cache": 8}
+    if placement != "the least arena":
+        given |= {"layer_split": 2, "split_device": "cpu:1"}
+        given |= {"device_processes": "always"} if placement == "a worker" else {}
+    options = short_of_ram(model, 0.45, **given)
+    with load(model, **COMMON | options, expert_dir=tmp_path) as engine:
+        assert engine.plan.experts_on_disk > EXPERTS
+        assert converse(engine) == wanted and engine.stats().expert_disk_reads > LAYERS * EXPERTS
+
+
+def failing(*_):
+    raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+
+@pytest.mark.parametrize("fault", ["error in a prompt", "stall in a reply"])
+def test_a_failed_read_ends_requests_with_the_files_name(model, options, wanted, fault, monkeypatch):
+    release, real, tokens = threading.Event(), os.preadv, []
+    monkeypatch.setattr(expert_reader, "STALL_SECONDS", 0.5)
+    with load(model, **COMMON | options) as engine:
+        if fault == "error in a prompt":
+            monkeypatch.setattr(os, "preadv", failing)
+        with pytest.raises(StrataError, match=r"m\.experts/layer-\d.*(Input/output error|has not ended)"):
+            for event in engine.stream(PROMPT, **REPLY | {"max_new_tokens": 100}):
+                tokens.append(event)
+                monkeypatch.setattr(os, "preadv", lambda *given: release.wait() and real(*given))
+        release.set()
+        monkeypatch.undo()
+        assert ".experts/layer-" in engine.stats().failure
+        with pytest.raises(StrataError, match="load the model again"):
+            engine.generate(PROMPT, **REPLY)
+    assert bool(tokens) == (fault == "stall in a reply")
+
+
+def test_a_changed_pack_gets_a_new_copy(model, options, tmp_path):
+    pack = shutil.copy(model, tmp_path / "m.gguf")
+    names = []
+    for _ in range(2):
+        load(pack, **COMMON | options).close()
+        names.append(set(os.listdir(tmp_path / "m.experts")))
+        pack.write_bytes(pack.read_bytes())
+    assert len(names[1]) == LAYERS + 1 and not names[0] & names[1]

@@ -1,0 +1,155 @@
+"""The cache in host RAM below the device's, with a thread in place of the disk."""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.expert_cache import Arena, PoolLayout, RamLevel, SizeClass, desk, fetch, giving_way, stage
+from pallas_kernels.expert_cache.desk import DESK_SHAPE, Desk
+from pallas_kernels.simt import Stacked
+from strata_jax.placement.expert_policies import POLICIES
+from strata_jax.placement.host_memory import HostMemory, anonymous_memory
+from tests.pallas_kernels.support import BOTH, empty_pool
+from tests.pallas_kernels.test_expert_cache import after_window, held, words_at
+
+EXPERTS = 8
+WORDS = (96, 4128, 64)  # of each layer. The first and the last share slots.
+POOL = PoolLayout((SizeClass(96, kept=4, lent=(2,), floor=2), SizeClass(4128, kept=3, lent=(1,), floor=3)), page_rows=5)
+ARENA = PoolLayout((SizeClass(1024, kept=9), SizeClass(5120, kept=8)))
+
+
+class Rig:
+    def __init__(self, implementation, pool, arena, words):
+        self.implementation, self.reads, self._host = implementation, [], HostMemory()
+        rng = np.random.default_rng(0)
+        self.weights = [rng.integers(2**32, size=(EXPERTS, each), dtype=np.uint32) for each in words]
+        self.rows = anonymous_memory(arena.nbytes).view(np.uint32).reshape(-1, 32)
+        self.desk = Desk(anonymous_memory(4 * np.prod(DESK_SHAPE)).view(np.int32).reshape(DESK_SHAPE))
+        self.memory, at_desk = (
+            self._host.mapped(each, jax.devices()[0], kernels=implementation == "cuda")
+            for each in (self.rows, self.desk.memory)
+        )
+        self.arenas = [Arena(self.memory, at_desk, each.shape) for each in self.weights]
+        level = RamLevel.empty(len(words), EXPERTS, arena)
+        self.pool = empty_pool(pool, len(words), EXPERTS, POLICIES["lru"]).with_cache(ram=level)
+
+    @contextlib.contextmanager
+    def serving(self):
+        def serve():
+            while not self.desk.is_closed:
+                if reads := self.desk.request():
+                    for layer, expert, row in reads:
+                        self.rows.reshape(-1)[32 * row :][: self.weights[layer].shape[1]] = self.weights[layer][expert]
+                        self.reads.append(layer * EXPERTS + expert)
+                    self.desk.answer(len(reads))
+                time.sleep(1e-3)
+
+        threading.Thread(target=serve, daemon=True).start()
+        try:
+            yield self
+        finally:
+            self.desk.close()
+
+    def window(self, layer, wanted):
+        wanted, how = np.array(wanted, np.int32), self.implementation
+        self.pool, rows = fetch(self.pool, self.arenas[layer], np.int32(layer), wanted, implementation=how)
+        self.pool = after_window(self.pool)
+        for expert, row in zip(wanted[wanted >= 0], np.asarray(rows)[wanted >= 0], strict=True):
+            own = self.weights[layer][expert]
+            np.testing.assert_array_equal(words_at(self.pool, row, len(own)), own)
+
+    def chunk(self, layer):
+        everyone, how = np.ones(EXPERTS, bool), self.implementation
+        self.pool, staged = stage(self.pool, self.arenas[layer], np.int32(layer), everyone, implementation=how)
+        np.testing.assert_array_equal(staged, self.weights[layer])
+
+    def write_back(self, lost):
+        program = jax.jit(giving_way.write_back, static_argnames="implementation")
+        level, _ = program(self.pool, self.memory, lost, implementation=self.implementation)
+        self.pool = self.pool.with_cache(ram=level)
+
+    def in_ram(self):
+        """The experts there, each checked against its bytes, and none also on the device."""
+        level = self.pool.cache.ram
+        owners = {key: slot for slot, key in enumerate(np.asarray(level.directory.owner).tolist()) if key >= 0}
+        listed = np.asarray(level.directory.slot_of).ravel()
+        assert {key: listed[key] for key in np.flatnonzero(listed >= 0)} == owners
+        for key, slot in owners.items():
+            own = self.weights[key // EXPERTS][key % EXPERTS]
+            slots = level.slots_below(self.pool.layout.slots_for(len(own)))
+            np.testing.assert_array_equal(self.rows.reshape(-1)[32 * int(slots.row_of(slot)) :][: len(own)], own)
+        assert not owners.keys() & held(self.pool)
+        return set(owners)
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_the_two_levels_read_what_one_lru_cache_of_their_sizes_together_would(implementation):
+    pool, arena = PoolLayout((SizeClass(96, kept=3),)), PoolLayout((SizeClass(1024, kept=9),))
+    rng, recent, wanted_reads = np.random.default_rng(0), collections.OrderedDict(), []
+    with Rig(implementation, pool, arena, (96, 96, 96)).serving() as rig:
+        for key in rng.integers(3 * EXPERTS, size=60).tolist():
+            rig.window(key // EXPERTS, [key % EXPERTS, -1])
+            wanted_reads += [] if key in recent else [key]
+            recent[key] = recent.pop(key, None)
+            if len(recent) > 3 + 9:
+                recent.popitem(last=False)
+            assert held(rig.pool) == set(list(recent)[-3:]) and rig.in_ram() == set(list(recent)[:-3])
+    assert rig.reads == wanted_reads and rig.desk.reads == len(wanted_reads) > 24
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_experts_that_give_way_to_a_loan_or_a_page_are_not_read_again(implementation):
+    lend = jax.jit(giving_way.lend, static_argnames="implementation")
+    with Rig(implementation, POOL, ARENA, WORDS).serving() as rig:
+        windows = [(layer, [first, first + 1]) for first in (0, 2) for layer in range(3)]
+        for window in windows:
+            rig.window(*window)
+        everyone = held(rig.pool) | rig.in_ram()
+        assert len(held(rig.pool)) == 10 and len(everyone) == len(rig.reads) == 12
+
+        rig.write_back(giving_way.lost_by_loan(rig.pool))
+        first, last = rig.pool.memory.parts
+        rig.pool = lend(dataclasses.replace(rig.pool, memory=Stacked((first,))), last, implementation=implementation)
+        assert len(held(rig.pool)) == 7 and held(rig.pool) | rig.in_ram() == everyone
+
+        rig.pool = dataclasses.replace(rig.pool, memory=Stacked((rig.pool.paged_memory, jnp.zeros_like(last))))
+        rig.write_back(under := POOL.slots_under([0]))
+        rig.pool = dataclasses.replace(rig.pool, cache=giving_way.yield_to_pages(rig.pool.cache, under))
+        assert len(held(rig.pool)) == 5 and held(rig.pool) | rig.in_ram() == everyone
+
+        for window in windows:
+            rig.window(*window)
+        assert len(rig.reads) == 12 and held(rig.pool) | rig.in_ram() == everyone
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_a_prompt_reads_each_expert_once_and_displaces_at_most_one_layers_worth(implementation):
+    pool, arena = PoolLayout((SizeClass(96, kept=2),)), PoolLayout((SizeClass(1024, kept=16),))
+    with Rig(implementation, pool, arena, (96,) * 6).serving() as rig:
+        for layer in range(6):
+            for wanted in ([0, 1], [2, -1]):
+                rig.window(layer, wanted)
+        decoded, on_device, rig.reads = rig.in_ram(), held(rig.pool), []
+        assert len(decoded) == 16
+        for layer in reversed(range(6)):
+            rig.chunk(layer)
+        assert len(set(rig.reads)) == len(rig.reads) and held(rig.pool) == on_device
+        assert len(decoded - rig.in_ram()) <= EXPERTS
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+def test_a_program_that_is_not_answered_closes_the_desk_and_goes_on(implementation, monkeypatch):
+    monkeypatch.setattr(desk, "PATIENCE_SECONDS", 1)
+    rig = Rig(implementation, POOL, ARENA, WORDS)
+    moves = jnp.array([[3, 64], [5, 0], [-1, -1]], jnp.int32)
+    for listed, is_closed in ((jnp.full_like(moves, -1), False), (moves, True)):
+        assert desk.ask(rig.arenas[0].desk, jnp.int32(2), listed, implementation=implementation) == 0
+        assert rig.desk.is_closed == is_closed
+    assert rig.desk.request() == [(2, 3, 64), (2, 5, 0)]

@@ -18,7 +18,8 @@ from pallas_kernels.attention import PAGE
 from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import Checkpoint, open_checkpoint
 from strata_jax.compilation_cache import use_compilation_cache
-from strata_jax.engine.scheduler import CacheLimits, Limits
+from strata_jax.conversations.prefix_cache import CacheLimits
+from strata_jax.engine.scheduler import Limits
 from strata_jax.errors import StrataError
 from strata_jax.model import Model
 from strata_jax.model.patches import forget_traces_if_patched
@@ -46,7 +47,7 @@ def debugging_mtp() -> bool:
 
 
 def _as_loaded(model: Model, options: LoadOptions) -> LoadOptions:
-    return dataclasses.replace(options, quantize=model.origin.quantize)
+    return dataclasses.replace(options, quantize=model.origin.quantize, mmproj=options.mmproj or model.origin.mmproj)
 
 
 def open_model(model: str | os.PathLike[str] | Model, options: LoadOptions, *, plan_first: bool = True) -> Checkpoint:
@@ -54,11 +55,13 @@ def open_model(model: str | os.PathLike[str] | Model, options: LoadOptions, *, p
     if isinstance(model, Model):
         if options.lora is not None or options.quantize not in ("none", model.origin.quantize):
             raise StrataError("from_model serves the model's weights as they are; give lora and quantize to load_model")
+        if options.mmproj not in (None, "none"):
+            raise StrataError("from_model serves the model's own encoder, or none; give mmproj to load_model")
         return EditedCheckpoint.of(open_model(model.origin.name, _as_loaded(model, options), plan_first=False), model)
     if not isinstance(model, str | os.PathLike):
         raise StrataError(f"the model must be a path or a hub id, not {model!r}")
     heads = {"mtp": options.mtp, "draft_vocab": options.draft_vocab, "draft_head_type": options.draft_head_type}
-    return open_checkpoint(model, quantize=options.quantize, lora=options.lora, **heads)
+    return open_checkpoint(model, quantize=options.quantize, lora=options.lora, mmproj=options.mmproj, **heads)
 
 
 def _plan_for_this_machine(checkpoint: Checkpoint, options: LoadOptions) -> Plan:
@@ -141,6 +144,8 @@ def _report(checkpoint: Checkpoint, plan: Plan, fill: str) -> None:
         level = logging.WARNING if arithmetic.reason.startswith("falling back") else logging.INFO
         process = "in a worker process" if in_worker else "in this process"
         logger.log(level, "%s on %s (%s), %s: %s", role, device.name, device.kind, process, arithmetic.reason)
+    if checkpoint.encoder:
+        logger.info("picture encoder from %s", Path(checkpoint.encoder.source).name)
     if plan.draft_device and checkpoint.draft:
         logger.info("draft head from %s", Path(checkpoint.draft.source).name)
     if plan.expert_policy:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pallas_kernels.attention import PAGE
 from strata_jax.checkpoint import Checkpoint
 from strata_jax.options import MOST_BIASES
-from strata_jax.placement import workspace
+from strata_jax.placement import encoder_room, workspace
 from strata_jax.placement.footprint import Footprint, footprints
 from strata_jax.placement.plan import Place, Plan, PoolPlan
 from strata_jax.placement.prepared_experts import file_bytes
@@ -30,7 +30,9 @@ def chunk_workspace(checkpoint: Checkpoint, plan: Plan, place: Place, rows: int)
     on_kernels = plan.arithmetic.implementation != "reference"
     ahead = bool(staged) and on_kernels and workspace.copies_experts_ahead(config, rows)
     restoring = sum(each.recurrent_bytes for each in roles) if plan.reuse else 0
-    return max(needs(), needs(ahead=ahead), restoring)  # a chunk with hooks never copies ahead
+    encoder = checkpoint.encoder if place == plan.places[0] else None
+    encoding = encoder_room.workspace(encoder, plan, rows) if encoder else 0
+    return max(needs(), needs(ahead=ahead), restoring, encoding)  # a chunk with hooks never copies ahead
 
 
 def _weights_and_state(plan: Plan, role: Footprint) -> Iterator[Use]:
@@ -82,6 +84,7 @@ def account(checkpoint: Checkpoint, plan: Plan) -> Plan:
     """The plan with its `uses`, and the figures that follow from them."""
     roles = footprints(checkpoint, plan)
     uses = [use for role in roles for use in _weights_and_state(plan, role)]
+    uses += encoder_room.host_uses(checkpoint.encoder, plan) if checkpoint.encoder else ()
     last, words = roles[len(plan.stages) - 1], plan.shape.capacity + 2 * MOST_BIASES
     uses.append(Use(last.place.device.name, last.role, "tokens and sampling options", 4 * plan.shape.slots * words))
     uses += [use for pool in plan.pools for use in _pool_and_workspace(checkpoint, plan, pool)]

@@ -19,6 +19,12 @@ from strata_jax.placement.devices import Capability
 from strata_jax.placement.report import Use, format_size, html_table, text_table
 
 _SMALLEST_BUCKET = 32
+_SMALLEST_PICTURE_BUCKET = 64
+
+
+def picture_bucket(tokens: int) -> int:
+    """What a picture is padded to. Its bits depend on that, so no option has a say."""
+    return max(_SMALLEST_PICTURE_BUCKET, 1 << (tokens - 1).bit_length())
 
 
 class Place(NamedTuple):
@@ -75,6 +81,7 @@ class Plan:
     ngram_table: str | None
     reuse: bool
     invariant: bool
+    picture_tokens: int = 0  # the most of one picture; 0 without an encoder
     pools: tuple[PoolPlan, ...] = ()  # one for each place
     budgets: tuple[tuple[str, int], ...] = ()
     draft_in_worker: bool = False
@@ -108,6 +115,18 @@ class Plan:
         while (smaller := self.bucket(listed[-1] // 4)) < listed[-1]:
             listed.append(smaller)
         return listed
+
+    @property
+    def sees(self) -> bool:
+        return self.picture_tokens > 0
+
+    @property
+    def picture_buckets(self) -> list[int]:
+        return sorted({picture_bucket(1 + each) for each in range(0, self.picture_tokens, _SMALLEST_PICTURE_BUCKET)})
+
+    def rows_for_picture(self, tokens: int) -> int:
+        """A picture is encoded in the workspace of a chunk of so many rows."""
+        return min(self.bucket(picture_bucket(tokens)), self.buckets[0])
 
     @property
     def places(self) -> list[Place]:
@@ -156,7 +175,8 @@ class Plan:
     @property
     def pinned(self) -> int:
         """The RAM that devices read in place."""
-        return sum(use.bytes for use in self.uses if use.place == "host" and use.role != "runtime")
+        in_ram = (use for use in self.uses if use.place == "host")
+        return sum(use.bytes for use in in_ram if use.role not in ("runtime", "encoder"))
 
     def total(self, place: str) -> int:
         return sum(use.bytes for use in self.uses if use.place == place)

@@ -159,6 +159,7 @@ def _sized_plan(
         window_rows=math.ceil(rows / TILE) * TILE,
         ngram_table=None if not config.ngram else "disk" if options.ngram_table == "auto" else options.ngram_table,
         invariant=options.invariant,
+        picture_tokens=min(options.image_max_tokens, context) if checkpoint.encoder else 0,
         reuse=options.reuse,
         budgets=tuple(_budgets(options, roles, devices).items()),
         draft_in_worker=roles.drafter is not None and in_worker(roles.drafter, first_stage=False),

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from experiments.agent_workload import TARGET, replay, reused_share, session, work
+from strata_jax.conversations.prefix_cache import CacheLimits
 from strata_jax.engine.generation import Generation
-from strata_jax.engine.scheduler import CacheLimits, Limits, Scheduler
+from strata_jax.engine.scheduler import Limits, Scheduler
 from strata_jax.options import GenerateOptions
 from strata_jax.runtime.work import Outcome, Pass, StepResult
 from strata_jax.text import ChatTemplate

@@ -11,19 +11,29 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from strata_jax.runtime.work import PageCopy, Saved
+from strata_jax.text.pictures import PlacedPicture
+
+_NO_TOKEN = -1
 
 
 class Keys:
-    """A chain of hashes over a text. Equal keys mean the same scope and the same tokens from the start."""
+    """A chain of hashes over a text. Equal keys mean the same scope, tokens and pictures from the start."""
 
-    def __init__(self, scope: str, tokens: Sequence[int], page_size: int) -> None:
+    def __init__(
+        self, scope: str, tokens: Sequence[int], page_size: int, pictures: Sequence[PlacedPicture] = ()
+    ) -> None:
         """`tokens` may grow."""
         self._tokens, self._page_size = tokens, page_size
+        self._digests = {each.start: each.picture.digest for each in pictures}
         self._chain = [hashlib.sha256(scope.encode(errors="surrogatepass")).digest()]
 
     def _extended(self, first: int, last: int) -> bytes:
-        own = array.array("i", self._tokens[first : last + 1])
-        return hashlib.sha256(self._chain[first // self._page_size] + own.tobytes()).digest()
+        digest = hashlib.sha256(self._chain[first // self._page_size])
+        digest.update(array.array("i", self._tokens[first : last + 1]))
+        for start, picture in self._digests.items():
+            if first <= start <= last:  # even its first token depends on all its pixels
+                digest.update(array.array("i", [_NO_TOKEN, start]).tobytes() + picture)
+        return digest.digest()
 
     def up_to(self, position: int) -> bytes:
         """Of the state before that position. It covers the token there too, which the draft head has read."""

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.rows import Rows
+from strata_jax.decoding.positions import TextPositions
 from strata_jax.decoding.sampling import SamplingParams, sampling_scores
 from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, Held, RoleState, SequenceState
 from strata_jax.model.draft_head import DraftHead, DraftOutput
+from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
 
 _LONGEST_MATCH = 8  # of two repeats, the longer wins up to this length, and then the later
 
@@ -27,6 +29,11 @@ class DrafterRows(NamedTuple):
     first: Array  # int32[slots]: each slot's first row
     num_rows: Array
     start: Array  # the first row's position
+    positions: TextPositions | Rotary | None = None  # if the model sees: a step's by slot, or a chunk's by row
+    pictures: GivenEmbeddings | None = None  # for some of `tokens`
+
+    def rotary(self, layout: Rows) -> Rotary | None:
+        return self.positions.of_rows(layout) if isinstance(self.positions, TextPositions) else self.positions
 
     def layout(self, chunk: bool = False) -> Rows:
         return Rows.of(len(self.tokens), self.first, self.num_rows, self.start, self.start, chunk=chunk)
@@ -71,7 +78,8 @@ class MtpProposer:
     adapts: bool = field(default=False, metadata={"static": True})
 
     def _read(self, state: RoleState, rows: DrafterRows, wanted: Rows | None) -> tuple[DraftOutput, RoleState]:
-        output = self.head(rows.hidden, rows.tokens, state.layers.value[0], rows.layout(), state.pool.value, wanted)
+        (layer,), pool, layout = state.layers.value, state.pool.value, rows.layout()
+        output = self.head(rows.hidden, rows.tokens, layer, layout, pool, wanted, rows.rotary(layout), rows.pictures)
         return output, RoleState(Held([output.state]), Held(output.pool))
 
     def logits(self, state: RoleState, rows: DrafterRows) -> tuple[Array, RoleState]:
@@ -81,8 +89,9 @@ class MtpProposer:
     def draft_fill(self, state: RoleState, rows: DrafterRows, *, chunk: bool) -> tuple[DraftTokens, RoleState]:
         """Only extend the K/V."""
         with jax.named_scope("draft_fill"):
-            (layer,), pool = state.layers.value, state.pool.value
-            layer, pool = self.head.fill(rows.hidden, rows.tokens, layer, pool, rows.layout(chunk))
+            (layer,), pool, layout = state.layers.value, state.pool.value, rows.layout(chunk)
+            rotary = rows.rotary(layout)
+            layer, pool = self.head.fill(rows.hidden, rows.tokens, layer, pool, layout, rotary, rows.pictures)
             return DraftTokens.none(len(rows.num_rows)), RoleState(Held([layer]), Held(pool))
 
     def draft_once(self, state: RoleState, seen: DrafterInputs) -> tuple[tuple[Draft, DrafterRows], RoleState]:
@@ -107,6 +116,7 @@ class MtpProposer:
             first=rows.first,
             num_rows=jnp.minimum(rows.num_rows, 1),
             start=end,
+            positions=rows.positions,
         )
         return (Draft(token, probability, confidence), following), state
 

@@ -15,6 +15,7 @@ from strata_jax.decoding.state import RoleState, Routing
 from strata_jax.decoding.taps import LayerTaps, StageTaps
 from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, Step
 from strata_jax.model.decoder import LayerOutput, run_layer
+from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
 from strata_jax.model.points import in_layer
 from strata_jax.model.residual import Entry
 
@@ -25,6 +26,8 @@ class Batch(NamedTuple):
     recent: Array  # int32[rows, lookback]: each row's token and then those before it, padded with -1
     rows: Rows
     ngram_rows: Array | None  # from a table on disk
+    rotary: Rotary | None = None  # if the model sees
+    pictures: GivenEmbeddings | None = None
 
 
 class Activations(NamedTuple):
@@ -52,7 +55,7 @@ class ModelOutput(NamedTuple):
 
 
 def embed(embedding: Embedding, batch: Batch) -> Activations:
-    return Activations(*embedding(batch.recent, batch.rows, batch.ngram_rows))
+    return Activations(*embedding(batch.recent, batch.rows, batch.ngram_rows, batch.rotary, batch.pictures))
 
 
 def layer(

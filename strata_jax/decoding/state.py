@@ -9,6 +9,7 @@ from jax import Array
 
 from pallas_kernels.expert_cache import Pool
 from pallas_kernels.rows import TILE
+from strata_jax.decoding.positions import TextPositions
 from strata_jax.decoding.sampling import SamplingParams, TopLogprobs
 from strata_jax.model import LayerState, StateShape
 
@@ -53,9 +54,13 @@ class SequenceState(NamedTuple):
     max_length: Array  # at which the sequence ends; an end token lowers it
     drafts: DraftTokens  # for the next window
     sampling: SamplingParams
+    positions: TextPositions | None = None  # if the model sees
 
     @classmethod
-    def empty(cls, shape: StateShape) -> "SequenceState":
+    def empty(cls, shape: StateShape, *, sees: bool = False) -> "SequenceState":
+        def for_each_slot(tree: Any) -> Any:
+            return jax.tree.map(lambda one: jnp.stack([one] * shape.slots), tree)
+
         zeros = jnp.zeros(shape.slots, jnp.int32)
         return cls(
             tokens=jnp.zeros((shape.slots, shape.capacity), jnp.int32),
@@ -64,7 +69,8 @@ class SequenceState(NamedTuple):
             state_position=zeros,
             max_length=zeros,
             drafts=DraftTokens.none(shape.slots),
-            sampling=jax.tree.map(lambda one: jnp.stack([one] * shape.slots), SamplingParams.of()),
+            sampling=for_each_slot(SamplingParams.of()),
+            positions=for_each_slot(TextPositions.after(())) if sees else None,
         )
 
 

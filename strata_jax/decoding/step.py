@@ -80,7 +80,9 @@ def open_window(sequences: SequenceState, inputs: StepInputs, *, config: StepCon
         start=sequences.num_computed,
         settled=sequences.state_position,
     )
-    return Batch(bookkeeping.recent_tokens(sequences, rows, config.lookback), rows, inputs.ngram_rows), sequences
+    recent = bookkeeping.recent_tokens(sequences, rows, config.lookback)
+    rotary = sequences.positions and sequences.positions.of_rows(rows)
+    return Batch(recent, rows, inputs.ngram_rows, rotary), sequences
 
 
 def commit(
@@ -124,6 +126,7 @@ def decode_step(
         first=window.rows.first,
         num_rows=verified.num_kept,
         start=window.rows.start,
+        positions=sequences.positions,
     )
 
     drafts, own = None, state.own_proposer

@@ -22,6 +22,7 @@ from strata_jax.engine.generation import Generation
 from strata_jax.engine.handles import Handle, Stream
 from strata_jax.engine.loop import EngineLoop
 from strata_jax.engine.observations import Observations
+from strata_jax.engine.prompts import AnyPrompt, Messages, encode_prompt
 from strata_jax.engine.request import Errand, Logits, Request, Scoring, checked_ids
 from strata_jax.engine.results import Event, PoolUse, Progress, Result, Score, Stats
 from strata_jax.errors import StrataError
@@ -33,38 +34,10 @@ from strata_jax.placement.plan import PoolPlan
 from strata_jax.runtime import warm_up
 from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.programs import drop_graphs
-from strata_jax.text import ChatTemplate, Grammar, Tokenizer
+from strata_jax.text import ChatTemplate, Grammar, Prompt, Tokenizer
 from strata_jax.text.branch_points import branch_points
 
 type Listener = Callable[[Event], None]
-type Messages = Sequence[Mapping[str, Any]]
-type Prompt = str | Sequence[int] | Messages | np.ndarray | jax.Array
-
-
-def encode_prompt(
-    prompt: Prompt,
-    tokenizer: Tokenizer,
-    template: ChatTemplate,
-    vocab: int,
-    max_context: int,
-    /,
-    *,
-    tools: Messages | None = None,
-    **template_variables: Any,
-) -> list[int]:
-    """`Engine.encode`, for a model that has not been loaded yet."""
-    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-        prompt = template.encode(prompt, tools=tools, **template_variables)
-    elif tools or template_variables:
-        raise StrataError("tools and template variables need a list of chat messages")
-    elif isinstance(prompt, str):
-        prompt = tokenizer.encode(prompt)
-    ids = checked_ids(prompt, vocab, "the prompt")
-    if not ids:
-        raise StrataError("the prompt is empty")
-    if len(ids) > max_context:
-        raise StrataError(f"the prompt has {len(ids)} tokens, past the context of {max_context}; raise --max-context")
-    return ids
 
 
 def _check_window(window: int | None) -> None:
@@ -83,7 +56,8 @@ def _seeds(given: Any, count: int) -> list[int]:
 class Engine:
     """A loaded model. Its methods may be called from several threads, whose requests then share the batch slots.
 
-    A prompt is raw text, a list of token ids, or a list of chat messages. docs/flags.md lists the keywords.
+    A prompt is raw text, a list of token ids, or a list of chat messages, which may hold pictures.
+    docs/flags.md lists the keywords.
     """
 
     def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
@@ -95,7 +69,7 @@ class Engine:
         self.name, self.config = checkpoint.name, checkpoint.config
         self.recommended_sampling: Mapping[str, Any] = checkpoint.sampling
         self.tokenizer = Tokenizer(checkpoint.vocabulary)
-        self.template = ChatTemplate(checkpoint.vocabulary, self.tokenizer)
+        self.template = ChatTemplate.of(checkpoint, self.tokenizer, self._options.image_max_tokens)
         loading.use_compilation_cache(self._options.compilation_cache)
         self.plan = loading.plan_for(checkpoint, self._options)
         self._order = loading.profile_order(checkpoint, self._options, self.plan)
@@ -145,10 +119,16 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def encode(self, prompt: Prompt, *, tools: Messages | None = None, **template_variables: Any) -> list[int]:
-        """A prompt's token ids. Messages go through the chat template, with `tools` and any variables it takes."""
+    def encode(self, prompt: AnyPrompt, *, tools: Messages | None = None, **template_variables: Any) -> list[int]:
+        """A prompt's token ids. Messages go through the chat template, with `tools` and any variables it takes.
+
+        Of a picture they have only the pad ids, so they serve to count its tokens but not to show it.
+        """
+        return self._prompt(prompt, tools=tools, **template_variables).ids
+
+    def _prompt(self, prompt: AnyPrompt, /, **for_template: Any) -> Prompt:
         model = self.tokenizer, self.template, self.config.vocab, self.plan.max_context
-        return encode_prompt(prompt, *model, tools=tools, **template_variables)
+        return encode_prompt(prompt, *model, **for_template)
 
     def _attachment(self, options: RequestOptions) -> Attachment | None:
         points = Points.of(self.config, options.hooks, options.capture)
@@ -164,7 +144,7 @@ class Engine:
         return Observations(captured, experts)
 
     def _generations(
-        self, prompts: Iterable[Prompt], given: Mapping[str, Any], grammar: Grammar | None = None
+        self, prompts: Iterable[AnyPrompt], given: Mapping[str, Any], grammar: Grammar | None = None
     ) -> list[Generation]:
         prompts = list(prompts)
         seeds = _seeds(given.get("seed", 0), len(prompts))
@@ -177,16 +157,17 @@ class Engine:
             raise StrataError("json_schema cannot go with ignore_eos or a drafter")
         attachment = self._attachment(options)  # one for all, so that they share windows
         return [
-            self._reply_to(self.encode(prompt), dataclasses.replace(options, seed=seed), grammar, attachment)
+            self._reply_to(self._prompt(prompt), dataclasses.replace(options, seed=seed), grammar, attachment)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
 
-    def _generation(self, prompt: Prompt, given: Mapping[str, Any], grammar: Grammar | None = None) -> Generation:
+    def _generation(self, prompt: AnyPrompt, given: Mapping[str, Any], grammar: Grammar | None = None) -> Generation:
         return self._generations([prompt], given, grammar)[0]
 
     def _reply_to(
-        self, ids: list[int], options: RequestOptions, grammar: Grammar | None, attachment: Attachment | None
+        self, prompt: Prompt, options: RequestOptions, grammar: Grammar | None, attachment: Attachment | None
     ) -> Generation:
+        ids = prompt.ids
         if options.json_schema is not None:
             reasoning = self.template.starts_in_reasoning(ids)
             grammar = Grammar(self.tokenizer, self.config.vocab, options.json_schema, after_reasoning=reasoning)
@@ -201,7 +182,8 @@ class Engine:
         )
         if self._options.reuse:
             request.branch_points = branch_points(request.prompt, self.template, self.tokenizer)
-        request.result.expert_slots = self.plan.expert_slots
+        request.pictures = prompt.pictures
+        request.result.expert_slots, request.result.image_tokens = self.plan.expert_slots, prompt.image_tokens
         return request
 
     def _start(self, requests: Sequence[Request], on_event: Listener | None = None) -> list[Handle[Any]]:
@@ -221,7 +203,7 @@ class Engine:
 
     def submit(
         self,
-        prompt: Prompt,
+        prompt: AnyPrompt,
         *,
         on_event: Listener | None = None,
         on_progress: Callable[[Progress], None] | None = None,
@@ -241,17 +223,17 @@ class Engine:
         request.scope, request.on_progress = scope, on_progress or request.on_progress
         return self._start([request], on_event)[0]
 
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
+    def generate(self, prompt: AnyPrompt, **options: Any) -> Result:
         """Continue a prompt. The keywords are those of `RequestOptions`: max_new_tokens, temperature, hooks, ..."""
         return self.generate_batch([prompt], **options)[0]
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
+    def generate_batch(self, prompts: Iterable[AnyPrompt], **options: Any) -> list[Result]:
         """Each prompt gives what it gives alone. `batch` of them are decoded together, and the rest queue."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise StrataError("generate_batch takes a list of prompts")
         return self._run(self._generations(prompts, options))
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+    def stream(self, prompt: AnyPrompt, **options: Any) -> Stream:
         """Unlike a submitted reply, it runs only while it is read, or while other requests run."""
         request = self._generation(prompt, options)
         request.lazy = True
@@ -266,18 +248,18 @@ class Engine:
         **options: Any,
     ) -> Result:
         """Reply to OpenAI-shaped messages. `template_variables` is for the likes of `enable_thinking`."""
-        return self.generate(self.template.encode(messages, tools=tools, **(template_variables or {})), **options)
+        return self.generate(self.template.prompt(messages, tools=tools, **(template_variables or {})), **options)
 
-    def _scoring(self, prompt: Prompt, **given: Any) -> Request:
-        ids, options = self.encode(prompt), RequestOptions.of(**given)
-        if len(ids) < 2:
+    def _scoring(self, prompt: AnyPrompt, **given: Any) -> Request:
+        checked, options = self._prompt(prompt), RequestOptions.of(**given)
+        if len(checked.ids) < 2:
             raise StrataError("scoring needs at least two tokens")
         attachment = self._attachment(options)
-        return Scoring(ids, attachment, self._observations(attachment, record=options.record), options.logprobs)
+        return Scoring(checked, attachment, self._observations(attachment, record=options.record), options.logprobs)
 
     def score(
         self,
-        prompt: Prompt,
+        prompt: AnyPrompt,
         *,
         logprobs: int = 0,
         record: bool = False,
@@ -290,7 +272,7 @@ class Engine:
         """
         return self._run([self._scoring(prompt, logprobs=logprobs, record=record, hooks=hooks, capture=capture)])[0]
 
-    def score_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Score]:
+    def score_batch(self, prompts: Iterable[AnyPrompt], **options: Any) -> list[Score]:
         """`score` of each prompt, with the same keywords."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise StrataError("score_batch takes a list of prompts")
@@ -300,7 +282,7 @@ class Engine:
 
     def submit_score(
         self,
-        prompt: Prompt,
+        prompt: AnyPrompt,
         *,
         logprobs: int = 0,
         record: bool = False,
@@ -313,19 +295,19 @@ class Engine:
         return self._start([request], on_event)[0]
 
     def logits(
-        self, prompt: Prompt, *, window: int | None = None, hooks: Mapping[str, Hook] | None = None
+        self, prompt: AnyPrompt, *, window: int | None = None, hooks: Mapping[str, Hook] | None = None
     ) -> np.ndarray:
         """float32[n, vocab]. With `window`, read that many rows at a time by the decoding program."""
         _check_window(window)
         attachment = self._attachment(RequestOptions.of(hooks=hooks))
-        return self._run([Logits(self.encode(prompt), attachment, self.config.vocab, "logits", window)])[0]
+        return self._run([Logits(self._prompt(prompt), attachment, self.config.vocab, "logits", window)])[0]
 
-    def draft_logits(self, prompt: Prompt, *, window: int | None = None) -> np.ndarray:
+    def draft_logits(self, prompt: AnyPrompt, *, window: int | None = None) -> np.ndarray:
         """float32[n - 1, vocab]: row i pairs the state at i with token i + 1. Tokens never drafted have -inf."""
         if self.plan.draft_device is None:
             raise StrataError("no draft head is loaded: the model has none, or spec is under 2")
         _check_window(window)
-        return self._run([Logits(self.encode(prompt), None, self.config.vocab, "draft logits", window)])[0]
+        return self._run([Logits(self._prompt(prompt), None, self.config.vocab, "draft logits", window)])[0]
 
     def warm_up(self, *, time_drafts: bool = True) -> None:
         """Compile all that requests can need. Otherwise the first to need a program does, while others wait.

@@ -84,7 +84,7 @@ class Generation(Request):
     def start(self) -> Start:
         self.handed_over = True
         where = self.own_slot, self.tokens, self.num_computed, self.state_position
-        return Start(self.number, *where, self.max_length, self._sampling)
+        return Start(self.number, *where, self.max_length, self._sampling, self.pictures)
 
     def _make_masks(self, most_drafts: int) -> np.ndarray:
         assert self._grammar is not None

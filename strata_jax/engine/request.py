@@ -13,6 +13,7 @@ from strata_jax.engine.observations import Observations
 from strata_jax.engine.results import EndReason, Event, Finished, Score
 from strata_jax.errors import StrataError
 from strata_jax.runtime.work import Chunk, Output, Pass
+from strata_jax.text.pictures import PlacedPicture, Prompt
 
 if TYPE_CHECKING:
     from strata_jax.runtime.attachments import Attachment
@@ -40,6 +41,7 @@ class Request:
     ) -> None:
         self.tokens, self.attachment, self.observed = tokens, attachment, observed or Observations()
         self.max_length = len(tokens)
+        self.pictures: tuple[PlacedPicture, ...] = ()
         self.result: Any = None
         self.on_event: Callable[[Event], None] = lambda _: None  # called on the engine's thread
         self.scope = ""  # only requests of one scope reuse each other's tokens
@@ -79,7 +81,8 @@ class Request:
     def chunk(self, length: int) -> Chunk:
         """Its next so many tokens."""
         where = self.own_slot, self.tokens, self.num_computed, length, self.state_position
-        return Chunk(self.number, *where, attachment=self.attachment, record=self.observed.wants_experts)
+        record = self.observed.wants_experts
+        return Chunk(self.number, *where, self.attachment, record, pictures=self.pictures, scope=self.scope)
 
     def record_chunk(self, passes: list[Pass]) -> None:
         for each in passes:
@@ -103,10 +106,11 @@ class Logits(Request):
     """The model's or the draft head's, for a known text."""
 
     def __init__(
-        self, tokens: list[int], attachment: "Attachment | None", vocab: int, output: Output, window: int | None
+        self, prompt: Prompt, attachment: "Attachment | None", vocab: int, output: Output, window: int | None
     ) -> None:
-        super().__init__(tokens, attachment)
-        self._output, self._window, self._values = output, window, np.empty((len(tokens), vocab), np.float32)
+        super().__init__(prompt.ids, attachment)
+        self.pictures = prompt.pictures
+        self._output, self._window, self._values = output, window, np.empty((len(prompt.ids), vocab), np.float32)
 
     def chunk(self, length: int) -> Chunk:
         return super().chunk(length)._replace(output=self._output, window=self._window)
@@ -121,9 +125,10 @@ class Logits(Request):
 
 class Scoring(Request):
     def __init__(
-        self, tokens: list[int], attachment: "Attachment | None", observed: Observations, alternatives: int
+        self, prompt: Prompt, attachment: "Attachment | None", observed: Observations, alternatives: int
     ) -> None:
-        super().__init__(tokens, attachment, observed)
+        super().__init__(prompt.ids, attachment, observed)
+        self.pictures = prompt.pictures
         self._alternatives, self._logprobs = alternatives, list[np.ndarray]()
         self._top: list[list[tuple[int, float]]] = []
 

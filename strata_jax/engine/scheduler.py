@@ -82,7 +82,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         request.number = next(self._numbers)
-        request.keys = Keys(request.scope, request.tokens, self._page_size)
+        request.keys = Keys(request.scope, request.tokens, self._page_size, request.pictures)
         self.waiting.append(request)
 
     # Scheduling
@@ -139,9 +139,11 @@ class Scheduler:
         """A reply's first step reads the prompt's last window, and so gives the first token like any other.
 
         The snapshot here is from before the reply's opening marks: the one that a regenerated reply needs, or a
-        history without its old reasoning.
+        history without its old reasoning. A step takes only token ids, so pictures are always read before it.
         """
-        return len(request.prompt) - self._limits.window if isinstance(request, Generation) else len(request.tokens)
+        if not isinstance(request, Generation):
+            return len(request.tokens)
+        return max([len(request.prompt) - self._limits.window, *(each.end for each in request.pictures[-1:])])
 
     def _has_read_prompt(self, request: Request) -> bool:
         return request.num_computed >= self._reading_end(request)
@@ -269,6 +271,7 @@ class Scheduler:
 
     def _open_path(self, request: Generation, match: Match | None) -> None:
         points = [*request.branch_points, self.prefix_cache.parting(request.scope, request.prompt)]
+        points += [each.start for each in request.pictures[-1:]]  # the same question may come with another picture
         request.branches = _branch_positions(
             points, request.num_computed, self._reading_end(request), self._limits.chunk
         )

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.expert_cache import Pool
+from strata_jax.decoding.positions import TextPositions
 from strata_jax.decoding.state import (
     DRAFTER,
     MOST_DRAFTS,
@@ -56,7 +57,7 @@ class Memory:
     def reset(self) -> None:
         deployment, places = self._deployment, [pool.place for pool in self._plan.pools]
         self.give_up()  # first, so that there is room for the new
-        sequences = deployment.sampler.call(Sampler.empty_state)
+        sequences = deployment.sampler.call(Sampler.empty_state, sees=self._plan.sees)
         pools = [deployment.resources[place].call(Resources.empty_pool) for place in places]
         layers = {role: owner.call(LayerRole.empty_state) for role, owner in deployment.with_layers.items()}
         pool_of = tuple(zip(layers, map(places.index, self._plan.places), strict=True))
@@ -196,6 +197,7 @@ class Memory:
             max_length=integer(start.max_length),
             drafts=DraftTokens(integer(no_drafts), no_drafts, integer(0), no_drafts),
             sampling=start.sampling,
+            positions=TextPositions.after(start.pictures) if self._plan.sees else None,
         )
         sequences = self._deployment.sampler.call(Sampler.write_slot, self.state.sequences, integer(start.slot), values)
         self.state = self.state._replace(sequences=sequences)

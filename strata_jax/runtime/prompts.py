@@ -21,6 +21,7 @@ from strata_jax.runtime.deployment import Deployment
 from strata_jax.runtime.executors import Staged
 from strata_jax.runtime.memory import Memory
 from strata_jax.runtime.ngram_table import NgramReader
+from strata_jax.runtime.pictures import Encoded, Pictures, embeddings_of, rotary_of
 from strata_jax.runtime.processes import Process
 from strata_jax.runtime.roles import Drafter, Sampler, Stage
 from strata_jax.runtime.work import Chunk, Pass
@@ -44,13 +45,15 @@ class Prompts:
         deployment: Deployment,
         memory: Memory,
         table: NgramReader,
+        pictures: Pictures | None,
         *,
         fill_batched: bool,
         fill_overlaps: bool,
     ) -> None:
         """The drafter fills its K/V for a chunk in one pass or window by window, during the next chunk or before."""
         self._plan, self._deployment, self._transfers = plan, deployment, deployment.transfers
-        self._memory, self._table = memory, table
+        self._memory, self._table, self._pictures = memory, table, pictures
+        self._encoded: list[Encoded] = []  # the pictures of the chunk that is being read
         self._fill_batched, self._fill_overlaps = fill_batched, fill_overlaps
         self._staged = Staged(deployment.roles, deployment.transfers)
         self._in_flight: collections.deque[Residual] = collections.deque()  # one pass for each stage
@@ -59,7 +62,9 @@ class Prompts:
         """Of the last passes' arrays, whose memory the expert cache may want back."""
         self._in_flight.clear()
 
-    def read(self, chunk: Chunk) -> list[Pass]:
+    def read(self, chunk: Chunk, encoded: list[Encoded] | None = None) -> list[Pass]:
+        """`encoded` stands for the chunk's pictures while warming up."""
+        self._encoded = encoded or (self._pictures.encoded(chunk, self.lend_to_encoder) if self._pictures else [])
         if chunk.window:
             return list(map(self._read_window, _pieces(chunk, chunk.window)))
         return list(map(self._read_pass, _pieces(chunk, TILE) if self._plan.prompts_in_windows else [chunk]))
@@ -73,11 +78,23 @@ class Prompts:
             self.let_go()
             self._memory.lend(rows)
 
+    def lend_to_encoder(self, rows: int) -> None:
+        self._transfers.wait(self._in_flight.pop() if self._in_flight else None)
+        self.let_go()
+        self._memory.lend(rows)
+
     def _load_batch(self, chunk: Chunk, rows: int, *, is_window: bool) -> Batch:
         recent = self._table.recent(chunk.tokens, chunk.start, rows)
         spans = self._per_slot(chunk.slot, 0, chunk.length, chunk.start, chunk.state_position)
-        first = self._deployment.stages[0]
-        return first.call(Stage.load_batch, recent, spans, self._table.gather(recent), chunk=not is_window)
+        return self._deployment.stages[0].call(
+            Stage.load_batch,
+            recent,
+            spans,
+            chunk=not is_window,
+            ngram_rows=self._table.gather(recent),
+            rotary=rotary_of(chunk, rows) if self._pictures else None,
+            pictures=embeddings_of(self._encoded, chunk.start, chunk.length, rows),
+        )
 
     def _read_pass(self, chunk: Chunk) -> Pass:
         rows, is_window = self._plan.bucket(chunk.length), self._plan.prompts_in_windows
@@ -114,7 +131,10 @@ class Prompts:
     def _drafter_rows(self, chunk: Chunk, hidden: Array, process: Process) -> DrafterRows:
         hidden = self._transfers.move(hidden, process, in_step=False)
         spans = self._per_slot(chunk.slot, 0, chunk.length, chunk.start)
-        return DrafterRows(hidden, self._following(chunk, hidden.shape[0]), *spans)
+        rows = hidden.shape[0]
+        rotary = rotary_of(chunk, rows) if self._pictures else None
+        pictures = embeddings_of(self._encoded, chunk.start + 1, chunk.length, rows)
+        return DrafterRows(hidden, self._following(chunk, rows), *spans, positions=rotary, pictures=pictures)
 
     def _fill_drafters(self, chunk: Chunk, residual: Residual) -> None:
         """Show the pass to the draft head, and to a drafter of the request's own that runs inside the step."""
@@ -127,6 +147,7 @@ class Prompts:
                 self._transfers.wait(caches[DRAFTER])
         if chunk.attachment and chunk.attachment.code.propose is not None and chunk.sampling is not None:
             rows = self._drafter_rows(chunk, last.call(Stage.hidden, residual), last.process)
+            rows = rows._replace(positions=None, pictures=None)  # it sees neither
             chunk.attachment.read_chunk(rows, chunk.slot, self._memory.padded(chunk.tokens), chunk.sampling)
 
     def _outputs(self, chunk: Chunk, residual: Residual, rows: int) -> Iterator[Any]:

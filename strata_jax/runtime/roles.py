@@ -1,6 +1,7 @@
 """Each role's weights and programs, in the process of its device. The state is passed in, and returned."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -46,9 +47,9 @@ class Sampler(Programs):
         super().__init__(device)
         self._shape = shape
 
-    def empty_state(self) -> SequenceState:
+    def empty_state(self, *, sees: bool) -> SequenceState:
         self.forget_outputs()
-        return zeros_on(self.device, jax.eval_shape(lambda: SequenceState.empty(self._shape)))
+        return zeros_on(self.device, jax.eval_shape(lambda: SequenceState.empty(self._shape, sees=sees)))
 
     def write_slot(self, sequences: SequenceState, slot: np.ndarray, values: SequenceState) -> SequenceState:
         return program(_write_slot, donate=(0,))(sequences, slot, values)
@@ -109,11 +110,11 @@ class Stage(LayerRole):
             return stage.forward(self._pieces, state, *inputs)
         return super().run(part, state, *inputs, **options)
 
-    def load_batch(self, recent: np.ndarray, spans: np.ndarray, ngram_rows: np.ndarray | None, *, chunk: bool) -> Batch:
-        """`spans` is int32[4, slots]: the arrays that `Rows.of` takes."""
+    def load_batch(self, recent: np.ndarray, spans: np.ndarray, *, chunk: bool, **others: Any) -> Batch:
+        """`spans` is int32[4, slots]: the arrays that `Rows.of` takes. `others` are the later fields of `Batch`."""
         lay_out = program(Rows.of, static=("size", "chunk"))
         rows = lay_out(len(recent), *jax.device_put(list(spans), self.device), chunk=chunk)
-        return Batch(jax.device_put(recent, self.device), rows, send(ngram_rows, self.device))
+        return Batch(jax.device_put(recent, self.device), rows, **send(others, self.device))
 
     def prefill(
         self, state: RoleState, x: Batch | Activations, taps: StageTaps | None, *, record: bool
@@ -175,17 +176,21 @@ class Drafter(LayerRole):
 
     def fill(self, state: RoleState, rows: DrafterRows) -> RoleState:
         """Extend the cache by a chunk, in one pass."""
-        return self._fill(state, rows, chunk=True)[1]
+        return self._fill(state, rows._replace(pictures=send(rows.pictures, self.device)), chunk=True)[1]
 
     def fill_by_window(self, state: RoleState, rows: DrafterRows) -> RoleState:
         """The baseline: eight rows at a time. All of `rows` but `hidden` is on the host."""
         for first in range(0, int(rows.num_rows.sum()), TILE):
+            by_row = rows.tokens, rows.positions, rows.pictures
+            tokens, positions, pictures = jax.tree.map(operator.itemgetter(slice(first, first + TILE)), by_row)
             window = DrafterRows(
                 hidden=program(_slice_rows, static=("size",))(rows.hidden, np.int32(first), size=TILE),
-                tokens=rows.tokens[first : first + TILE],
+                tokens=tokens,
                 first=rows.first,
                 num_rows=(rows.num_rows - first).clip(0, TILE),
                 start=rows.start + first,
+                positions=positions,
+                pictures=pictures,
             )
             _, state = self._fill(state, window, chunk=False)
         return state

@@ -13,6 +13,7 @@ from strata_jax.runtime.deployment import Deployment
 from strata_jax.runtime.lookahead import Lookahead
 from strata_jax.runtime.memory import Memory
 from strata_jax.runtime.ngram_table import NgramReader
+from strata_jax.runtime.pictures import Pictures
 from strata_jax.runtime.prompts import Prompts
 from strata_jax.runtime.steps import Steps
 from strata_jax.runtime.work import Outcome, Work
@@ -44,11 +45,12 @@ class Runner:
         self.plan, self.deployment, config = plan, deployment, checkpoint.config
         on_disk = checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None
         self._table = NgramReader(config.ngram, on_disk)
+        self.pictures = Pictures(checkpoint, plan) if plan.sees else None  # before the pool takes the device's room
         self.memory = Memory(plan, deployment)
         self.steps = Steps(config, plan, options, deployment, self.memory, self._table, end_tokens)
         self.lookahead = Lookahead(self.steps, options, host_threads)
         fill = {"fill_batched": fill_batched, "fill_overlaps": options.draft_prefill_parallel}
-        self.prompts = Prompts(plan, deployment, self.memory, self._table, **fill)
+        self.prompts = Prompts(plan, deployment, self.memory, self._table, self.pictures, **fill)
         self._work, self._outcome = Work(), Outcome()
 
     def submit(self, work: Work) -> None:

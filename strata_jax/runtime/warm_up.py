@@ -4,9 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable
 
+import numpy as np
+
 from pallas_kernels.rows import TILE
 from strata_jax.decoding.sampling import SamplingParams
 from strata_jax.options import LoadOptions
+from strata_jax.runtime.pictures import Encoded
 from strata_jax.runtime.runner import Runner
 from strata_jax.runtime.steps import Window
 from strata_jax.runtime.work import Admission, Chunk, PageCopy, Saved, Start
@@ -25,7 +28,17 @@ def _chunk(runner: Runner, slot: int, *, rows: int) -> None:
     """The slot has one page. It stands for all, as the chunk's results are of no use."""
     length = min(rows, runner.plan.max_context)
     runner.memory.write_table(slot, runner.memory.frames_of[slot][:1] * runner.plan.context_pages)
-    runner.prompts.read(Chunk(0, slot, [0] * length, 0, length, 0, sampling=SamplingParams.of(), output="ratings"))
+    chunk = Chunk(0, slot, [0] * length, 0, length, 0, sampling=SamplingParams.of(), output="ratings")
+    runner.prompts.read(chunk)
+    if runner.pictures:
+        picture = Encoded(start=1, values=np.zeros((1, runner.pictures.width), np.float32))
+        runner.prompts.read(chunk._replace(output=None), [picture])
+
+
+def _picture(runner: Runner, _: int, *, tokens: int) -> None:
+    assert runner.pictures is not None
+    runner.prompts.lend_to_encoder(runner.plan.rows_for_picture(tokens))
+    runner.pictures.warm_up(tokens)
 
 
 def _copies(runner: Runner, slot: int) -> None:
@@ -48,5 +61,6 @@ def tasks(runner: Runner, options: LoadOptions, *, time_drafts: bool) -> list[Ca
     return [
         *(functools.partial(_step, rows=rows, head_drafts=drafts, timed=timed) for rows, drafts, timed in steps),
         *(functools.partial(_chunk, rows=rows) for rows in runner.plan.buckets),
+        *(functools.partial(_picture, tokens=tokens) for tokens in runner.plan.picture_buckets),
         _copies,
     ]

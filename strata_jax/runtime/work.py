@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from strata_jax.runtime.draft_width import Drafts
+from strata_jax.text.pictures import PlacedPicture
 
 if TYPE_CHECKING:
     from strata_jax.decoding.sampling import SamplingParams, TopLogprobs
@@ -73,6 +74,12 @@ class Chunk(NamedTuple):
     sampling: "SamplingParams | None" = None  # if a reply follows; the drafters then read along
     output: Output | None = None
     window: int | None = None  # to read it so many rows at a time, by a step's own programs
+    pictures: tuple[PlacedPicture, ...] = ()  # of the whole sequence
+    scope: str = ""  # whose they are
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 class Start(NamedTuple):
@@ -85,6 +92,7 @@ class Start(NamedTuple):
     state_position: int
     max_length: int
     sampling: "SamplingParams"
+    pictures: tuple[PlacedPicture, ...] = ()  # all before `num_computed`
 
 
 class Task(NamedTuple):

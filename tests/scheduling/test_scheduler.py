@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from strata_jax.conversations.pages import Keys
+from strata_jax.text.pictures import Picture, PlacedPicture
 from tests.scheduling.stand_in import Session, reply_to
 
 
@@ -163,3 +165,10 @@ def test_all_this_runs_where_jax_cannot_be_imported():
     others = [__file__, "--noconftest", "--quiet", "-p", "no:cacheprovider", "-k", "not any_mix and not where_jax"]
     script = f"import sys, pytest; sys.modules['jax'] = None; sys.exit(pytest.main({others!r}))"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_keys_part_at_a_pictures_first_token_by_its_content_and_shape():
+    black = np.zeros((64, 128, 3), np.uint8)
+    versions = [(), *((PlacedPicture(16, Picture(each)),) for each in (black, black + 1, black.reshape(128, 64, 3)))]
+    keys = [Keys("", LONG, 16, pictures) for pictures in versions]
+    assert [len({each.up_to(position) for each in keys}) for position in (15, 16, 20, 300)] == [1, 4, 4, 4]

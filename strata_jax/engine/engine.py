@@ -30,7 +30,7 @@ from strata_jax.model import Model
 from strata_jax.model.points import Hook, Points, point_shape, point_type
 from strata_jax.options import LoadOptions, RequestOptions, is_proposer
 from strata_jax.placement.expert_profile import write_profile
-from strata_jax.placement.plan import PoolPlan
+from strata_jax.placement.plan import Plan, PoolPlan
 from strata_jax.runtime import warm_up
 from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.programs import drop_graphs
@@ -71,13 +71,16 @@ class Engine:
         self.tokenizer = Tokenizer(checkpoint.vocabulary)
         self.template = ChatTemplate.of(checkpoint, self.tokenizer, self._options.image_max_tokens)
         loading.use_compilation_cache(self._options.compilation_cache)
-        self.plan = loading.plan_for(checkpoint, self._options)
-        self._order = loading.profile_order(checkpoint, self._options, self.plan)
-        make_runner = functools.partial(
-            loading.build_runner, model, checkpoint, self._options, self.plan, self._order, self.tokenizer.end_ids
-        )
-        store = None if self._options.reuse_dir is None else open_store(checkpoint, files, self._options, self.plan)
-        self._open: EngineLoop | None = EngineLoop(make_runner, loading.limits_of(self.plan), store)
+
+        def start(plan: Plan) -> EngineLoop:
+            self.plan, self._order = plan, loading.profile_order(checkpoint, self._options, plan)
+            make_runner = functools.partial(
+                loading.build_runner, model, checkpoint, self._options, plan, self._order, self.tokenizer.end_ids
+            )
+            store = None if self._options.reuse_dir is None else open_store(checkpoint, files, self._options, plan)
+            return EngineLoop(make_runner, loading.limits_of(plan), store)
+
+        self._open: EngineLoop | None = loading.with_a_plan(checkpoint, self._options, start)
         self._closing = threading.Lock()
         if self.plan.draft_device and loading.debugging_mtp():
             loading.log_first_drafts(self.draft_logits([0, 1], window=TILE)[0])
@@ -336,7 +339,7 @@ class Engine:
             expert_hits=runner.steps.traffic.hits,
             expert_misses=runner.steps.traffic.misses,
             expert_bytes_moved=runner.steps.traffic.bytes_moved,
-            expert_disk_reads=runner.steps.traffic.disk_reads,
+            expert_disk_reads=runner.deployment.transfers.disk_reads.total,
             failure=str(runner.failure) if runner.failure else None,
             pools=tuple(map(use_of, self.plan.pools)),
         )

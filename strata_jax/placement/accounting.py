@@ -32,7 +32,10 @@ def chunk_workspace(checkpoint: Checkpoint, plan: Plan, place: Place, rows: int)
     restoring = sum(each.recurrent_bytes for each in roles) if plan.reuse else 0
     encoder = checkpoint.encoder if place == plan.places[0] else None
     encoding = encoder_room.workspace(encoder, plan, rows) if encoder else 0
-    return max(needs(), needs(ahead=ahead), restoring, encoding)  # a chunk with hooks never copies ahead
+    embeddings = 4 * rows * config.width if encoder else 0  # of a chunk's pictures, held while its layers run
+    return max(
+        embeddings + max(needs(), needs(ahead=ahead)), restoring, encoding
+    )  # a chunk with hooks never copies ahead
 
 
 def _weights_and_state(plan: Plan, role: Footprint) -> Iterator[Use]:

@@ -134,7 +134,7 @@ class Memory:
     def yield_slots(self, frames_in_use: frozenset[int]) -> None:
         for share in self._shares():
             if share.planned.shares_slots:
-                share.process.ask(state_copies.yield_slots, share.pool, frames_in_use)
+                self._deployment.resources[share.planned.place].ask(Resources.yield_slots, share.pool, frames_in_use)
 
     def write_table(self, slot: int, frames: list[int]) -> None:
         self.frames_of[slot] = frames

@@ -115,7 +115,10 @@ class Prompts:
         experts = np.stack(self._transfers.fetch(x.chunk_experts), 1) if x.chunk_experts else None
         outputs = list(self._outputs(chunk, x.residual, rows)) if chunk.output else []
         settled = chunk.start if is_window else chunk.start + chunk.length
-        return Pass(chunk.length, settled, self._transfers.fetch(captured), experts, outputs)
+        if self._plan.reads_experts_from_disk:  # nothing may be kept of a pass in which a read has failed
+            self._transfers.wait(x.residual)
+        captured = self._transfers.fetch(captured)
+        return Pass(chunk.length, settled, captured, experts, outputs, self._transfers.disk_reads.take())
 
     def _read_window(self, chunk: Chunk) -> Pass:
         self._lend(0)

@@ -125,7 +125,7 @@ class Stage(LayerRole):
         ahead = not taps and copies_experts_ahead(self.weights.layers[0].config, len(rows.slot))
         with invariant(self._invariant and self._on_kernels), _bypassing(state.pool, is_window=not rows.chunk):
             if ahead and self._experts_ahead:
-                pieces = pieces._replace(layers=self._experts_ahead.layers(state.pool.value))
+                pieces = pieces._replace(layers=self._experts_ahead.layers())
             return stage.forward(pieces, state, x, taps, record=record)  # type: ignore[return-value]
 
     def hidden(self, residual: Residual) -> Array:

@@ -84,9 +84,12 @@ class Runner:
     def _between_steps(self, work: Work) -> None:
         memory, outcome = self.memory, self._outcome
         with self._errors_end((), loses_all=True):
+            in_use, written = work.frames_in_use, {to for _, to in work.page_copies if isinstance(to, int)}
+            if in_use is not None:  # first, as the experts under a frame may go back to RAM
+                memory.yield_slots(in_use | written)
             memory.copy_pages(work.page_copies)
-            if work.frames_in_use is not None:
-                memory.yield_slots(work.frames_in_use)
+            if in_use is not None and not written <= in_use:  # a frame was written and is free again
+                memory.yield_slots(in_use)
             for slot, frames in work.tables.items():
                 memory.write_table(slot, frames)
         for slot, snapshot in work.snapshots:
@@ -115,8 +118,9 @@ class Runner:
 
     @property
     def failure(self) -> StrataError | None:
-        """Why nothing can run any more, if a worker has ended or the n-gram table's file has changed."""
-        return next((each.ended for each in self.deployment.processes if each.ended), self._table.failure)
+        """Why nothing can run any more, if a worker has ended or a file that is read while running has failed."""
+        ended = next((each.ended for each in self.deployment.processes if each.ended), None)
+        return ended or self._table.failure or self.deployment.transfers.disk_reads.failure
 
     @contextlib.contextmanager
     def _errors_end(self, requests: Iterable[int], *, loses_all: bool = False) -> Iterator[None]:

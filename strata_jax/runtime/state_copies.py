@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels import expert_cache
 from pallas_kernels.attention import Pages
 from pallas_kernels.expert_cache import Pool
 from pallas_kernels.expert_cache.layout import ROW_WORDS
@@ -132,12 +131,6 @@ def save_pages(pool: Held[Pool], frames: Sequence[int]) -> list[np.ndarray]:
 
 def copy_page(pool: Held[Pool], source: int, target: int) -> None:
     write_page(pool, target, read_page(pool, source))
-
-
-def yield_slots(pool: Held[Pool], frames: frozenset[int]) -> None:
-    """To the pages in these frames. The slots under the others serve again."""
-    cache = program(expert_cache.yield_to_pages, donate=(0,))(pool.value.cache, pool.value.layout.slots_under(frames))
-    pool.value = dataclasses.replace(pool.value, cache=cache)
 
 
 def expert_uses(pool: Held[Pool]) -> np.ndarray:

@@ -179,7 +179,8 @@ class Steps:
             return CacheTraffic()
         before, self._counted = self._counted, np.array(routing.traffic)
         hits, misses = (self._counted - before).T
-        new = CacheTraffic(int(hits.sum()), int(misses.sum()), int(misses @ self._expert_bytes))
+        disk_reads = self._transfers.disk_reads.take()
+        new = CacheTraffic(int(hits.sum()), int(misses.sum()), int(misses @ self._expert_bytes), disk_reads)
         self.traffic = CacheTraffic(*map(sum, zip(self.traffic, new, strict=True)))
         return new
 

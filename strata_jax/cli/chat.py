@@ -58,7 +58,7 @@ def _reply(engine: Engine, messages: list[Message], given: Given, options: Given
     prompt = engine.template.prompt(messages, **session.template_variables(given))
     parser = ReplyParser(in_reasoning=engine.template.starts_in_reasoning(prompt.ids), tools=None)
     message = {"role": "assistant", "content": ""}
-    with contextlib.closing(engine.stream(prompt if prompt.pictures else prompt.ids, **options)) as stream:
+    with contextlib.closing(engine.stream(prompt, **options)) as stream:
         try:
             for piece in stream:
                 _show(parser.push(piece), message)

@@ -10,7 +10,9 @@ from strata_jax.options import InspectOptions, LoadOptions
 if TYPE_CHECKING:
     from strata_jax.placement.plan import Plan
 
-_OF_THE_FILES = ("quantize", "mtp", "draft_vocab", "draft_head_type", "lora")  # other load flags ask for a plan
+# Other load flags ask for a plan.
+_OF_THE_FILES = ("quantize", "mtp", "draft_vocab", "draft_head_type", "lora", "mmproj")
+_OF_THE_PLAN = ("max_context", "chunk", "ngram_table", "expert_slots", "experts_on_disk", "reuse_memory", "notes")
 
 
 def _plan_as_json(plan: "Plan") -> dict[str, Any]:
@@ -27,10 +29,7 @@ def _plan_as_json(plan: "Plan") -> dict[str, Any]:
         "draft_device": plan.draft_device.name if plan.draft_device else None,
         "worker_devices": sorted({each.device.name for each in plan.places if each.in_worker}),
         "arithmetic": plan.arithmetic.reason,
-        **{
-            name: getattr(plan, name)
-            for name in ("max_context", "chunk", "ngram_table", "expert_slots", "reuse_memory", "notes")
-        },
+        **{name: getattr(plan, name) for name in _OF_THE_PLAN},
         "uses": [use._asdict() for use in plan.uses],
         "budgets": dict(plan.budgets),
     }

@@ -6,7 +6,8 @@ from typing import Any
 
 from strata_jax.cli.flags import Given, chosen
 from strata_jax.engine import loading
-from strata_jax.engine.engine import Engine, encode_prompt
+from strata_jax.engine.engine import Engine
+from strata_jax.engine.prompts import AnyPrompt, encode_prompt
 from strata_jax.errors import StrataError
 from strata_jax.files import check_output
 from strata_jax.options import GenerateOptions, LoadOptions
@@ -35,7 +36,7 @@ def template_variables(given: Given) -> dict[str, Any]:
     return {"enable_thinking": given["thinking"]} if "thinking" in given else {}
 
 
-def encoded(prompt: str | list[int] | list[dict[str, Any]], given: Given) -> Prompt:
+def encoded(prompt: AnyPrompt, given: Given) -> Prompt:
     """From the model's headers alone."""
     options = LoadOptions.of(**chosen(given, LoadOptions))
     checkpoint = loading.open_model(given["model"], options)

@@ -109,7 +109,7 @@ class Turn:
 
     def submit(self, **listeners: Any) -> Handle[Result]:
         options = self._options | {"max_new_tokens": self._options["max_new_tokens"] - self.generated_tokens}
-        prompt = Prompt(self._ids, self._pictures) if self._pictures else self._ids
+        prompt = Prompt(self._ids, self._pictures)
         return self._engine.submit(prompt, grammar=self._grammar(), **listeners, **options)
 
     def _grammar(self) -> Grammar | None:

@@ -23,6 +23,7 @@ def test_inspect(run, model):
     assert report["parts"].keys() >= {"embedding", "output head", "routed experts", "dense"}
     assert report["parts"]["dense"].keys() >= SIZE_KEYS
     assert report["plan"].keys() >= PLAN_KEYS
+    assert report["plan"]["experts_on_disk"] == 0
     assert report["plan"]["uses"][0].keys() >= {"place", "role", "what", "bytes"}
 
 

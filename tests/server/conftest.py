@@ -84,9 +84,9 @@ def prompts(monkeypatch, scripted_engine):
     """The text of each prompt that reaches the scripted engine."""
     seen, submit = [], scripted_engine.submit
 
-    def note(ids, **options):
-        seen.append("".join(map(scripted_engine.tokenizer.token_text, ids)))
-        return submit(ids, **options)
+    def note(prompt, **options):
+        seen.append("".join(map(scripted_engine.tokenizer.token_text, scripted_engine.encode(prompt))))
+        return submit(prompt, **options)
 
     monkeypatch.setattr(scripted_engine, "submit", note)
     return seen

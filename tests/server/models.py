@@ -1,4 +1,4 @@
-"""Two models of one shape, shared with the command line's tests so that they compile once."""
+"""Models of one shape, shared with the command line's tests so that they compile once."""
 
 import itertools
 from pathlib import Path
@@ -27,8 +27,8 @@ _CALL_IN_PIECES = [
 _AFTER_A_RESULT = "<think>\n\n</think>\n\nSo: "
 
 
-def _edited(tiny_model, name, edit):
-    source = tiny_model("tiny-qwen35moe", f32=True, **SMALL | {"vocab": 1024, "experts": 16})
+def _edited(tiny_model, name, edit, **more):
+    source = tiny_model("tiny-qwen35moe", f32=True, **SMALL | {"vocab": 1024, "experts": 16}, **more)
     path = source.with_name(f"{name}.gguf")
     if not path.exists():
         metadata, arrays = load_gguf(source)
@@ -41,6 +41,11 @@ def _edited(tiny_model, name, edit):
 def random_model(tiny_model):
     """Random weights and a template in Qwen's format."""
     return _edited(tiny_model, "random", lambda *_: None)
+
+
+def seeing_model(tiny_model):
+    """Likewise, with a random picture encoder beside it."""
+    return _edited(tiny_model, "seeing", lambda *_: None, encoder="tiny")
 
 
 def scripted_model(tiny_model):

@@ -19,6 +19,8 @@ def full_attention(queries: Array, keys: Array, values: Array, *, live: Array) -
     precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
     product = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
     keys, values = keys.swapaxes(0, 1), values.swapaxes(0, 1)
+    # Columns of ones sum the weights within the product, which saves a pass over the scores. Eight keep rows aligned.
+    values = jnp.pad(values, ((0, 0), (0, 0), (0, 8)), constant_values=1)
 
     @jax.checkpoint
     def one_piece(queries: Array) -> Array:
@@ -26,7 +28,7 @@ def full_attention(queries: Array, keys: Array, values: Array, *, live: Array) -
         # Divided last, or the shares of thousands of keys would be below float16's normal numbers.
         weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
         weighted = product("hqk,hkd->hqd", weights.astype(values.dtype), values)
-        return (weighted / weights.sum(-1, keepdims=True)).swapaxes(0, 1)
+        return (weighted[..., :dim] / weighted[..., dim, None]).swapaxes(0, 1)
 
     rows_at_once = max(8, _SCORES_AT_ONCE // (heads * length) // 8 * 8)
     if length <= rows_at_once:

@@ -30,7 +30,7 @@ def metadata_of_folder(checkpoint: Checkpoint, folder: StoredFolder) -> tuple[Me
     config = checkpoint.config
     scaling, tensors = _rope_scaling(config, rope_settings(folder.settings))
     own = _sizes(config, folder) | _experts(config) | _delta(config, folder) | _hyper(config, folder) | scaling
-    keys = {"general.architecture": config.architecture, "general.type": "model", "general.name": checkpoint.name}
+    keys: Keys = {"general.architecture": config.architecture, "general.type": "model", "general.name": checkpoint.name}
     keys |= _under("general.sampling.", _sampling(checkpoint.sampling))
     keys |= _under(f"{config.architecture}.", own)
     keys |= _under("tokenizer.", _tokenizer(checkpoint.vocabulary, config.vocab))

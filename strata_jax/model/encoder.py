@@ -16,6 +16,7 @@ from pallas_kernels import differentiable
 from pallas_kernels.attention import rope_turns
 from pallas_kernels.attention.heads import shape_heads
 from pallas_kernels.matmul import to_half
+from pallas_kernels.residual import rms
 from strata_jax.checkpoint import EncoderConfig
 from strata_jax.checkpoint.encoder_layout import COLOURS, FRAMES, MERGE, PATCH, PATCH_EMBEDDING
 from strata_jax.errors import StrataError
@@ -78,7 +79,7 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(source.vector(f"{name}.bias"))
 
     def __call__(self, x: Array) -> Array:
-        normed = jax.nn.standardize(x, epsilon=self.eps, algorithm="stable")
+        normed = rms(x - x.mean(-1, keepdims=True), self.eps)
         return normed * value_of(self.weight) + value_of(self.bias)
 
 
@@ -95,7 +96,7 @@ class PatchEmbedding(nnx.Module):
         row = jnp.where(live, token // patches.columns * MERGE + within // MERGE, 0)
         column = token % patches.columns * MERGE + within % MERGE
 
-        mean, std = (np.float32(each)[:, None, None] for each in (config.pixel_mean, config.pixel_std))
+        mean, std = (np.array(each, np.float32)[:, None, None] for each in (config.pixel_mean, config.pixel_std))
         scaled = (jnp.asarray(patches.values, jnp.float32).reshape(count, COLOURS, 1, -1) / 255 - mean) / std
         x = self.proj(jnp.repeat(scaled, FRAMES, axis=2).reshape(count, -1))  # a still picture is both frames
 

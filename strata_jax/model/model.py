@@ -60,7 +60,9 @@ class Model(Decoder):
         self.config = origin.checkpoint.config
         self.origin = origin
         stored = origin.checkpoint.encoder
-        self.encoder = nnx.data(stored and Encoder(stored.config, dataclasses.replace(source, tensors=stored.tensors)))
+        self.encoder: Encoder | None = nnx.data(
+            Encoder(stored.config, dataclasses.replace(source, tensors=stored.tensors)) if stored else None
+        )
         if "output" not in source:
             assert self.head is not None
             self.head.output = None

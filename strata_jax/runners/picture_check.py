@@ -16,6 +16,10 @@ _BEFORE = "A drawing:"
 _AFTER = "It shows a red circle on the left, a blue square at the top right, and a green triangle below the square."
 
 
+# llama.cpp's logging callback: the level, the text and user data. It must outlive every call.
+_SAY_NOTHING = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
+
+
 class NotCompared(Exception):
     """Why llama.cpp cannot be shown the picture."""
 
@@ -73,6 +77,7 @@ def _show(mtmd: Any, llama: Any, sample: Sample) -> int:
     """Have `llama` read the picture and the marks around it. Returns the rotary position of the next token."""
     file, pixels = sample.encoder.tensors["mm.2"].files[0].local, np.ascontiguousarray(sample.picture.pixels)
     assert file is not None
+    mtmd.mtmd_helper_log_set(_SAY_NOTHING, None)
     settings = mtmd.mtmd_context_params_default()
     settings.use_gpu = settings.warmup = settings.print_timings = False
     with contextlib.ExitStack() as held:

@@ -35,6 +35,8 @@ def _edited(tiny_model, name, edit, **more):
         metadata["tokenizer.chat_template"] = (Path(__file__).parents[1] / "text" / "tagged.jinja").read_text()
         edit(metadata, arrays)
         save_gguf(path, metadata, arrays)
+        if "encoder" in more:
+            path.with_name(f"mmproj-{path.name}").hardlink_to(source.with_name(f"mmproj-{source.name}"))
     return path
 
 

@@ -73,13 +73,13 @@ def test_the_longest_prompt_in_the_metrics(site):
 def test_a_failure_ends_one_request_and_the_server_lives(site, monkeypatch, problem, status):
     submit, alone = site.engine.submit, rated(site.chat(logprobs=True))
 
-    def fail_long_prompts(ids, on_event, **options):
+    def fail_long_prompts(prompt, on_event, **options):
         def listen(event):
-            if len(ids) > 100 and isinstance(event, Token):
+            if len(site.engine.encode(prompt)) > 100 and isinstance(event, Token):
                 raise problem
             on_event(event)
 
-        return submit(ids, on_event=listen, **options)
+        return submit(prompt, on_event=listen, **options)
 
     monkeypatch.setattr(site.engine, "submit", fail_long_prompts)
     with concurrent.futures.ThreadPoolExecutor() as pool, gated(site.engine):

@@ -75,6 +75,7 @@ def test_pictures_are_attached_pasted_and_dropped_and_stay_with_their_chat(page,
     assert "Which?" in seeing_puppet.prompts[-1] and are_shown(seeing_puppet.pictures, images)
 
 
+@pytest.mark.slow
 def test_a_large_file_is_made_smaller(page, seeing_puppet):
     photo = noise(0, 32, 32).point(lambda level: level // 16 + 200)
     choose(page, ("large.png", saved(photo, compress_level=0)))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,7 @@ def open_checkpoint(
     download: bool = True,
     lora: PathLike | None = None,
     mmproj: PathLike | None = None,
+    before_download: Callable[[Checkpoint], object] | None = None,
 ) -> Checkpoint:
     """Open a GGUF (any shard), a Hugging Face folder, or owner/repo, owner/repo:TAG or owner/repo/FILE.gguf on the hub.
 
@@ -52,6 +53,7 @@ def open_checkpoint(
         download: without it, weights stay on the hub, which is enough to describe a model and to plan its memory.
         lora: the folder of an adapter in PEFT's layout.
         mmproj: a picture encoder's GGUF, or "none". By default the model's own, or the one that lies beside it.
+        before_download: is shown a checkpoint from the hub, and may raise to refuse it.
     """
     if quantize.lower() not in _QUANTIZE:
         raise StrataError(f"--quantize is {quantize!r}; the choices are {', '.join(_QUANTIZE)}")
@@ -61,6 +63,8 @@ def open_checkpoint(
     if lora is not None:
         checkpoint = _with_adapter(checkpoint, lora, needs_encoder=mmproj is not None)
     if download and opener.uses_hub:
+        if before_download:
+            before_download(checkpoint)
         with _blaming(model):
             opener.hub.download()
     return checkpoint

@@ -172,6 +172,7 @@ def test_the_cache_serves_when_offline(pack, small, monkeypatch, caplog, how):
 
 
 def test_a_pack_that_is_uploaded_anew_is_not_fetched_again(pack, small):
+    del pack.files["mmproj-F16.gguf"]  # it is unusable, so it is never kept, and its header is read each time
     open_checkpoint("me/pack:Q8_0")
     pack.files["m-Q8_0.gguf"], pack.transfers = small(seed=2).read_bytes(), []
     assert_same(open_checkpoint("me/pack:Q8_0"), small(seed=1))
@@ -272,6 +273,8 @@ def test_one_picture_encoder_is_fetched_with_the_model(hub):
     assert hub.downloaded() == {"Q8_0/m-Q8_0.gguf"}
     found, named = (open_checkpoint("me/pack", mmproj=each).encoder for each in (None, "me/pack/mmproj-F32.gguf"))
     assert hub.downloaded() == {"Q8_0/m-Q8_0.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"}
+    hub.transfers = []
+    assert open_checkpoint("me/pack").encoder and not hub.transfers
     hub.stop()
     chex.assert_trees_all_equal(values_of(found.tensors), values_of(named.tensors))
 

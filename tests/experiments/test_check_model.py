@@ -1,4 +1,4 @@
-"""llama.cpp is played by this engine here, with faults planted; tests/golden holds the real comparison."""
+"""llama.cpp is played by this engine here, with faults planted. Only the picture needs the real one."""
 
 import sys
 import types
@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from strata_jax import Engine, StrataError
-from strata_jax.runners import activation_peak
+from strata_jax.checkpoint import open_checkpoint
+from strata_jax.runners import activation_peak, picture_check
 from strata_jax.runners.check_model import check_model
 from tests.checkpoint.files import GOLDEN, SMALL, load_gguf, save_gguf
 
@@ -61,7 +62,9 @@ def test_the_peak_is_the_largest_activation(tmp_path, gain, fits):
 def test_other_logits_fail_and_a_peer_that_does_not_normalise_passes(check, report, tmp_path):
     assert not check(seed=1, tokenize=lambda text, ids: ids if unicodedata.is_normalized("NFC", text.decode()) else [])
     assert report()["combining marks"][-1] == "PASS"
-    assert "given the NFC of: combining marks." in (tmp_path / "report.md").read_text()
+    written = (tmp_path / "report.md").read_text()
+    assert "given the NFC of: combining marks." in written
+    assert "No picture was compared, as the model has no picture encoder." in written
     assert [report()[row][-1] for row in ("the text", "as a prompt", "by the decoding program")] == [
         "PASS",
         *["FAIL"] * 2,
@@ -71,6 +74,22 @@ def test_other_logits_fail_and_a_peer_that_does_not_normalise_passes(check, repo
 def test_a_lost_token_fails(check, report):
     assert not check(tokenize=lambda text, ids: ids[:-1] if b"\t" in text else ids)
     assert report()["white space"][-1].endswith("and None in llama.cpp") and report()["as a prompt"][-1] == "PASS"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("same_encoder", [True, False])
+def test_a_picture_is_compared_with_the_real_llama_cpp(
+    tiny_model, shape, tmp_path, text, questions, report, monkeypatch, same_encoder
+):
+    pytest.importorskip("llama_cpp.mtmd_cpp")
+    sizes = SMALL | {"experts": 0, "vocab": 1024, "encoder": "tiny"}
+    model, other = (tiny_model("tiny-qwen35", f32=True, mtp="none", seed=seed, **sizes) for seed in (0, 1))
+    shown, ask = open_checkpoint(model if same_encoder else other).encoder, picture_check.ask_llama_cpp
+    monkeypatch.setattr(picture_check, "ask_llama_cpp", lambda path, sample: ask(path, sample._replace(encoder=shown)))
+    assert check_model(str(model), shape, tmp_path, text=text, questions=questions, max_new=2) == same_encoder
+    verdicts = [report()[row][-1] for row in ("as a prompt", "after a picture")]
+    assert verdicts == ["PASS", "PASS" if same_encoder else "FAIL"]
+    assert str(tmp_path.parent) not in (tmp_path / "report.md").read_text()
 
 
 def test_without_llama_cpp_the_message_says_what_to_install(moe, tmp_path, text, monkeypatch):

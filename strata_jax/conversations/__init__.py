@@ -1,1 +1,1 @@
-"""What is kept of earlier requests: the books of pages and snapshots, and their folder on disk. It needs no JAX."""
+"""What is kept of earlier requests: the books of pages and snapshots, and their folder on disk."""

@@ -21,7 +21,7 @@ from strata_jax.options import LoadOptions
 from strata_jax.placement.arithmetic import choose_arithmetic
 from strata_jax.placement.devices import find, start_runtime, survey
 from strata_jax.placement.report import format_size
-from strata_jax.text import ChatTemplate, PictureLimits, Tokenizer
+from strata_jax.text import ChatTemplate, Tokenizer
 
 _HALVES = ("F16", "BF16")
 _WIDEN_UP_TO = 6 << 30  # bytes as float32
@@ -35,8 +35,7 @@ def pending_model(
     small = 4 * sum(math.prod(each.shape) for each in halves) <= _WIDEN_UP_TO
     source = Source(checkpoint.tensors, widen=widen, differentiable=True, plain=("F32", *(_HALVES if small else ())))
     tokenizer = functools.cache(functools.partial(Tokenizer, checkpoint.vocabulary))
-    limits = PictureLimits() if checkpoint.encoder else None
-    template = functools.cache(lambda: ChatTemplate(checkpoint.vocabulary, tokenizer(), limits))
+    template = functools.cache(lambda: ChatTemplate.of(checkpoint, tokenizer(), LoadOptions().image_max_tokens))
     origin = Origin(name, quantize, mmproj, checkpoint.tensors.get(TABLE), checkpoint, template, tokenizer)
     model = Model(origin, source)
     attach_pending(model, checkpoint)

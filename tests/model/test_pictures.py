@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import chex
 import jax
@@ -11,7 +12,7 @@ import safetensors.numpy
 from flax import nnx
 from PIL import Image
 
-from strata_jax import StrataError, load_model
+from strata_jax import Engine, StrataError, load_model
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.checkpoint.adapter import WEIGHTS
 from strata_jax.checkpoint.encoder_layout import transformers_name
@@ -20,7 +21,7 @@ from strata_jax.model import Loader, Patches, PictureSpans, Source, rotary_posit
 from strata_jax.model.serving import EditedCheckpoint, engine_encoder
 from strata_jax.text.pictures import Picture, PictureLimits, PlacedPicture, Prompt, prepare
 from tests.checkpoint.files import GOLDEN, SMALL, load_gguf, values_of
-from tests.model.support import assert_close, golden, next_token_loss, noise, pictures_of, quick_jit
+from tests.model.support import FLOAT32, assert_close, golden, next_token_loss, noise, pictures_of, quick_jit
 
 WANTED = golden("sees-qwen35")
 IDS, PICTURES, PAD = WANTED["ids"], pictures_of(WANTED), 2
@@ -162,6 +163,15 @@ def test_pefts_adapter_reaches_the_encoder_and_is_saved_as_peft_saved_it(tmp_pat
     assert jax.tree.all(jax.tree.map(np.array_equal, *map(jax.tree.leaves, (served, model.encoder))))
 
 
+@pytest.mark.slow
+def test_the_engine_serves_a_named_encoder_with_its_adapter(tmp_path):
+    path = shutil.copy(GOLDEN / "converted-sees-qwen35.gguf", tmp_path)
+    model = load_model(path, lora=ADAPTER, mmproj=GOLDEN / "mmproj-converted-sees-qwen35.gguf")
+    prompt = Prompt(IDS.tolist(), tuple(map(PlacedPicture, (6, 25), map(Picture, PICTURES))))
+    with Engine.from_model(model, **FLOAT32) as engine:
+        assert_close(engine.logits(prompt), WANTED["adapter_logits"])
+
+
 def test_only_a_target_that_names_the_encoder_adapts_it(model):
     assert not any(path.startswith("encoder") for path in model.add_lora("*proj"))
     assert model.add_lora("encoder.*.qkv") == ["encoder.blocks.0.attn.qkv", "encoder.blocks.1.attn.qkv"]
@@ -239,6 +249,7 @@ def test_what_does_not_fit_is_refused(model, arguments, message):
         model(IDS, **arguments)
 
 
+@pytest.mark.slow
 def test_pad_tokens_that_cannot_be_checked_give_nan(model):
     assert np.isnan(logits_of(model, np.where(np.arange(len(IDS)) == 0, PAD, IDS))).all()
 

@@ -4,7 +4,7 @@
 
 The model answers some questions once, and its routing is replayed through caches of each size. The first half of the
 answers warms each cache and teaches the fixed profile; hits are counted on the second half. --policy MODULE:NAME
-adds a policy of your own.
+adds a policy of your own. A second table has the reads from disk that remain if RAM holds only some of the others.
 Writes DIR/report.md, cache_curve.json and cache_curve.png.
 """
 
@@ -17,7 +17,15 @@ import numpy as np
 from absl import flags
 from tqdm.auto import tqdm
 
-from experiments.cache_policies import Request, fixed_profile, least_recently_used, optimum, replay, requests_of
+from experiments.cache_policies import (
+    Request,
+    fixed_profile,
+    least_recently_used,
+    optimum,
+    replay,
+    replay_levels,
+    requests_of,
+)
 from pallas_kernels.expert_cache import Policy
 from strata_jax import Engine, StrataError
 from strata_jax.placement.expert_policies import POLICIES, check_policy
@@ -27,6 +35,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LABELS = {"fixed": "fixed profile", "optimum": "offline optimum"}
+_SHARE_ON_DEVICE, _SHARES_IN_RAM = 1 / 6, (0.2, 0.4, 0.6)
 
 
 def hit_rates(earlier: Sequence[Request], scored: Sequence[Request], slots: int) -> dict[str, float]:
@@ -36,6 +45,19 @@ def hit_rates(earlier: Sequence[Request], scored: Sequence[Request], slots: int)
         "optimum": optimum(scored, slots),
     }
     return {policy: sum(each) / sum(map(len, scored)) for policy, each in hits.items()}
+
+
+def disk_reads(
+    earlier: Sequence[Request], scored: Sequence[Request], slots: int, ram_slots: int, experts: int
+) -> dict[str, int]:
+    """By policy. Two ideal exclusive levels hold what one LRU cache of their joint size would."""
+    requests, skipped = [*earlier, *scored], len(earlier)
+    reads = {
+        name: sum(replay_levels(policy, requests, slots, experts, ram_slots).disk_reads[skipped:])
+        for name, policy in POLICIES.items()
+    }
+    ideal_hits = sum(least_recently_used(requests, slots + ram_slots)[skipped:])
+    return reads | {"ideal exclusive LRU": sum(map(len, scored)) - ideal_hits}
 
 
 def _imported(name: str) -> Policy:
@@ -98,6 +120,12 @@ def measure_curve(
     curve = {"model": engine.name, "experts": total, "experts_per_token": layers * moe.used, "scored_tokens": tokens}
     curve["policies"] = names
     curve["points"] = [{"slots": slots, **each} for slots, each in rates.items()]
+    on_device = max(least, round(_SHARE_ON_DEVICE * total))
+    by_ram = {
+        in_ram: {name: n / tokens for name, n in disk_reads(earlier, scored, on_device, in_ram, moe.experts).items()}
+        for in_ram in (max(moe.experts, round(share * total)) for share in _SHARES_IN_RAM)
+    }
+    curve["disk_reads"] = [{"slots": on_device, "ram_slots": in_ram, **each} for in_ram, each in by_ram.items()]
     runner.write_json(out / "cache_curve.json", curve)
     draw(figure.subplots(), curve)
     runner.save_figure(figure, out / "cache_curve.png")
@@ -107,6 +135,11 @@ def measure_curve(
         "# Hit rate against cache size",
         f"{runner.describe_setup(engine)}. Counted on {tokens} tokens, in the last {len(results) - half} answers.",
         runner.markdown_table(["slots", *(_LABELS.get(name, name) for name in names)], rows),
+        f"Experts read from disk for a token, with {on_device} slots on the device:",
+        runner.markdown_table(
+            ["slots in RAM", *next(iter(by_ram.values()))],
+            ([in_ram, *(f"{reads:.2f}" for reads in each.values())] for in_ram, each in by_ram.items()),
+        ),
     )
 
 

@@ -7,6 +7,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import expert_cache
-from pallas_kernels.expert_cache import Directory, ExpertCache, Policy, Pool, PoolLayout, SizeClass
+from pallas_kernels.expert_cache import Directory, ExpertCache, Policy, Pool, PoolLayout, RamLevel, SizeClass
 from pallas_kernels.expert_cache.ranking import rank
 from pallas_kernels.simt import Stacked
 from strata_jax import Result
@@ -33,34 +34,59 @@ def requests_of(results: Iterable[Result]) -> list[Request]:
     ]
 
 
-@functools.partial(jax.jit, static_argnames=("policy", "experts", "slots"))
-def _replay(windows: Array, policy: Policy, experts: int, slots: int) -> Array:
-    """From the experts wanted, int32[windows, layers, any], to the hits, int32[windows, layers]."""
+class Replayed(NamedTuple):
+    """Of each request."""
+
+    hits: list[int]  # on the device
+    disk_reads: list[int]
+
+
+@functools.partial(jax.jit, static_argnames=("policy", "experts", "slots", "ram_slots"))
+def _replay(windows: Array, policy: Policy, experts: int, slots: int, ram_slots: int | None) -> tuple[Array, Array]:
+    """From the experts wanted, int32[windows, layers, any], to the hits and the reads, each int32[windows, layers]."""
     layers = windows.shape[1]
 
-    def one_layer(pool: Pool, request: tuple[Array, Array]) -> tuple[Pool, None]:
-        return expert_cache.look_up(pool, 1, *request, implementation="reference")[0], None
+    def one_layer(pool: Pool, request: tuple[Array, Array]) -> tuple[Pool, Array]:
+        if ram_slots is None:
+            return expert_cache.look_up(pool, 1, *request, implementation="reference")[0], jnp.int32(0)
+        exchange = expert_cache.look_up_in_both(pool, 1, *request, implementation="reference")
+        return exchange.pool, (exchange.reads[:, 0] >= 0).sum()
 
-    def one_window(before: Pool, wanted: Array) -> tuple[Pool, Array]:
-        pool, _ = lax.scan(one_layer, before, (jnp.arange(layers), wanted))
+    def one_window(before: Pool, wanted: Array) -> tuple[Pool, tuple[Array, Array]]:
+        pool, reads = lax.scan(one_layer, before, (jnp.arange(layers), wanted))
         hits = (pool.cache.directory.traffic - before.cache.directory.traffic)[:, 0]
-        return dataclasses.replace(pool, cache=expert_cache.end_window(pool.cache)), hits
+        return dataclasses.replace(pool, cache=expert_cache.end_window(pool.cache)), (hits, reads)
+
+    def layout(count: int) -> PoolLayout:
+        return PoolLayout((SizeClass(words=1, kept=count),))
 
     directory = Directory.empty(layers, experts, slots)
-    cache = ExpertCache(directory, rank(policy, policy.start(layers, experts), directory.uses, directory.owner), policy)
-    layout = PoolLayout((SizeClass(words=1, kept=slots),))
-    return lax.scan(one_window, Pool(Stacked((None,)), layout, cache), windows)[1]
+    ranking = rank(policy, policy.start(layers, experts), directory.uses, directory.owner)
+    ram = None if ram_slots is None else RamLevel.empty(layers, experts, layout(ram_slots))
+    empty = Pool(Stacked((None,)), layout(slots), ExpertCache(directory, ranking, policy, ram))
+    return lax.scan(one_window, empty, windows)[1]
 
 
-def replay(policy: Policy, requests: Sequence[Request], slots: int, experts: int) -> list[int]:
-    """The engine's own cache, from empty, without its copies. `requests` are whole windows; a layer has `experts`."""
+def replay_levels(
+    policy: Policy, requests: Sequence[Request], slots: int, experts: int, ram_slots: int | None
+) -> Replayed:
+    """The engine's own caches, from empty, without their copies. With no `ram_slots`, RAM holds all experts.
+
+    `requests` are whole windows, and a layer has `experts`.
+    """
     layers = 1 + max(layer for request in requests for layer, _ in request)
     wanted = np.full((len(requests), max(map(len, requests))), -1, np.int32)
     for row, request in zip(wanted, requests, strict=True):
         row[: len(request)] = [expert for _, expert in request]
-    if slots < wanted.shape[1]:
-        raise ValueError(f"{slots} slots cannot hold the {wanted.shape[1]} experts that a layer wants at once")
-    return _replay(wanted.reshape(-1, layers, wanted.shape[1]), policy, experts, slots).ravel().tolist()
+    if (fewest := min(slots, ram_slots or slots)) < wanted.shape[1]:
+        raise ValueError(f"{fewest} slots cannot hold the {wanted.shape[1]} experts that a layer wants at once")
+    hits, reads = _replay(wanted.reshape(-1, layers, wanted.shape[1]), policy, experts, slots, ram_slots)
+    return Replayed(hits.ravel().tolist(), reads.ravel().tolist())
+
+
+def replay(policy: Policy, requests: Sequence[Request], slots: int, experts: int) -> list[int]:
+    """The hits on the device, which RAM has no say in."""
+    return replay_levels(policy, requests, slots, experts, None).hits
 
 
 def least_recently_used(requests: Sequence[Request], slots: int) -> list[int]:

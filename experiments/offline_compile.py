@@ -50,9 +50,9 @@ class Card(NamedTuple):
 
 
 CARDS = {
-    "sm_86": Card("NVIDIA GeForce RTX 3090", 8, 6, 82, 101376),
-    "sm_89": Card("NVIDIA GeForce RTX 4090", 8, 9, 128, 101376),
-    "sm_120": Card("NVIDIA GeForce RTX 5090", 12, 0, 170, 101376),
+    "sm_86": Card("NVIDIA GeForce RTX 3060", 8, 6, 28, 101376),
+    "sm_89": Card("NVIDIA GeForce RTX 4070", 8, 9, 46, 101376),
+    "sm_120": Card("NVIDIA GeForce RTX 5070", 12, 0, 48, 101376),
 }
 
 
@@ -60,6 +60,7 @@ def absent_device(card: Card) -> Any:
     """Only one card a process, as Mosaic keeps compiled kernels by their hash alone."""
     for module in (core, utils):  # Mosaic would ask JAX's default device
         module._infer_arch = lambda: (card.major, card.minor)  # type: ignore[attr-defined]  # noqa: SLF001
+    simt.multiprocessors = lambda: card.multiprocessors  # and so would the kernels' tiling
     features = "ACCELERATED_FEATURES" if card.major >= 9 else "NONE"
     description = f"""
         gpu_device_info {{
@@ -129,8 +130,8 @@ def count_launches(hlo: str) -> int:
 
 def copies_of_host_rows(hlo: str) -> list[str]:
     """Kernels read on past a host array's first row, so they must get that row itself. Returns what makes a copy."""
-    makers = dict(re.findall(r"(%[\w.-]+) = u(?:8|32)\[1,\d+\]\S* ([\w-]+)\(", hlo))
-    calls = re.findall(r"custom-call\((.*?)\).*op_name=\S*/(?:host_rows|experts?_)", hlo)
+    makers = dict(re.findall(r"(%[\w.-]+) = [us](?:8|32)\[1,\d+\]\S* ([\w-]+)\(", hlo))
+    calls = re.findall(r"custom-call\((.*?)\).*op_name=\S*/(?:host_rows|experts?_|ask_for)", hlo)
     operands = {name for call in calls for name in re.findall(r"%[\w.-]+", call)}
     return [name for name in operands if makers.get(name) in ("copy", "fusion")]
 
@@ -173,9 +174,8 @@ def check(
             compiled, is_one_graph = compile_with_graphs(program.lower())
             if program.one_graph and not is_one_graph:
                 faults.append(f"{program.name} is not one CUDA graph")
-            faults += [
-                f"{program.name} copies a host array: {name}" for name in copies_of_host_rows(compiled.as_text())
-            ]
+            hlo = compiled.as_text()
+            faults += [f"{program.name} copies a host array: {name}" for name in copies_of_host_rows(hlo)]
             memory = compiled.memory_analysis()
             needed = program.held_bytes + memory.temp_size_in_bytes
             needed += memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -183,7 +183,7 @@ def check(
             done.append(
                 Compiled(
                     f"{program.name}, {program.rows} rows" if program.rows else program.name,
-                    count_launches(compiled.as_text()),
+                    count_launches(hlo),
                     needed,
                     allowed,
                 )
@@ -211,8 +211,9 @@ def main(_: Sequence[str]) -> None:
     given = flags.FLAGS
     print(provenance.sentence())
     sizes = {"layers": 4} | named_values(given.set)
+    card = CARDS[given.card]
     faults = check(
-        CARDS[given.card],
+        card._replace(multiprocessors=given.multiprocessors or card.multiprocessors),
         given.preset,
         sizes,
         named_values(given.load),
@@ -225,6 +226,7 @@ def main(_: Sequence[str]) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_enum("card", "sm_86", list(CARDS), "The architecture to compile for.")
+    flags.DEFINE_integer("multiprocessors", None, "Of the card. Default: its architecture's card of 12 GB.", 1)
     flags.DEFINE_enum("preset", "flash-next", list(synth_gguf.PRESETS), "The model's sizes and types.")
     flags.DEFINE_list("set", [], "Changes to the preset, such as layers=8,up=IQ3_S. Default: 4 layers.")
     flags.DEFINE_list("load", [], "Loading options, such as vram_limit=5GiB,kv=int8.")

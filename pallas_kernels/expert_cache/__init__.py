@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.expert_cache import ram_level
+from pallas_kernels.expert_cache import desk
 from pallas_kernels.expert_cache.copies import copy_experts, gather_experts
 from pallas_kernels.expert_cache.directory import Assignment, Directory, assign_slots, wanted_mask
 from pallas_kernels.expert_cache.layout import PoolLayout, SizeClass
@@ -77,16 +77,44 @@ def look_up(
     return pool.with_cache(directory=assigned.directory, ranking=ranking._replace(urgency=assigned.urgency)), assigned
 
 
-def _rows_in_arena(
-    pool: Pool, arena: Arena, layer: Array, experts: Array, later: LaterUrgency, *, implementation: Implementation
-) -> tuple[Pool, Array]:
-    """Have those of `experts` that neither level holds read from disk. Returns the rows of all the layer's."""
-    cache = pool.cache
-    slots = cache.ram.slots_below(pool.layout.slots_for(arena.shape[1]))
-    off_device = jnp.where(cache.directory.slot_of[layer][experts] < 0, experts, -1)
-    level, reads = ram_level.bring(cache.ram, slots, later, layer, off_device, implementation=implementation)
-    filled = ram_level.once_read(level, arena, layer, reads, implementation=implementation)
-    return pool.with_cache(ram=level), slots.row_of(filled)
+def _look_up_in_ram(
+    pool: Pool, words: int, layer: Array, experts: Array, later: LaterUrgency, *, implementation: Implementation
+) -> tuple[Pool, Array, Array]:
+    """Give slots in the arena to those of `experts` that neither level holds.
+
+    Also returns the reads from disk that will fill them, and the arena's row for each expert of the layer.
+    """
+    level, on_device = pool.cache.ram, pool.cache.directory.slot_of[layer][experts] >= 0
+    slots, wanted = level.slots_below(pool.layout.slots_for(words)), jnp.where(on_device, -1, experts)
+    assigned = assign_slots(
+        level.directory, level.urgency, later, layer, wanted, slots, slots.within(1), implementation=implementation
+    )
+    level = replace(level, directory=assigned.directory, urgency=assigned.urgency)
+    return pool.with_cache(ram=level), assigned.moves, slots.row_of(level.directory.slot_of[layer])
+
+
+class Exchange(NamedTuple):
+    pool: Pool
+    assigned: Assignment  # on the device
+    reads: Array  # from disk, as `desk.ask` takes them. They come first.
+    swaps: Array  # between the arena and the pool, as `copy_experts` takes them
+
+
+def look_up_in_both(
+    pool: Pool, words: int, layer: Array, experts: Array, *, implementation: Implementation
+) -> Exchange:
+    """`look_up`, with a RAM level: each expert that the device evicts takes the place there of the one that it gets."""
+    before = pool.cache
+    pool, reads, rows = _look_up_in_ram(
+        pool, words, layer, experts, before.ranking.later, implementation=implementation
+    )
+    pool, assigned = look_up(pool, words, layer, experts, implementation=implementation)
+    missed, targets = assigned.moves.T
+    taken, level = assigned.directory.slot_of[layer, missed], pool.cache.ram
+    vacated = jnp.where(missed >= 0, level.directory.slot_of[layer, missed], -1)
+    level = level.with_new_owners(vacated, before.directory.owner[taken], before.ranking.urgency[taken])
+    swaps = jnp.stack([jnp.where(missed >= 0, rows[missed], -1), targets], 1)
+    return Exchange(pool.with_cache(ram=level), assigned, reads, swaps)
 
 
 def begin_fetch(
@@ -97,17 +125,10 @@ def begin_fetch(
     if not isinstance(host, Arena):
         pool, assigned = look_up(pool, words, layer, experts, implementation=implementation)
         return pool, assigned, Fetch(host, assigned.moves, words, swap=False)
-
-    before = pool.cache
-    pool, rows = _rows_in_arena(pool, host, layer, experts, before.ranking.later, implementation=implementation)
-    pool, assigned = look_up(pool, words, layer, experts, implementation=implementation)
-    missed, targets = assigned.moves.T
-    taken, level = assigned.directory.slot_of[layer, missed], pool.cache.ram
-    vacated = jnp.where(missed >= 0, level.directory.slot_of[layer, missed], -1)
-    level = ram_level.with_new_owners(level, vacated, before.directory.owner[taken], before.ranking.urgency[taken])
-    moves = jnp.stack([jnp.where(missed >= 0, rows[missed], -1), targets], 1)
+    pool, assigned, reads, swaps = look_up_in_both(pool, words, layer, experts, implementation=implementation)
+    swaps += desk.ask(host.desk, layer, reads, implementation=implementation)
     whole_slot = pool.layout.slots_for(words).size.words  # the evicted expert may be larger than this layer's
-    return pool.with_cache(ram=level), assigned, Fetch(host.memory, moves, whole_slot, swap=True)
+    return pool, assigned, Fetch(host.memory, swaps, whole_slot, swap=True)
 
 
 def end_window(cache: ExpertCache) -> ExpertCache:
@@ -142,8 +163,8 @@ def locate(
         # A prompt's use counts for nothing. So each layer's reads replace the last one's, and not what decoding uses.
         unused = pool.cache.ranking.later.if_unused
         experts, later = jnp.where(wanted, numbers, -1), LaterUrgency(unused, unused)
-        pool, rows = _rows_in_arena(pool, host, layer, experts, later, implementation=implementation)
-        in_host = rows[: len(wanted)]
+        pool, reads, rows = _look_up_in_ram(pool, host.shape[1], layer, experts, later, implementation=implementation)
+        in_host = rows[: len(wanted)] + desk.ask(host.desk, layer, reads, implementation=implementation)
     sources = jnp.stack([in_pool, jnp.where(wanted & (slot_of < 0), in_host, -1)], 1)
     return pool, host.memory if isinstance(host, Arena) else host, sources
 

@@ -10,7 +10,7 @@ from jax import Array
 from pallas_kernels.expert_cache import ExpertCache, Pool
 from pallas_kernels.expert_cache.copies import copy_experts, copy_to_arena
 from pallas_kernels.expert_cache.layout import Slots
-from pallas_kernels.expert_cache.ram_level import RamLevel, with_new_owners
+from pallas_kernels.expert_cache.ram_level import RamLevel
 from pallas_kernels.expert_cache.ranking import EMPTY, MOST_URGENT, UNDER_PAGE
 from pallas_kernels.simt import Implementation, Mapped
 
@@ -94,5 +94,5 @@ def write_back(pool: Pool, arena: Mapped, lost: Array, *, implementation: Implem
         moves = pairs.moves(slots.row_of(pairs.leaving), below.row_of(pairs.staying)) + token
         token = copy_to_arena(pool.memory, arena, moves, slots.size.words, implementation=implementation)
         taken = jnp.where(pairs.moved, pairs.staying, -1)
-        level = with_new_owners(level, taken, owner[pairs.leaving], urgency[pairs.leaving])
+        level = level.with_new_owners(taken, owner[pairs.leaving], urgency[pairs.leaving])
     return level, token

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.expert_cache.desk import ask
-from pallas_kernels.expert_cache.directory import Directory, assign_slots
+from pallas_kernels.expert_cache.directory import Directory
 from pallas_kernels.expert_cache.layout import PoolLayout, Slots
-from pallas_kernels.expert_cache.ranking import MOST_URGENT, LaterUrgency
-from pallas_kernels.simt import Implementation, Mapped
+from pallas_kernels.expert_cache.ranking import MOST_URGENT
+from pallas_kernels.simt import Mapped
 
 
 @jax.tree_util.register_dataclass
@@ -44,30 +43,14 @@ class RamLevel:
     def slots_below(self, on_device: Slots) -> Slots:
         return self.layout.slots_for(on_device.size.words)
 
-
-def bring(
-    level: RamLevel, slots: Slots, later: LaterUrgency, layer: Array, experts: Array, *, implementation: Implementation
-) -> tuple[RamLevel, Array]:
-    """Give slots to those of a layer's `experts` that have none. Also returns the reads that are due."""
-    assigned = assign_slots(
-        level.directory, level.urgency, later, layer, experts, slots, slots.within(1), implementation=implementation
-    )
-    return replace(level, directory=assigned.directory, urgency=assigned.urgency), assigned.moves
-
-
-def once_read(level: RamLevel, arena: Arena, layer: Array, reads: Array, *, implementation: Implementation) -> Array:
-    """int32[experts]: the slots of the layer's experts, which are not known until the host has filled them."""
-    return level.directory.slot_of[layer] + ask(arena.desk, layer, reads, implementation=implementation)
-
-
-def with_new_owners(level: RamLevel, slots: Array, owners: Array, urgencies: Array) -> RamLevel:
-    """These slots, of which any may be -1 for none, lose their experts to others or become `EMPTY`."""
-    old = level.directory
-    is_slot, nowhere = slots >= 0, old.slot_of.size + len(old.owner)
-    leaving = jnp.where(is_slot, old.owner[slots], -1)
-    slot_of = old.slot_of.reshape(-1).at[jnp.where(leaving >= 0, leaving, nowhere)].set(-1, mode="drop")
-    slot_of = slot_of.at[jnp.where(is_slot & (owners >= 0), owners, nowhere)].set(slots, mode="drop")
-    slots = jnp.where(is_slot, slots, nowhere)
-    owner = old.owner.at[slots].set(owners, mode="drop")
-    directory = replace(old, slot_of=slot_of.reshape(old.slot_of.shape), owner=owner)
-    return replace(level, directory=directory, urgency=level.urgency.at[slots].set(urgencies, mode="drop"))
+    def with_new_owners(self, slots: Array, owners: Array, urgencies: Array) -> "RamLevel":
+        """These slots, of which any may be -1 for none, lose their experts to others or become `EMPTY`."""
+        old = self.directory
+        is_slot, nowhere = slots >= 0, old.slot_of.size + len(old.owner)
+        leaving = jnp.where(is_slot, old.owner[slots], -1)
+        slot_of = old.slot_of.reshape(-1).at[jnp.where(leaving >= 0, leaving, nowhere)].set(-1, mode="drop")
+        slot_of = slot_of.at[jnp.where(is_slot & (owners >= 0), owners, nowhere)].set(slots, mode="drop")
+        slots = jnp.where(is_slot, slots, nowhere)
+        owner = old.owner.at[slots].set(owners, mode="drop")
+        directory = replace(old, slot_of=slot_of.reshape(old.slot_of.shape), owner=owner)
+        return replace(self, directory=directory, urgency=self.urgency.at[slots].set(urgencies, mode="drop"))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.placement import expert_reader
+from strata_jax.placement import expert_reader, host_memory
 from strata_jax.placement.expert_profile import write_profile
 from tests.engine.support import PROMPT, bits, eventually, load
 from tests.engine.test_small_card import (
@@ -109,3 +109,24 @@ def test_a_changed_pack_gets_a_new_copy(model, options, tmp_path):
         names.append(set(os.listdir(tmp_path / "m.experts")))
         pack.write_bytes(pack.read_bytes())
     assert len(names[1]) == LAYERS + 1 and not names[0] & names[1]
+
+
+def test_a_driver_that_pins_too_little_gets_a_smaller_arena(model, limit, monkeypatch, caplog):
+    def pinning(real):
+        def pin(self, values, *rest, **named):
+            self.pinned = getattr(self, "pinned", 0) + values.nbytes
+            if self.pinned > allowed:
+                raise host_memory.PinningRefused("out of memory", allowed)
+            return real(self, values, *rest, **named)
+
+        return pin
+
+    for name in ("expose", "mapped"):
+        monkeypatch.setattr(host_memory.HostMemory, name, pinning(getattr(host_memory.HostMemory, name)))
+    allowed = plan_of(model, vram_limit=limit).pinned * 3 // 4
+    with load(model, **COMMON, vram_limit=limit) as engine:
+        assert 0.9 * allowed < engine.plan.pinned < allowed and engine.plan.reads_experts_from_disk
+    assert "so the model is loaded again within that" in caplog.text
+    allowed = 1 << 20
+    with pytest.raises(StrataError, match=r"pins only about 1\.00 MiB.*too little.*wslconfig"):
+        load(model, **COMMON, vram_limit=limit)

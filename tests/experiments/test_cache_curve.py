@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments.cache_curve import hit_rates, measure_curve
+from experiments.cache_curve import disk_reads, hit_rates, measure_curve
 from experiments.cache_policies import least_recently_used, optimum, replay, requests_of
 from strata_jax import Engine, StrataError
 from strata_jax.placement.expert_policies import DEFAULT, POLICIES
@@ -104,3 +104,10 @@ def test_the_curve_rises_to_all_hits_under_the_optimum(moe, shape, tmp_path, que
 def test_one_question_leaves_nothing_to_count_on(moe, tmp_path, text):
     with pytest.raises(StrataError, match="at least two lines"):
         measure_curve(moe, {}, tmp_path, questions=text, max_new=12, points=5)
+
+
+@pytest.mark.parametrize("ram_slots", [40, 115])
+def test_under_lru_the_two_levels_read_what_ideal_exclusive_ones_would(ram_slots):
+    reads = disk_reads([], changing_topics(), 32, ram_slots, experts=32)
+    ideal = reads["ideal exclusive LRU"]
+    assert ideal > 6 * 32 and 0.95 * ideal < reads["lru"] < 1.05 * ideal

@@ -1,13 +1,15 @@
 """What the host has to give: its free RAM inside a container, and what the driver will pin."""
 
+import contextlib
+import pickle
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.placement import cuda, ram
-from strata_jax.placement.host_memory import HostMemory
+from strata_jax.placement import cuda, host_memory, ram
+from strata_jax.placement.devices import check_compiler
+from strata_jax.placement.host_memory import HostMemory, PinningRefused, anonymous_memory
 
 VERSION_2 = {
     "own": "0::/pod/app\n",
@@ -35,14 +37,35 @@ def test_free_ram_is_within_every_control_groups_limit(tmp_path, monkeypatch, fi
     assert ram.free_ram() == wanted
 
 
-def test_a_cap_on_pinning_is_named(monkeypatch):
-    def refuse(*_):
-        raise StrataError("cuMemHostRegister_v2 failed: out of memory")
+def test_a_refusal_to_pin_says_how_much_could_be(monkeypatch):
+    pinned, allowed = {}, 500 << 20
 
-    monkeypatch.setattr(cuda, "register", refuse)
-    monkeypatch.setattr(cuda, "unregister", lambda *_: None)
-    host = HostMemory()
-    host._registered.append((0, np.zeros(3 << 20, np.uint8)))
-    with pytest.raises(StrataError, match=r"no more than 3\.00 MiB .*out of memory.*WSL2.*--ram-limit"):
-        host.expose(np.zeros(4096, np.uint8), SimpleNamespace(platform="gpu", local_hardware_id=0))
+    def register(_, address, size):
+        if sum(pinned.values()) + size > allowed:
+            raise StrataError("cuMemHostRegister_v2 failed: out of memory")
+        pinned[address] = size
+        return address
+
+    monkeypatch.setattr(cuda, "register", register)
+    monkeypatch.setattr(cuda, "unregister", lambda _, address: pinned.pop(address))
+    monkeypatch.setattr(host_memory, "array_at", lambda *_: None)
+    monkeypatch.setattr(host_memory, "_OPEN", set())
+    host, card = HostMemory(), SimpleNamespace(platform="gpu", local_hardware_id=0)
+    host.expose(anonymous_memory(100 << 20), card)
+    with pytest.raises(PinningRefused, match="out of memory") as refusal:
+        host.expose(anonymous_memory(1 << 30), card)
+    assert 0.9 * allowed <= pickle.loads(pickle.dumps(refusal.value)).possible_bytes <= allowed
     host.close()
+    assert not pinned
+
+
+@pytest.mark.parametrize(
+    ("level", "version", "refused"), [("6.1", 13000, True), ("6.1", 12090, False), ("7.5", 13010, False)]
+)
+def test_a_card_too_old_for_cuda_13_is_told_of_cuda_12(level, version, refused):
+    client = SimpleNamespace(platform_version=f"PJRT C API\ncuda {version}")
+    card = SimpleNamespace(
+        platform="gpu", name="gpu:1", kind="GTX", compute_capability=level, device=SimpleNamespace(client=client)
+    )
+    with pytest.raises(StrataError, match=r"gpu:1 .*the cuda12 extra") if refused else contextlib.nullcontext():
+        check_compiler(card)

@@ -314,5 +314,6 @@ class GenerateOptions(_Checked):
 class RequestOptions(GenerateOptions):
     """With the keywords that are no flags. The engine checks those, as it knows the model's points."""
 
+    adapter: bool = _option(True, _switch, "Whether the loaded LoRA adapter is applied.")
     hooks: Any = _option(None, lambda value: value, "Functions that change the activations at named points.")
     capture: Any = _option(None, lambda value: value, "The points whose activations the result is to keep.")

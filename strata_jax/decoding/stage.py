@@ -12,7 +12,7 @@ from jax import Array
 from pallas_kernels.expert_cache import ExpertCache, Pool, end_window
 from pallas_kernels.rows import Rows, by_tile
 from strata_jax.decoding.state import RoleState, Routing
-from strata_jax.decoding.taps import LayerTaps, StageTaps
+from strata_jax.decoding.taps import LayerTaps, StageTaps, without_adapters
 from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, Step
 from strata_jax.model.decoder import LayerOutput, run_layer
 from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
@@ -167,5 +167,7 @@ def verify(
     decoder: Decoder, state: RoleState, x: Batch | Activations, taps: StageTaps | None = None
 ) -> tuple[Activations | ModelOutput, RoleState]:
     """A stage's part of a decode step."""
+    if taps and not taps.adapter:
+        decoder = without_adapters(decoder)
     with jax.named_scope("verify"):
         return forward(Pieces.of(decoder, _in_line), state, x, taps)

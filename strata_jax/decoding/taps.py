@@ -1,4 +1,4 @@
-"""A request's hooks and captures, in the form that the engine's programs take."""
+"""A request's hooks, captures and choice of adapter, in the form that the engine's programs take."""
 
 import functools
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
 from strata_jax.checkpoint import ModelConfig
 from strata_jax.decoding.traced import Traced
+from strata_jax.model.lora import LoRA
 from strata_jax.model.points import Hook, Points, checked_result, point_shape
 
 
@@ -32,6 +34,22 @@ class LayerTaps:
 class StageTaps:
     by_layer: dict[int, LayerTaps]  # by the layer's number in the whole model
     first_layer: int = field(metadata={"static": True})
+    adapter: bool = field(default=True, metadata={"static": True})  # False: the stage runs `without_adapters`
+
+
+def _is_adapter(node: object) -> bool:
+    return isinstance(node, LoRA | nnx.LoRA)
+
+
+def has_adapters(module: object) -> bool:
+    return any(map(_is_adapter, jax.tree.leaves(module, is_leaf=_is_adapter)))
+
+
+def without_adapters[T](module: T) -> T:
+    """The same arrays in the modules that the file alone gives, which so have that model's bits."""
+    return jax.tree.map(
+        lambda node: without_adapters(node.base_module) if _is_adapter(node) else node, module, is_leaf=_is_adapter
+    )
 
 
 def _at_one_position(name: str, hook: Hook, row: Array) -> Array:
@@ -39,7 +57,7 @@ def _at_one_position(name: str, hook: Hook, row: Array) -> Array:
     return checked_result(name, hook(given), given)[0, 0]
 
 
-def trace_taps(config: ModelConfig, points: Points, layers: range) -> StageTaps | None:
+def trace_taps(config: ModelConfig, points: Points, layers: range, *, adapter: bool = True) -> StageTaps | None:
     """Those of one stage's layers, if there are any."""
 
     def trace(name: str, hook: Callable[[Array], Array]) -> Traced:
@@ -51,4 +69,4 @@ def trace_taps(config: ModelConfig, points: Points, layers: range) -> StageTaps 
         for number in layers
         if (own := points.of_layer(number))
     }
-    return StageTaps(by_layer, layers.start) if by_layer else None
+    return StageTaps(by_layer, layers.start, adapter) if by_layer or not adapter else None

@@ -17,6 +17,7 @@ from pallas_kernels.rows import TILE
 from strata_jax.checkpoint.storage import listing_files
 from strata_jax.conversations.identity import open_store
 from strata_jax.decoding.sampling import SamplingParams
+from strata_jax.decoding.taps import has_adapters
 from strata_jax.engine import loading
 from strata_jax.engine.generation import Generation
 from strata_jax.engine.handles import Handle, Stream
@@ -67,6 +68,7 @@ class Engine:
         with listing_files() as files:
             checkpoint = loading.open_model(model, self._options)
         self.name, self.config = checkpoint.name, checkpoint.config
+        self._has_adapter = has_adapters(model) if isinstance(model, Model) else bool(checkpoint.adapter)
         self.recommended_sampling: Mapping[str, Any] = checkpoint.sampling
         self.tokenizer = Tokenizer(checkpoint.vocabulary)
         self.template = ChatTemplate.of(checkpoint, self.tokenizer, self._options.image_max_tokens)
@@ -136,7 +138,11 @@ class Engine:
     def _attachment(self, options: RequestOptions) -> Attachment | None:
         points = Points.of(self.config, options.hooks, options.capture)
         proposer = options.drafter if is_proposer(options.drafter) else None
-        return Attachment(self.config, self.plan, points, proposer) if points or proposer is not None else None
+        if not (options.adapter or self._has_adapter):
+            raise StrataError("adapter=False turns a LoRA adapter off, and none is loaded; load one with lora=")
+        if not points and proposer is None and options.adapter:
+            return None
+        return Attachment(self.config, self.plan, points, proposer, adapter=options.adapter)
 
     def _observations(self, attachment: Attachment | None, *, record: bool) -> Observations:
         config, names = self.config, attachment.points.capture if attachment else ()
@@ -268,19 +274,21 @@ class Engine:
         record: bool = False,
         hooks: Mapping[str, Hook] | None = None,
         capture: Iterable[str] | None = None,
+        adapter: bool = True,
     ) -> Score:
         """Each token's log-probability and the perplexity; with `logprobs`, that many alternatives at each position.
 
-        `record` keeps each token's experts. `hooks` and `capture` are those of `generate`.
+        `record` keeps each token's experts. `hooks`, `capture` and `adapter` are those of `generate`.
         """
-        return self._run([self._scoring(prompt, logprobs=logprobs, record=record, hooks=hooks, capture=capture)])[0]
+        request = self._scoring(prompt, logprobs=logprobs, record=record, hooks=hooks, capture=capture, adapter=adapter)
+        return self._run([request])[0]
 
     def score_batch(self, prompts: Iterable[AnyPrompt], **options: Any) -> list[Score]:
         """`score` of each prompt, with the same keywords."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise StrataError("score_batch takes a list of prompts")
-        if unknown := options.keys() - {"logprobs", "record", "hooks", "capture"}:
-            raise StrataError(f"score_batch takes logprobs, record, hooks and capture, not {min(unknown)}")
+        if unknown := options.keys() - {"logprobs", "record", "hooks", "capture", "adapter"}:
+            raise StrataError(f"score_batch takes logprobs, record, hooks, capture and adapter, not {min(unknown)}")
         return self._run([self._scoring(prompt, **options) for prompt in prompts])
 
     def submit_score(
@@ -291,18 +299,24 @@ class Engine:
         record: bool = False,
         hooks: Mapping[str, Hook] | None = None,
         capture: Iterable[str] | None = None,
+        adapter: bool = True,
         on_event: Listener | None = None,
     ) -> Handle[Score]:
         """`score` in the background. Its only event is the last."""
-        request = self._scoring(prompt, logprobs=logprobs, record=record, hooks=hooks, capture=capture)
+        request = self._scoring(prompt, logprobs=logprobs, record=record, hooks=hooks, capture=capture, adapter=adapter)
         return self._start([request], on_event)[0]
 
     def logits(
-        self, prompt: AnyPrompt, *, window: int | None = None, hooks: Mapping[str, Hook] | None = None
+        self,
+        prompt: AnyPrompt,
+        *,
+        window: int | None = None,
+        hooks: Mapping[str, Hook] | None = None,
+        adapter: bool = True,
     ) -> np.ndarray:
         """float32[n, vocab]. With `window`, read that many rows at a time by the decoding program."""
         _check_window(window)
-        attachment = self._attachment(RequestOptions.of(hooks=hooks))
+        attachment = self._attachment(RequestOptions.of(hooks=hooks, adapter=adapter))
         return self._run([Logits(self._prompt(prompt), attachment, self.config.vocab, "logits", window)])[0]
 
     def draft_logits(self, prompt: AnyPrompt, *, window: int | None = None) -> np.ndarray:

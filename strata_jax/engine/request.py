@@ -64,6 +64,11 @@ class Request:
         return self.finished is not None
 
     @property
+    def reuse_scope(self) -> str:
+        """What has been computed without the adapter is of no use with it."""
+        return f"{not self.attachment or self.attachment.adapter} {self.scope}"
+
+    @property
     def own_slot(self) -> int:
         assert self.slot is not None
         return self.slot
@@ -82,7 +87,7 @@ class Request:
         """Its next so many tokens."""
         where = self.own_slot, self.tokens, self.num_computed, length, self.state_position
         record = self.observed.wants_experts
-        return Chunk(self.number, *where, self.attachment, record, pictures=self.pictures, scope=self.scope)
+        return Chunk(self.number, *where, self.attachment, record, pictures=self.pictures, scope=self.reuse_scope)
 
     def record_chunk(self, passes: list[Pass]) -> None:
         for each in passes:

@@ -82,7 +82,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         request.number = next(self._numbers)
-        request.keys = Keys(request.scope, request.tokens, self._page_size, request.pictures)
+        request.keys = Keys(request.reuse_scope, request.tokens, self._page_size, request.pictures)
         self.waiting.append(request)
 
     # Scheduling
@@ -270,12 +270,12 @@ class Scheduler:
     # Snapshots
 
     def _open_path(self, request: Generation, match: Match | None) -> None:
-        points = [*request.branch_points, self.prefix_cache.parting(request.scope, request.prompt)]
+        points = [*request.branch_points, self.prefix_cache.parting(request.reuse_scope, request.prompt)]
         points += [each.start for each in request.pictures[-1:]]  # the same question may come with another picture
         request.branches = _branch_positions(
             points, request.num_computed, self._reading_end(request), self._limits.chunk
         )
-        request.path = self.prefix_cache.begin(request.scope, request.prompt, match)
+        request.path = self.prefix_cache.begin(request.reuse_scope, request.prompt, match)
         if request.num_computed in request.branches:
             self.prefix_cache.expect_branch(request.path)
 

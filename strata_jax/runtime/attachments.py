@@ -1,4 +1,4 @@
-"""What requests add to the model's programs: hooks, captures and a drafter of their own."""
+"""How requests change the model's programs: by hooks, captures, a drafter of their own, or leaving the adapter out."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -34,8 +34,10 @@ class Attachment:
     It is made on the caller's thread, so that a fault in a user's function is raised there. All else is the runner's.
     """
 
-    def __init__(self, config: ModelConfig, plan: Plan, points: Points, proposer: Proposer[Any] | None) -> None:
-        self.points, self._plan = points, plan
+    def __init__(
+        self, config: ModelConfig, plan: Plan, points: Points, proposer: Proposer[Any] | None, *, adapter: bool = True
+    ) -> None:
+        self.points, self.adapter, self._plan = points, adapter, plan
         self._places = plan.places[: len(plan.stages)]
         for stage, place in zip(plan.stages, self._places, strict=True):
             for number in stage.layers:
@@ -46,7 +48,7 @@ class Attachment:
             _refuse_worker(self._places[-1], "a drafter with start and propose, which follows the last layer,")
             propose, self._first_state = own_proposer.trace_proposer(proposer, config, plan.shape.capacity)
         self.code = UserCode(
-            {n: trace_taps(config, points, each.layers) for n, each in enumerate(plan.stages)}, propose
+            {n: trace_taps(config, points, each.layers, adapter=adapter) for n, each in enumerate(plan.stages)}, propose
         )
         self.proposer_states: Any = None  # with a leading axis of slots, on the last stage's device
 
@@ -56,7 +58,7 @@ class Attachment:
 
     @property
     def _identity(self) -> Hashable:
-        return id(self) if self.has_functions else self.points.capture
+        return id(self) if self.has_functions else (self.points.capture, self.adapter)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Attachment) and self._identity == other._identity

@@ -5,7 +5,7 @@ The encoder's weights stay in RAM, and each part is sent for its one call. So th
 
 import collections
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.profiler import TraceAnnotation
 
 from strata_jax.checkpoint import Checkpoint
 from strata_jax.decoding.positions import spans_of
+from strata_jax.decoding.taps import without_adapters
 from strata_jax.model import Loader, Source
 from strata_jax.model.encoder import TOKEN_SIDE, Patches
 from strata_jax.model.picture_rows import GivenEmbeddings, Rotary, rotary_positions
@@ -63,21 +64,22 @@ class Pictures:
         encoder = engine_encoder(checkpoint, Source({}, plan.arithmetic.implementation, plan.arithmetic.widen))
         total = sum(tensor.nbytes for each in distinct(encoder) for tensor in each.tensors)
         with reading("loading the picture encoder", total) as advance:
-            self._embedding, *self._blocks, self._merger = (
+            self._parts = [
                 jax.device_get(Loader(advance).load(part, self._device))
                 for part in (encoder.patch_embed, *encoder.blocks, encoder.merger)
-            )
+            ]
         # By scope too, or the time to the first token would tell whether somebody else has sent a picture.
         self._recent: collections.OrderedDict[tuple[str, bytes], np.ndarray] = collections.OrderedDict()
 
-    def _encode(self, picture: Picture, blocks: Iterable[Any]) -> np.ndarray:
+    def _encode(self, picture: Picture, parts: Sequence[Any]) -> np.ndarray:
+        embedding, *blocks, merger = parts
         run, patches = program(encode_part), Patches.of(picture.pixels, picture_bucket(picture.tokens))
         with TraceAnnotation("encode_picture"):
-            x, grid = run(*send((self._embedding, patches), self._device))
+            x, grid = run(*send((embedding, patches), self._device))
             for block in blocks:
                 weights = send(block, self._device)  # while the block before it runs
                 x = run(weights, x.block_until_ready(), grid)  # the wait keeps further blocks off the device
-            return np.array(np.asarray(run(send(self._merger, self._device), x))[: picture.tokens])
+            return np.array(np.asarray(run(send(merger, self._device), x))[: picture.tokens])
 
     def encoded(self, chunk: Chunk, lend: Callable[[int], None]) -> list[Encoded]:
         """The pictures in a chunk or in the token after it. `lend` frees the workspace of a chunk of so many rows."""
@@ -86,7 +88,8 @@ class Pictures:
             key = chunk.scope, placed.picture.digest
             if key not in self._recent:
                 lend(self._plan.rows_for_picture(placed.picture.tokens))
-                self._recent[key] = self._encode(placed.picture, self._blocks)
+                parts = self._parts if chunk.adapter else without_adapters(self._parts)
+                self._recent[key] = self._encode(placed.picture, parts)
             self._recent.move_to_end(key)
             while len(self._recent) > 1 and sum(each.nbytes for each in self._recent.values()) > ENCODED_BYTES:
                 self._recent.popitem(last=False)
@@ -96,5 +99,5 @@ class Pictures:
 
     def warm_up(self, tokens: int) -> None:
         """One block of each kind is enough."""
-        kinds = {(jax.tree.structure(each), *map(np.shape, jax.tree.leaves(each))): each for each in self._blocks}
-        self._encode(Picture(np.zeros((TOKEN_SIDE, TOKEN_SIDE * tokens, 3), np.uint8)), kinds.values())
+        kinds = {(jax.tree.structure(each), *map(np.shape, jax.tree.leaves(each))): each for each in self._parts}
+        self._encode(Picture(np.zeros((TOKEN_SIDE, TOKEN_SIDE * tokens, 3), np.uint8)), list(kinds.values()))

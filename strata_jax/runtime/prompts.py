@@ -143,13 +143,13 @@ class Prompts:
         """Show the pass to the draft head, and to a drafter of the request's own that runs inside the step."""
         drafter, last, caches = self._deployment.drafter, self._deployment.stages[-1], self._memory.state.caches
         if drafter:
-            rows = self._drafter_rows(chunk, last.call(Stage.hidden, residual), drafter.process)
+            rows = self._drafter_rows(chunk, last.call(Stage.hidden, residual, adapter=chunk.adapter), drafter.process)
             fill = Drafter.fill if self._fill_batched else Drafter.fill_by_window
             caches[DRAFTER] = drafter.call(fill, caches[DRAFTER], rows)
             if drafter.process is not last.process and not self._fill_overlaps:
                 self._transfers.wait(caches[DRAFTER])
         if chunk.attachment and chunk.attachment.code.propose is not None and chunk.sampling is not None:
-            rows = self._drafter_rows(chunk, last.call(Stage.hidden, residual), last.process)
+            rows = self._drafter_rows(chunk, last.call(Stage.hidden, residual, adapter=chunk.adapter), last.process)
             rows = rows._replace(positions=None, pictures=None)  # it sees neither
             chunk.attachment.read_chunk(rows, chunk.slot, self._memory.padded(chunk.tokens), chunk.sampling)
 
@@ -159,9 +159,9 @@ class Prompts:
         for piece in _pieces(chunk, most):
             first = piece.start - chunk.start
             last = self._deployment.stages[-1]
-            yield self._output(
-                piece, last.call(Stage.compute_logits, residual, np.int32(first), size=min(most, rows - first))
-            )
+            size = min(most, rows - first)
+            output = last.call(Stage.compute_logits, residual, np.int32(first), size=size, adapter=chunk.adapter)
+            yield self._output(piece, output)
 
     def _output(self, chunk: Chunk, output: ModelOutput) -> Any:
         """In NumPy, with a row for each of the chunk's tokens."""

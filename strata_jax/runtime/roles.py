@@ -1,6 +1,7 @@
 """Each role's weights and programs, in the process of its device. The state is passed in, and returned."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from strata_jax.decoding.proposers import Draft, DrafterInputs, DrafterRows, Mtp
 from strata_jax.decoding.sampling import MOST_ALTERNATIVES, TopLogprobs, top_k
 from strata_jax.decoding.stage import Activations, Batch, Logits, ModelOutput, Pieces
 from strata_jax.decoding.state import DraftTokens, Held, RoleState, SequenceState
-from strata_jax.decoding.taps import StageTaps
+from strata_jax.decoding.taps import StageTaps, without_adapters
 from strata_jax.model import Decoder, Layer, LayerState, Residual, StateShape
 from strata_jax.model.transfer import send, zeros_on
 from strata_jax.placement.workspace import copies_experts_ahead
@@ -105,9 +106,17 @@ class Stage(LayerRole):
         is_cached = decoder.layers[0].ffn.cache_layer is not None
         self._experts_ahead = ExpertsAhead(decoder, device) if is_cached and self._on_kernels else None
 
+    @functools.cached_property
+    def _unadapted_pieces(self) -> Pieces:
+        return Pieces.of(without_adapters(self.weights), _as_program)
+
+    def _pieces_for(self, *, adapter: bool) -> Pieces:
+        return self._pieces if adapter else self._unadapted_pieces
+
     def run(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> tuple[Any, Any]:
         if part is stage.verify and not self._on_kernels:
-            return stage.forward(self._pieces, state, *inputs)
+            x, taps = inputs
+            return stage.forward(self._pieces_for(adapter=not taps or taps.adapter), state, x, taps)
         return super().run(part, state, *inputs, **options)
 
     def load_batch(self, recent: np.ndarray, spans: np.ndarray, *, chunk: bool, **others: Any) -> Batch:
@@ -120,7 +129,8 @@ class Stage(LayerRole):
         self, state: RoleState, x: Batch | Activations, taps: StageTaps | None, *, record: bool
     ) -> tuple[Activations, RoleState]:
         """`taps` are a request's hooks and captures, and `record` keeps the routing."""
-        pieces = self._pieces._replace(compute_logits=None, rank_experts=None)  # even if it is laid out as a window
+        pieces = self._pieces_for(adapter=not taps or taps.adapter)
+        pieces = pieces._replace(compute_logits=None, rank_experts=None)  # even if it is laid out as a window
         rows = x.rows if isinstance(x, Batch) else x.context.rows
         ahead = not taps and copies_experts_ahead(self.weights.layers[0].config, len(rows.slot))
         with invariant(self._invariant and self._on_kernels), _bypassing(state.pool, is_window=not rows.chunk):
@@ -128,14 +138,17 @@ class Stage(LayerRole):
                 pieces = pieces._replace(layers=self._experts_ahead.layers())
             return stage.forward(pieces, state, x, taps, record=record)  # type: ignore[return-value]
 
-    def hidden(self, residual: Residual) -> Array:
-        assert self._pieces.compute_logits is not None
-        return self._pieces.compute_logits(residual, with_logits=False).hidden
+    def _head(self, *, adapter: bool) -> Callable[..., ModelOutput]:
+        head = self._pieces_for(adapter=adapter).compute_logits
+        assert head is not None
+        return head
 
-    def compute_logits(self, residual: Residual, first: np.int32, *, size: int) -> ModelOutput:
+    def hidden(self, residual: Residual, *, adapter: bool) -> Array:
+        return self._head(adapter=adapter)(residual, with_logits=False).hidden
+
+    def compute_logits(self, residual: Residual, first: np.int32, *, size: int, adapter: bool) -> ModelOutput:
         """Of some rows of a chunk."""
-        assert self._pieces.compute_logits is not None
-        return self._pieces.compute_logits(program(_slice_rows, static=("size",))(residual, first, size=size))
+        return self._head(adapter=adapter)(program(_slice_rows, static=("size",))(residual, first, size=size))
 
 
 class Drafter(LayerRole):

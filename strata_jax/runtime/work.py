@@ -78,6 +78,10 @@ class Chunk(NamedTuple):
     scope: str = ""  # whose they are
 
     @property
+    def adapter(self) -> bool:
+        return not self.attachment or self.attachment.adapter
+
+    @property
     def end(self) -> int:
         return self.start + self.length
 

@@ -41,11 +41,12 @@ def saved(flash, tmp_path_factory):
 @pytest.mark.parametrize(
     "placement",
     [
-        {"draft_device": 1},
+        {},
+        pytest.param({"draft_device": 1}, marks=pytest.mark.slow),
         pytest.param({"layer_split": 2, "expert_cache": 64}, marks=pytest.mark.slow),
         pytest.param({"layer_split": 2, "device_processes": "always"}, marks=pytest.mark.slow),
     ],
-    ids=["drafter apart", "split", "workers"],
+    ids=["same", "drafter apart", "split", "workers"],
 )
 def test_a_restored_conversation_has_the_bits_of_a_cold_one(flash, saved, tmp_path, placement):
     folder, next_turn, cold = saved

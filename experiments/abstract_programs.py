@@ -42,6 +42,7 @@ from strata_jax.runtime.executors import HOST_LINK, Launched, decode_loop
 from strata_jax.runtime.ngram_table import NgramReader
 from strata_jax.runtime.programs import COMPILER_OPTIONS, ONE_GRAPH, program
 from strata_jax.runtime.step_queue import MOST_PENDING
+from strata_jax.runtime.stored_programs import stored
 
 
 class Program(NamedTuple):
@@ -153,9 +154,8 @@ def of_plan(
     }
     sequences = jax.eval_shape(lambda: SequenceState.empty(plan.shape))
     launched = Launched(DecodeState(sequences, caches), _array(1))
-    loop = jax.jit(
-        decode_loop, static_argnames="format", donate_argnums=1, compiler_options=COMPILER_OPTIONS | ONE_GRAPH
-    )
+    kept = stored(decode_loop, decode_loop, device)
+    loop = jax.jit(kept, static_argnames="format", donate_argnums=1, compiler_options=COMPILER_OPTIONS | ONE_GRAPH)
     yield Program("decode loop", lowering(loop, weights, launched, format=format), rows=0, one_graph=True)
 
     for count, last in enumerate(pool.memory.parts[1:], 1):

@@ -36,6 +36,7 @@ from strata_jax.placement.devices import assumed
 from strata_jax.placement.planner import make_plan
 from strata_jax.runners import provenance, runner, synth_gguf
 from strata_jax.runners.command_line import Command, named_values
+from strata_jax.runtime import stored_programs
 
 _MIB = 1 << 20
 _REGISTERS_PER_BLOCK = 65536
@@ -207,7 +208,9 @@ def check(
 
 def main(_: Sequence[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_compilation_cache", False)  # a cached kernel would not be assembled
+    cache = tempfile.TemporaryDirectory()  # an empty one, as a cached kernel would not be assembled
+    jax.config.update("jax_compilation_cache_dir", cache.name)
+    stored_programs.code_digest = lambda: "offline"  # or our own patches would keep the loop from being stored
     given = flags.FLAGS
     print(provenance.sentence())
     sizes = {"layers": 4} | named_values(given.set)

@@ -13,6 +13,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 SLOW = pytest.mark.slow
 NOTEBOOKS = {
     "placement.ipynb": [],
+    "pictures.ipynb": [SLOW],
     "kernels-and-traces.ipynb": [SLOW],
     "policy-and-drafter.ipynb": [SLOW],
     "first-generation.ipynb": [SLOW, pytest.mark.hub],

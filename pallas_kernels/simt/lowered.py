@@ -40,23 +40,23 @@ def _spelled(jaxpr: Any) -> Iterator[Any]:
     yield atoms(jaxpr.outvars)
 
 
-def _folder() -> Path | None:
+def folder(name: str) -> Path | None:
     chosen = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-    return Path(chosen, "kernels") if chosen and "://" not in chosen else None
+    return Path(chosen, name) if chosen and "://" not in chosen else None
 
 
-def _read(path: Path) -> bytes | None:
+def read(path: Path) -> bytes | None:
     try:
         data = path.read_bytes()
     except OSError:
         return None
     if hashlib.sha256(data[_CHECKSUM_BYTES:]).digest() != data[:_CHECKSUM_BYTES]:
-        logger.warning("%s is damaged; lowering that kernel again", path)
+        logger.warning("%s is damaged; lowering it again", path)
         return None
     return data[_CHECKSUM_BYTES:]
 
 
-def _write(path: Path, data: bytes) -> None:
+def write(path: Path, data: bytes) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete_on_close=False) as file:
@@ -64,21 +64,21 @@ def _write(path: Path, data: bytes) -> None:
             file.close()
             Path(file.name).replace(path)
     except OSError as error:
-        logger.warning("cannot keep a lowered kernel in %s: %s", path.parent, error.strerror)
+        logger.warning("cannot keep what was lowered in %s: %s", path.parent, error.strerror)
 
 
 def call(
     kernel: Callable[..., list[Array]], arrays: Sequence[Array], settings: Any, trace: Callable[[], Any]
 ) -> list[Array]:
     """`kernel(*arrays)`. It must follow from `settings` and from its body's jaxpr, which `trace` gives."""
-    folder = _folder()
-    if folder is None:
+    kernels = folder("kernels")
+    if kernels is None:
         return kernel(*arrays)
     runtime = jax.__version__, jaxlib.__version__, jax.devices()[0].device_kind
-    path = folder / hashlib.sha256(_EMITTER + repr((runtime, settings, list(_spelled(trace())))).encode()).hexdigest()
-    data = _read(path)
+    path = kernels / hashlib.sha256(_EMITTER + repr((runtime, settings, list(_spelled(trace())))).encode()).hexdigest()
+    data = read(path)
     if data is None:
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]
         data = bytes(export.export(jax.jit(kernel), platforms=["cuda"])(*shapes).serialize())
-        _write(path, data)
+        write(path, data)
     return export.deserialize(bytearray(data)).call(*arrays)  # also when new, so that the next start's text is the same

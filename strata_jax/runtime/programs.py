@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from strata_jax.model.transfer import zeros_on
+from strata_jax.runtime.stored_programs import stored
 
 type Device = jax.Device  # type: ignore[valid-type]
 
@@ -46,18 +47,19 @@ def drop_graphs() -> None:
 
 
 @functools.cache
-def _over_leaves(function: Callable[..., Any], structure: Any) -> Callable[..., Any]:
+def _over_leaves(function: Callable[..., Any], structure: Any, device: Device | None) -> Callable[..., Any]:
     def run(leaves: list[Array], *arguments: Any, **options: Any) -> Any:
         return function(structure.unflatten(leaves), *arguments, **options)
 
     run.__name__ = function.__name__.lstrip("_")
-    return run
+    return stored(run, (function, structure), device) if device else run
 
 
 def bind(function: Callable[..., Any], module: object, **options: Any) -> functools.partial[Any]:
     """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share it."""
     leaves, structure = jax.tree.flatten(module)
-    return functools.partial(program(_over_leaves(function, structure), **options), leaves)
+    device = next((leaf.device for leaf in leaves if isinstance(leaf, Array)), None)
+    return functools.partial(program(_over_leaves(function, structure, device), **options), leaves)
 
 
 class _Shared(NamedTuple):
@@ -78,13 +80,15 @@ class _Shared(NamedTuple):
 
 
 @functools.cache
-def _compile_part(part: Callable[..., Any], structure: _Shared, static: tuple[str, ...]) -> tuple[Any, Any]:
+def _compile_part(
+    part: Callable[..., Any], structure: _Shared, static: tuple[str, ...], device: Device
+) -> tuple[Any, Any]:
     """The part for tracing, and as a program whose first argument lends its buffers to the output."""
 
     def over_leaves(leaves: list[Array], state: Any, *inputs: Any, **options: Any) -> Any:
         return part(*structure.unflatten(leaves), state, *inputs, **options)
 
-    traced = jax.jit(over_leaves, static_argnames=static)
+    traced = jax.jit(stored(over_leaves, (part, structure), device), static_argnames=static)
 
     def run(last_output: Any, leaves: list[Array], state: Any, *inputs: Any, **options: Any) -> Any:
         return traced(leaves, state, *inputs, **options)
@@ -111,7 +115,7 @@ class Programs:
 
     def run(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> tuple[Any, Any]:
         """`part([weights,] state, *inputs, **options)`. The options are static."""
-        traced, compiled = _compile_part(part, self._structure, tuple(options))
+        traced, compiled = _compile_part(part, self._structure, tuple(options), self.device)
         leaves, structure = jax.tree.flatten(inputs)
         key = part, structure, *options.values(), *(leaf.shape for leaf in leaves)
         try:

@@ -72,7 +72,7 @@ def test_a_damaged_file_is_reported_and_replaced(kept, caplog):
 def test_a_folder_that_cannot_be_written_costs_only_time(kept, caplog):
     kept.write_text("in the way")
     assert "mosaic_gpu" in lower()[0]
-    assert "cannot keep a lowered kernel" in caplog.text
+    assert "cannot keep what was lowered" in caplog.text
 
 
 def test_nothing_is_kept_with_the_cache_off(kept):

@@ -32,7 +32,10 @@ from strata_jax.decoding.state import (
     stage_role,
 )
 from strata_jax.decoding.step import StepConfig
-from strata_jax.model import Decoder, DraftHead, Layer, LayerState
+from strata_jax.model import Decoder, DraftHead, Layer, LayerState, Source
+from strata_jax.model.encoder import TOKEN_SIDE, Patches
+from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
+from strata_jax.model.serving import engine_encoder
 from strata_jax.options import LoadOptions
 from strata_jax.placement.host_memory import by_address
 from strata_jax.placement.plan import Plan, adapts_width, draft_module, stage_module
@@ -40,6 +43,7 @@ from strata_jax.placement.workspace import copies_experts_ahead
 from strata_jax.runtime import messages, resources, staging
 from strata_jax.runtime.executors import HOST_LINK, Launched, decode_loop
 from strata_jax.runtime.ngram_table import NgramReader
+from strata_jax.runtime.pictures import encode_part
 from strata_jax.runtime.programs import COMPILER_OPTIONS, ONE_GRAPH, program
 from strata_jax.runtime.step_queue import MOST_PENDING
 from strata_jax.runtime.stored_programs import stored
@@ -100,6 +104,19 @@ def _copying_ahead(
             yield Program(f"layer {number}, copying ahead", lower, batch.recent.shape[0], held, one_graph=True)
 
 
+def _encoding(checkpoint: Checkpoint, plan: Plan, tokens: int, lowering: Callable[..., Any]) -> Iterator[Program]:
+    """While one part of the encoder runs, the next one's weights arrive."""
+    pending = engine_encoder(checkpoint, Source({}, plan.arithmetic.implementation))
+    encoder = jax.tree.map(lambda leaf: _array(*leaf.shape, dtype=leaf.dtype), pending)
+    run, rows = program(encode_part), plan.rows_for_picture(tokens)
+    patches = jax.eval_shape(Patches.of, _array(TOKEN_SIDE, TOKEN_SIDE * tokens, 3, dtype=np.uint8))
+    x, grid = jax.eval_shape(encode_part, encoder.patch_embed, patches)
+    held = _bytes((x, grid, encoder.blocks[0], encoder.merger))
+    yield Program("encode: patches", lowering(run, encoder.patch_embed, patches), rows, held)
+    yield Program("encode: block", lowering(run, encoder.blocks[0], x, grid), rows, held)
+    yield Program("encode: merger", lowering(run, encoder.merger, x), rows, held)
+
+
 def of_plan(
     checkpoint: Checkpoint, options: LoadOptions, plan: Plan, device: Any, *, all_buckets: bool = False
 ) -> Iterator[Program]:
@@ -152,7 +169,7 @@ def of_plan(
         SAMPLER: mask_port,
         HOST_LINK: (inbox, outbox),
     }
-    sequences = jax.eval_shape(lambda: SequenceState.empty(plan.shape))
+    sequences = jax.eval_shape(lambda: SequenceState.empty(plan.shape, sees=plan.sees))
     launched = Launched(DecodeState(sequences, caches), _array(1))
     kept = stored(decode_loop, decode_loop, device)
     loop = jax.jit(kept, static_argnames="format", donate_argnums=1, compiler_options=COMPILER_OPTIONS | ONE_GRAPH)
@@ -167,11 +184,16 @@ def of_plan(
         yield Program("write back", lowering(resources.write_back_program, pool, arena, lost, implementation="cuda"), 0)
 
     layer_states = states[stage_role(0)].value
+    for tokens in plan.picture_buckets if all_buckets else plan.picture_buckets[-1:]:
+        yield from _encoding(checkpoint, plan, tokens, lowering)
     for size in plan.buckets if all_buckets else plan.buckets[:1]:
         lending = _with_arrays(pool, planned.arrays_beside(size))
         rows = jax.eval_shape(functools.partial(Rows.of, size, chunk=True), *[_array(slots)] * 4)
         ngram_rows = _array(size, *table.row_shape, dtype=np.uint8) if table.on_disk else None
-        batch = stage.Batch(_array(size, table.lookback), rows, ngram_rows)
+        rotary = Rotary(_array(size, 3), _array(size, 3)) if plan.sees else None
+        given = GivenEmbeddings(_array(size, config.width, dtype=np.float32), _array(size, dtype=bool))
+        pictures = given if plan.sees else None
+        batch = stage.Batch(_array(size, table.lookback), rows, ngram_rows, rotary, pictures)
         yield Program("embed", lowering(program(stage.embed), decoder.embedding, batch), size)
         residual, context, *_ = jax.eval_shape(stage.embed, decoder.embedding, batch)
         embedded, seen = _bytes((residual, context)), set()  # the last chunk's may still be held
@@ -188,6 +210,6 @@ def of_plan(
         if proposer:
             hidden = _array(size, config.streams if config.hyper else 1, config.width, dtype=np.float32)
             fill = program(MtpProposer.draft_fill, donate=(1,), static=("chunk",))
-            drafter_rows = DrafterRows(hidden, _array(size), *[_array(slots)] * 3)
+            drafter_rows = DrafterRows(hidden, _array(size), *[_array(slots)] * 3, rotary, pictures)
             lower = lowering(fill, proposer, RoleState(states[DRAFTER], Held(lending)), drafter_rows, chunk=True)
             yield Program("draft fill", lower, size, 2 * _bytes(hidden))

@@ -67,7 +67,10 @@ def _beside(target: Checkpoint, folder: Folder, model: str, place: str) -> Encod
     """`place` is what messages put before a name in the folder."""
 
     def read(name: str) -> EncoderCheckpoint:
-        return encoder_from_mmproj(read_shards(folder, name), target, place + name)
+        file = read_shards(folder, name)
+        if "general.saved_by" in file.metadata and Path(name).name != companions.encoder_name(model):
+            raise StrataError("it was saved with another model, and may have been edited")
+        return encoder_from_mmproj(file, target, place + name)
 
     faults = []
     for alike in companions.encoders_for(model, companions.encoders_among(folder.names())):

@@ -39,7 +39,10 @@ type Entry = tuple[str, tuple[int, ...], str | float]  # name, NumPy shape, type
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    """Sizes, and the type of each kind of matrix. The defaults are the tiny sizes and a Q4_K_M pack's types."""
+    """Sizes, and the type of each kind of matrix. The defaults are the tiny sizes and a Q4_K_M pack's types.
+
+    A type within the layers may be several, with spaces between. The layers then take them in turn.
+    """
 
     architecture: str
     vocab: int = 1024
@@ -84,6 +87,11 @@ class Preset:
     def has_table(self) -> bool:
         return self.kinds.ngram_table and self.ple_size > 0
 
+    def at(self, layer: int) -> "Preset":
+        """With one type for each kind of matrix."""
+        listed = {name: getattr(self, name).split() for name in _TYPES_BY_LAYER}
+        return dataclasses.replace(self, **{name: types[layer % len(types)] for name, types in listed.items()})
+
     def spelling(self, name: str) -> str:
         """What llama.cpp's converter calls a norm of ours."""
         form = ARCHITECTURES[self.architecture].gguf
@@ -91,7 +99,32 @@ class Preset:
         return {ours: theirs for theirs, ours in form.renames.items()}.get(name, name)
 
 
+def _names_types(value: object) -> bool:
+    names = str(value).split()
+    return bool(names) and set(names) <= set(READABLE_TYPES)
+
+
+def _in_layers(usual: str, other: str, *layers: int) -> str:
+    return " ".join(other if layer in layers else usual for layer in range(48))
+
+
+def _spread(**counts: int) -> str:
+    """So many layers of each type, evenly mixed."""
+    places = sorted(((n + 0.5) / count, type) for type, count in counts.items() for n in range(count))
+    return " ".join(type for _, type in places)
+
+
 # fmt: off
+_TYPES_BY_LAYER = ("qkv", "gate", "o", "shared", "shared_down", "up", "down")
+# The experts' types and their counts are those of ISTA's IQ3_S pack. Their order, and the others' choice, is ours.
+_MIXED: dict[str, Any] = {"up": _spread(IQ2_S=20, IQ3_XXS=17, IQ3_S=10, IQ4_XS=1), "down": _spread(IQ4_NL=39, Q2_0=9),
+                          "qkv": "IQ4_XS Q4_K Q5_K IQ3_S Q6_K", "gate": "Q3_K IQ4_XS Q4_K", "o": "Q4_K Q5_K Q6_K",
+                          "shared": "Q4_K IQ4_XS Q6_K Q5_K Q3_K IQ3_S Q4_K",
+                          "shared_down": "IQ4_NL Q8_0 Q5_0 Q4_0 Q8_0"}
+# Those of Unsloth's UD-Q4_K_XL.
+_Q4_XL: dict[str, Any] = {"up": _in_layers("Q4_K", "Q5_K", 2), "down": _in_layers("Q5_1", "Q8_0", 2, 4, 30, 46, 47),
+                          "small": "F32", **dict.fromkeys(["embd", "out", "qkv", "gate", "o", "hc"], "Q8_0"),
+                          "shared": "Q8_0", "shared_down": "Q8_0"}
 _FULL: dict[str, Any] = {"vocab": 248320, "head": 256, "rope": 64, "k_heads": 16, "rank": 320, "budget": 2048,
                          "ple_row": 160, "ple_size": 200_003}  # only the n-gram table is shrunk: 0.3 GB for 28.8 GB
 _Q2_PACK: dict[str, Any] = {"embd": "Q3_K", "out": "Q5_K", "qkv": "IQ4_XS", "gate": "Q3_K", "o": "Q4_K", "up": "Q2_0",
@@ -105,6 +138,8 @@ _FLASH_NEXT = Preset("qwen4exp", width=2560, layers=48, heads=24, v_heads=48, ex
 PRESETS = {
     "flash-next": _FLASH_NEXT,
     "iq3": dataclasses.replace(_FLASH_NEXT, up="IQ3_S", down="IQ4_NL"),  # like the packs that people use most
+    "mixed": dataclasses.replace(_FLASH_NEXT, **_MIXED),
+    "q4-xl": dataclasses.replace(_FLASH_NEXT, **_Q4_XL),
     "35b": Preset("qwen35moe", width=2048, layers=40, heads=16, v_heads=32, experts=256, used=8, ffn=512, **_FULL),
     "8b": Preset("qwen3", width=4096, layers=36, heads=32, kv_heads=8, experts=0, ffn=12288, **_QWEN3),
     "30b": Preset("qwen3moe", width=2048, layers=48, heads=32, kv_heads=4, experts=128, used=8, ffn=768, **_QWEN3),
@@ -158,9 +193,14 @@ def generate(
     if preset not in PRESETS or mtp not in ("inside", "none", "only") or shards < 1:
         raise StrataError(f"presets are {', '.join(PRESETS)}; mtp is inside, none or only; shards is at least 1")
     fields = dataclasses.asdict(PRESETS[preset])
-    fields |= {key: "F32" for key, value in fields.items() if f32 and value in READABLE_TYPES}
+    fields |= {key: "F32" for key, value in fields.items() if f32 and _names_types(value)}
     for key, value in (overrides or {}).items():
-        if not (value in READABLE_TYPES if fields.get(key) in READABLE_TYPES else type(fields.get(key)) is type(value)):
+        usual = fields.get(key)
+        if key in _TYPES_BY_LAYER:
+            allowed = _names_types(value)
+        else:
+            allowed = value in READABLE_TYPES if usual in READABLE_TYPES else type(usual) is type(value)
+        if not allowed:
             raise StrataError(f"cannot set {key}={value}; the sizes and types are {', '.join(list(fields)[1:])}")
         fields[key] = value
     model = Preset(**fields)
@@ -311,7 +351,7 @@ def _entries(m: Preset, mtp: str) -> Iterator[Entry]:
         if not attends:
             yield f"blk.{i}.ssm_a", (m.v_heads,), -0.3
             yield f"blk.{i}.ssm_dt.bias", (m.v_heads,), -1.0
-        yield from ((f"blk.{i}.{name}.weight", shape, kind) for name, shape, kind in _block(m, i, attends))
+        yield from ((f"blk.{i}.{name}.weight", shape, kind) for name, shape, kind in _block(m.at(i), i, attends))
 
 
 def _block(m: Preset, i: int, attends: bool) -> Iterator[Entry]:

@@ -79,6 +79,13 @@ def test_of_equal_candidates_none_is_taken_until_one_is_named(model, tmp_path, c
     assert open_checkpoint(model).encoder.source == str(names[1])
 
 
+def test_a_saved_encoder_is_found_only_by_the_model_that_it_was_saved_with(model, tmp_path):
+    original = shutil.copy(MMPROJ, tmp_path / "mmproj-F16.gguf")
+    saved = changed(tmp_path / "mmproj-Seer-2B.gguf", {"general.saved_by": "strata-jax"}, {})
+    assert open_checkpoint(model).encoder.source == str(original)
+    assert open_checkpoint(shutil.copy(model, tmp_path / "Seer-2B.gguf")).encoder.source == str(saved)
+
+
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [

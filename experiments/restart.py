@@ -7,11 +7,10 @@ measured. The exit status is 1 if the restored reply differs from the cold one, 
 """
 
 import multiprocessing
-import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from absl import flags
 
 from strata_jax import Engine, Result
 from strata_jax.runners import runner
+from strata_jax.runners.disk_speed import seconds_to_read
 from strata_jax.sizes import format_size
 
 _REPLY_TOKENS = 256
@@ -70,24 +70,6 @@ def _with_an_engine[T](model: str, load: runner.Load, use: Callable[..., T], *ar
 def after_a_start[T](model: str, load: runner.Load, use: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_with_an_engine, model, load, use, *arguments).result()
-
-
-def _drop_from_page_cache(files: Sequence[Path]) -> None:
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def seconds_to_read(files: Sequence[Path]) -> float:
-    """From the disk itself, one after another."""
-    _drop_from_page_cache(files)
-    began = time.perf_counter()
-    for path in files:
-        path.read_bytes()
-    seconds = time.perf_counter() - began
-    _drop_from_page_cache(files)
-    return seconds
 
 
 def work(model: str, load: runner.Load, out: Path, tokens: int, repeats: int) -> bool:

@@ -60,8 +60,16 @@ def open_model(model: str | os.PathLike[str] | Model, options: LoadOptions, *, p
         return EditedCheckpoint.of(open_model(model.origin.name, _as_loaded(model, options), plan_first=False), model)
     if not isinstance(model, str | os.PathLike):
         raise StrataError(f"the model must be a path or a hub id, not {model!r}")
-    heads = {"mtp": options.mtp, "draft_vocab": options.draft_vocab, "draft_head_type": options.draft_head_type}
-    return open_checkpoint(model, quantize=options.quantize, lora=options.lora, mmproj=options.mmproj, **heads)
+    return open_checkpoint(
+        model,
+        quantize=options.quantize,
+        mtp=options.mtp,
+        draft_vocab=options.draft_vocab,
+        draft_head_type=options.draft_head_type,
+        lora=options.lora,
+        mmproj=options.mmproj,
+        before_download=functools.partial(_plan_for_this_machine, options=options) if plan_first else None,
+    )
 
 
 def _plan_for_this_machine(checkpoint: Checkpoint, options: LoadOptions) -> Plan:

@@ -1,6 +1,7 @@
 """What the benchmark can measure. A case is the options of an engine, and a function that gives figures from it."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import statistics
@@ -15,6 +16,7 @@ import numpy as np
 
 from strata_jax import Engine, Result, StrataError
 from strata_jax.placement.host_memory import array_at
+from strata_jax.runners.disk_speed import seconds_to_read
 from strata_jax.runners.profile_round import steady_rounds
 from strata_jax.runners.traces import device_events
 
@@ -24,6 +26,8 @@ NEW_TOKENS = 256
 SHORT, LONG, LONGEST = 4096, 32768, 131072
 _UNTIL_IDLE_SECONDS = 0.3
 _TURNS_AT = 28000
+TURN_LENGTHS = (40, 300, 2000)
+_FILES_TO_TIME = 4
 ROOM = 1024  # for the replies
 _RECORD = {
     "type": "object",
@@ -84,6 +88,8 @@ def decoding(runner: Runner, length: int, **options: Any) -> Figures:
         figures = {"prompt_tok_s": length / result.prompt_seconds, "round_ms": _round_ms(result)}
         if "temperature" in options:  # only then are random weights' drafts accepted
             figures["tok_s"] = result.tokens_per_second
+        if result.expert_disk_reads:
+            figures["disk_reads"] = result.expert_disk_reads / result.rounds
         if result.expert_misses:
             figures["missed_mb"] = result.expert_bytes_moved / result.rounds / 1e6
             figures["rows"] = 1 + result.drafts_offered / result.rounds
@@ -319,6 +325,33 @@ def agents_day(runner: Runner) -> Figures:
     return figures | {f"afterwards {name}": value for name, value in after.items()} | link(runner)
 
 
+def _disk(runner: Runner) -> Figures:
+    """How fast the disk gives the experts' prepared copy, and how many bytes a read has on average."""
+    plan, config = runner.engine.plan, runner.engine.config
+    if plan.expert_folder is None or config.moe is None:
+        return {}
+    files = sorted(plan.expert_folder.iterdir())[:_FILES_TO_TIME]
+    size = sum(each.stat().st_size for each in files)
+    return {"disk_gb_s": size / seconds_to_read(files) / 1e9, "read_mb": size / len(files) / config.moe.experts / 1e6}
+
+
+def from_disk(runner: Runner) -> Figures:
+    """Decoding, and then turns of three lengths in one conversation. Compare it with all experts in RAM."""
+    figures = decoding(runner, SHORT, temperature=1)
+    history = runner.prompt(min(LONG, runner.engine.plan.max_context // 2))
+    history += runner.generate(history, 32, temperature=1).tokens
+
+    def turn(length: int) -> dict[str, float]:
+        history.extend(runner.prompt(length))
+        result = runner.generate(history, 1, temperature=1)
+        history.extend(result.tokens)
+        return {f"first_token_s of {length}": result.prompt_seconds, f"reads of {length}": result.expert_disk_reads}
+
+    for length in TURN_LENGTHS:
+        figures |= runner.medians(functools.partial(turn, length))
+    return figures | _disk(runner)
+
+
 def _reading(*lengths: int) -> Callable[[Runner], Figures]:
     return lambda runner: {"tokens": [len(runner.generate(runner.prompt(length), 32).tokens) for length in lengths]}
 
@@ -331,6 +364,10 @@ class Case(NamedTuple):
 
 def _nothing(_: Runner) -> Figures:
     return {}
+
+
+def _as_a_server(runner: Runner) -> None:
+    runner.engine.warm_up(time_drafts=False)
 
 
 _PLAIN, _BATCH = {"spec": 1}, {"batch": 8, "max_context": SHORT + ROOM}
@@ -362,7 +399,9 @@ CASES = {
     "small-card-speed": Case(_SMALL, lambda runner: sampled(runner) | short_turns(runner) | link(runner)),
     "small-card-widths": Case(_SMALL, held_widths, warm_up=_nothing),
     "small-card-fixed-width": Case(_SMALL | {"spec_adapt": False}, sampled),
-    "agent": Case(_SERVED, agents_day, warm_up=lambda runner: runner.engine.warm_up(time_drafts=False)),
+    "agent": Case(_SERVED, agents_day, warm_up=_as_a_server),
+    "experts-in-ram": Case(_SERVED, from_disk, warm_up=_as_a_server),
+    "experts-from-disk": Case(_SERVED | {"ram_limit": "26GiB"}, from_disk, warm_up=_as_a_server),
     "agent-step": Case(_SERVED | _PLAIN, on_a_fresh_server),
     "small-ram": Case(_SMALL | {"vram_limit": "23GiB", "ram_limit": "28GiB"}, _reading(LONG), warm_up=_nothing),
     "longest": Case({"max_context": LONGEST, "reuse": True}, full_context, warm_up=_nothing),

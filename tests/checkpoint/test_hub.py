@@ -8,6 +8,7 @@ import chex
 import pytest
 from huggingface_hub import constants, file_download
 
+from strata_jax import Engine
 from strata_jax.checkpoint import describe, open_checkpoint
 from strata_jax.checkpoint.hub_names import HubName
 from strata_jax.cli import inspect
@@ -194,6 +195,12 @@ def test_a_model_that_cannot_run_is_refused_before_its_download(hub, tmp_path, s
     with pytest.raises(StrataError, match="Hadamard"):
         open_checkpoint("me/pack")
     assert not hub.downloaded()
+
+
+def test_a_model_that_would_not_fit_is_refused_before_its_download(pack):
+    with pytest.raises(StrataError, match="--vram-limit"):
+        Engine.load("me/pack:Q4_K_M", vram_limit="64KiB")
+    assert not pack.downloaded()
 
 
 def test_inspect_plans_from_the_headers_alone(pack, tmp_path, small, capsys):

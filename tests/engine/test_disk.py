@@ -11,6 +11,7 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.placement import expert_reader, host_memory
 from strata_jax.placement.expert_profile import write_profile
+from strata_jax.runners import bench_cases
 from tests.engine.support import PROMPT, bits, eventually, load
 from tests.engine.test_small_card import (
     COMMON,
@@ -40,7 +41,9 @@ def options(model, limit):
     return short_of_ram(model, 0.3, vram_limit=limit)
 
 
-def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(model, options, wanted, tmp_path, caplog):
+def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(
+    model, options, wanted, tmp_path, caplog, monkeypatch
+):
     uses = np.random.default_rng(0).permutation(LAYERS * EXPERTS).reshape(LAYERS, EXPERTS) + 1
     write_profile(tmp_path / "profile.json", uses, [])
     with load(model, **COMMON | options) as engine:
@@ -50,6 +53,12 @@ def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(model, o
         assert converse(engine) == wanted
         files = list(model.with_suffix(".experts").iterdir())
         assert len(files) == LAYERS + 1 and sum(each.stat().st_size for each in files) == engine.plan.total("disk")
+        monkeypatch.setattr(bench_cases, "SHORT", 20)
+        monkeypatch.setattr(bench_cases, "LONG", 40)
+        monkeypatch.setattr(bench_cases, "TURN_LENGTHS", (20,))
+        monkeypatch.setattr(bench_cases.Runner.generate, "__defaults__", (4,))
+        figures = bench_cases.from_disk(bench_cases.Runner(engine, repeats=1, trace=tmp_path))
+        assert figures["reads of 20"]["median"] > 0 and figures["read_mb"] * 1e6 >= 3 * 128 * 128 // 32 * 18
     eventually(lambda: all("experts" not in each.name for each in threading.enumerate()))
 
     assert f"being prepared in {model.with_suffix('.experts')}" in caplog.text

@@ -295,15 +295,35 @@ def test_pages_on_their_way_take_slots_only_where_they_outgrow_the_idle_workspac
 
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize(
-    ("cards", "ram", "context"),
-    [([11.4], 58, 131072), ([7.4], 58, 32768), ([23.4], 58, 262144), ([19.4, 19.4], 88, 262144)],
+    ("cards", "ram", "preset", "context", "from_disk"),
+    [
+        ([11.4], 58, "flash-next", 131072, False),
+        ([11.4], 58, "iq3", 131072, True),
+        ([11.4], 26, "flash-next", 131072, True),
+        ([11.4], 26, "iq3", 131072, True),
+        ([15.4], 26, "flash-next", 262144, True),
+        ([7.4], 58, "flash-next", 32768, False),
+        ([7.4], 12, "35b", 131072, True),
+        ([23.4], 58, "flash-next", 262144, False),
+        ([23.4], 58, "q4-xl", 262144, True),
+        ([19.4, 19.4], 88, "flash-next", 262144, False),
+        ([19.4, 19.4], 88, "q4-xl", 262144, False),
+    ],
     ids=str,
 )
-def test_a_pc_gets_its_context_with_no_flags(flash_next, cards, ram, context, batch):
-    plan = plan_for(flash_next, [*(gpu(*each) for each in enumerate(cards)), cpu(free=ram)], batch=batch)
+def test_a_pc_gets_its_context_with_no_flags(hollow_model, cards, ram, preset, context, from_disk, batch):
+    model = hollow_model(preset) if preset == "35b" else hollow_model(preset, ple_size=20_000_003)
+    plan = plan_for(model, [*(gpu(*each) for each in enumerate(cards)), cpu(free=ram)], batch=batch)
     assert (plan.max_context, len(plan.stages), plan.shape.kv) == (context, len(cards), "bf16")
     assert plan.chunk >= 1024 and 256 * plan.frames > context
-    assert plan.reuse_memory > 2 * GIB and plan.ram <= ram * GIB
+    assert plan.ram <= ram * GIB and plan.reads_experts_from_disk == from_disk
+    assert plan.reuse_memory > (0 if from_disk else 2 * GIB)
+
+
+@pytest.mark.parametrize(("preset", "published"), [("mixed", 50_292_326_400), ("q4-xl", 77_017_907_200)])
+def test_the_presets_of_real_packs_have_their_experts_bytes(hollow_model, preset, published):
+    tensors = hollow_model(preset, ple_size=20_000_003).tensors
+    assert sum(each.nbytes for name, each in tensors.items() if name.endswith("_exps")) == published
 
 
 def test_a_sidecar_head_in_q8_0_plans_too(tmp_path):

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     {"pallas_kernels"},
     {"errors", "sizes", "memory_file", "progress"},
+    {"option_checks"},
     {"files", "options"},
     {"compilation_cache"},
     {"flags", "flagfile"},

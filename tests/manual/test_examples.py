@@ -43,7 +43,7 @@ NOT_CHECKED = {
 }
 PYTHON_ELSEWHERE = {"research.md": "tests/model/test_research_page.py and test_meshes.py run it"}
 
-MODEL = re.compile(r"\bM\b|(PACK|MODEL)\.gguf|HuggingFaceTB/[\w.-]+|unsloth/[\w.:-]+")
+MODEL = re.compile(r"\bM\b|(PACK|MODEL)\.gguf|HuggingFaceTB/[\w.-]+|(unsloth|ISTA-DASLab)/[\w.:-]+")
 SHAPE = {"max_context": 240, "prefill": 32}
 SMALL = "--max-context=240 --prefill=32"
 FLAGS_FOR_A_SHORT_RUN = {

@@ -9,6 +9,7 @@ import pytest
 
 from experiments.soak import CHAT, MESSAGES, RESPONSES, never_read
 from strata_jax.server import exchange, response_store
+from strata_jax.text.pictures import Prompt
 from tests.server.models import ANSWER, ARGUMENTS, CALLS, CONTENT, CONTEXT, REASONING, SHAPE
 from tests.server.support import HELLO, anthropic_client, eventually, named_events, serving
 
@@ -230,8 +231,8 @@ def test_a_call_inside_the_reasoning_ends_it(agent_site, monkeypatch):
     """After this opening the model's script goes on with its call, and so never writes </think>."""
     template = agent_site.engine.template
     opening = template.encode_reply("\n\n")
-    encode = template.encode
-    monkeypatch.setattr(template, "encode", lambda *given, **named: encode(*given, **named) + opening)
+    prompt = template.prompt
+    monkeypatch.setattr(template, "prompt", lambda *given, **named: Prompt(prompt(*given, **named).ids + opening))
     assert template.starts_in_reasoning(template.encode(HELLO))
     [choice] = agent_site.chat(tools=CHAT_TOOLS).choices
     assert choice.finish_reason == "tool_calls"

@@ -95,11 +95,10 @@ def _copying_ahead(
     words = max(each.ffn.experts.data.shape[1] for each in decoder.layers)
     staged, seen = _array(experts, words, dtype=np.uint32), set()
     given = staging.Operands(residual, staged, context, _array(experts, dtype=bool))
-    compiled = program(staging.layer_and_next_experts, donate=(1, 2, 3), one_graph=True)
     for number, (layer, state) in enumerate(zip(decoder.layers, states, strict=True)):
         if (kind := jax.tree.structure(layer)) not in seen:
             seen.add(kind)
-            lower = lowering(compiled, (layer, staging.LayerExperts.of(layer)), state, pool, staged, given)
+            lower = lowering((layer, staging.LayerExperts.of(layer)), state, pool, staged, given)
             held = _bytes((residual, residual, context, staged, staged))
             yield Program(f"layer {number}, copying ahead", lower, batch.recent.shape[0], held, one_graph=True)
 
@@ -132,6 +131,10 @@ def of_plan(
                 return jitted.lower(*on_device(arguments), **static)
 
         return lower
+
+    def kept(function: Callable[..., Any], **options: Any) -> Any:
+        """As the engine runs it: by way of its stored form."""
+        return program(stored(function, function, device), **options)
 
     decoder = stage_module(checkpoint, plan, plan.stages[0])
     head = draft_module(checkpoint, plan) if plan.draft_device else None
@@ -171,8 +174,8 @@ def of_plan(
     }
     sequences = jax.eval_shape(lambda: SequenceState.empty(plan.shape, sees=plan.sees))
     launched = Launched(DecodeState(sequences, caches), _array(1))
-    kept = stored(decode_loop, decode_loop, device)
-    loop = jax.jit(kept, static_argnames="format", donate_argnums=1, compiler_options=COMPILER_OPTIONS | ONE_GRAPH)
+    loop = stored(decode_loop, decode_loop, device)
+    loop = jax.jit(loop, static_argnames="format", donate_argnums=1, compiler_options=COMPILER_OPTIONS | ONE_GRAPH)
     yield Program("decode loop", lowering(loop, weights, launched, format=format), rows=0, one_graph=True)
 
     for count, last in enumerate(pool.memory.parts[1:], 1):
@@ -194,22 +197,23 @@ def of_plan(
         given = GivenEmbeddings(_array(size, config.width, dtype=np.float32), _array(size, dtype=bool))
         pictures = given if plan.sees else None
         batch = stage.Batch(_array(size, table.lookback), rows, ngram_rows, rotary, pictures)
-        yield Program("embed", lowering(program(stage.embed), decoder.embedding, batch), size)
+        yield Program("embed", lowering(kept(stage.embed), decoder.embedding, batch), size)
         residual, context, *_ = jax.eval_shape(stage.embed, decoder.embedding, batch)
         embedded, seen = _bytes((residual, context)), set()  # the last chunk's may still be held
         for number, (layer, state) in enumerate(zip(decoder.layers, layer_states, strict=True)):
             arguments = layer, residual, state, lending, context
             if (kind := jax.tree.structure(arguments)) not in seen:
                 seen.add(kind)
-                lower = lowering(program(stage.layer, donate=(2, 3)), *arguments)
+                lower = lowering(kept(stage.layer, donate=(2, 3)), *arguments)
                 yield Program(f"layer {number}", lower, size, embedded + _bytes(residual))
             with invariant(plan.invariant):
                 residual = jax.eval_shape(stage.layer, *arguments)[0]
         if planned.cached and copies_experts_ahead(config, size):
-            yield from _copying_ahead(decoder, layer_states, lending, batch, lowering)
+            ahead = functools.partial(lowering, kept(staging.layer_and_next_experts, donate=(1, 2, 3), one_graph=True))
+            yield from _copying_ahead(decoder, layer_states, lending, batch, ahead)
         if proposer:
             hidden = _array(size, config.streams if config.hyper else 1, config.width, dtype=np.float32)
-            fill = program(MtpProposer.draft_fill, donate=(1,), static=("chunk",))
+            fill = kept(MtpProposer.draft_fill, donate=(1,), static=("chunk",))
             drafter_rows = DrafterRows(hidden, _array(size), *[_array(slots)] * 3, rotary, pictures)
             lower = lowering(fill, proposer, RoleState(states[DRAFTER], Held(lending)), drafter_rows, chunk=True)
             yield Program("draft fill", lower, size, 2 * _bytes(hidden))

@@ -1,7 +1,8 @@
 """How functions become compiled programs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ ONE_GRAPH = {
     "xla_disable_hlo_passes": "dynamic-slice-annotator,rematerialization",
 }
 _OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}  # a call to CUB would cut the graph in two
+_COMPILERS = 6  # threads. Lowering holds the interpreter, and cannot keep more of them busy.
 _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants
 
 
@@ -60,6 +62,29 @@ def bind(function: Callable[..., Any], module: object, **options: Any) -> functo
     leaves, structure = jax.tree.flatten(module)
     device = next((leaf.device for leaf in leaves if isinstance(leaf, Array)), None)
     return functools.partial(program(_over_leaves(function, structure, device), **options), leaves)
+
+
+def compile_chain(
+    programs: Sequence[functools.partial[Any]], arguments_of: Callable[[int, Any], tuple[Any, ...]], first: Any
+) -> None:
+    """Compile programs from `bind` side by side, without running them. Their first calls would do it one by one.
+
+    Each one's first result goes to the next. `arguments_of` makes a program's arguments from its number and that.
+    """
+    carried, results, sharding = first, dict[Any, Any](), jax.tree.leaves(first)[0].sharding
+    with ThreadPoolExecutor(_COMPILERS, "strata-jax compiler") as compilers:
+        compiling = []
+        for number, bound in enumerate(programs):
+            arguments = *bound.args, *arguments_of(number, carried)
+            leaves, structure = jax.tree.flatten(arguments)
+            kind = bound.func, structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+            if kind not in results:
+                lowered = bound.func.lower(*arguments)  # type: ignore[attr-defined]
+                results[kind] = jax.tree.map(lambda shape: shape.update(sharding=sharding), lowered.out_info[0])
+                compiling.append(compilers.submit(lowered.compile))
+            carried = results[kind]
+        for each in compiling:
+            each.result()
 
 
 class _Shared(NamedTuple):

@@ -106,7 +106,14 @@ class Prompts:
             x: Any = self._load_batch(chunk, rows, is_window=is_window)
             for number, owner in enumerate(self._deployment.stages):
                 x, role = self._transfers.move(x, owner.process, in_step=False), stage_role(number)
-                x, caches[role] = owner.call(Stage.prefill, caches[role], x, _taps(chunk, number), record=chunk.record)
+                x, caches[role] = owner.call(
+                    Stage.prefill,
+                    caches[role],
+                    x,
+                    _taps(chunk, number),
+                    record=chunk.record,
+                    is_warm_up=chunk.is_warm_up,
+                )
                 captured |= x.captured or {}
                 x = x._replace(captured=None)
         self._in_flight.append(x.residual)

@@ -23,7 +23,7 @@ from strata_jax.decoding.taps import StageTaps, without_adapters
 from strata_jax.model import Decoder, Layer, LayerState, Residual, StateShape
 from strata_jax.model.transfer import send, zeros_on
 from strata_jax.placement.workspace import copies_experts_ahead
-from strata_jax.runtime.programs import Device, Programs, bind, program
+from strata_jax.runtime.programs import Device, Programs, bind, compile_chain, program
 from strata_jax.runtime.staging import ExpertsAhead
 
 
@@ -105,6 +105,7 @@ class Stage(LayerRole):
         self._pieces = Pieces.of(decoder, _as_program)
         is_cached = decoder.layers[0].ffn.cache_layer is not None
         self._experts_ahead = ExpertsAhead(decoder, device) if is_cached and self._on_kernels else None
+        self._compiled_chunks: set[Any] = set()
 
     @functools.cached_property
     def _unadapted_pieces(self) -> Pieces:
@@ -126,17 +127,35 @@ class Stage(LayerRole):
         return Batch(jax.device_put(recent, self.device), rows, **send(others, self.device))
 
     def prefill(
-        self, state: RoleState, x: Batch | Activations, taps: StageTaps | None, *, record: bool
+        self, state: RoleState, x: Batch | Activations, taps: StageTaps | None, *, record: bool, is_warm_up: bool
     ) -> tuple[Activations, RoleState]:
         """`taps` are a request's hooks and captures, and `record` keeps the routing."""
         pieces = self._pieces_for(adapter=not taps or taps.adapter)
-        pieces = pieces._replace(compute_logits=None, rank_experts=None)  # even if it is laid out as a window
         rows = x.rows if isinstance(x, Batch) else x.context.rows
-        ahead = not taps and copies_experts_ahead(self.weights.layers[0].config, len(rows.slot))
+        is_large = copies_experts_ahead(self.weights.layers[0].config, len(rows.slot))
+        ahead = self._experts_ahead if is_large and not taps else None
         with invariant(self._invariant and self._on_kernels), _bypassing(state.pool, is_window=not rows.chunk):
-            if ahead and self._experts_ahead:
-                pieces = pieces._replace(layers=self._experts_ahead.layers())
-            return stage.forward(pieces, state, x, taps, record=record)  # type: ignore[return-value]
+            entering = pieces.embed(x) if pieces.embed else x
+            assert isinstance(entering, Activations)
+            if not taps:
+                self._compile_layers(state, entering, ahead)
+            layers = ahead.layers(with_experts=not is_warm_up) if ahead else pieces.layers
+            # It has no head and ranks no experts, even if it is laid out as a window.
+            pieces = pieces._replace(embed=None, layers=layers, compute_logits=None, rank_experts=None)
+            return stage.forward(pieces, state, entering, taps, record=record)  # type: ignore[return-value]
+
+    def _compile_layers(self, state: RoleState, x: Activations, ahead: ExpertsAhead | None) -> None:
+        """Before the first chunk of a kind. In a pack of mixed types, nearly every layer is a program of its own."""
+        states, pool = state.layers.value, state.pool.value
+        kind = len(x.context.rows.slot), jax.tree.structure((x.residual, x.context, pool))
+        if kind in self._compiled_chunks:
+            return
+        if ahead:
+            ahead.compile(states, pool, x)
+        else:
+            programs: list[Any] = self._pieces.layers
+            compile_chain(programs, lambda number, residual: (residual, states[number], pool, x.context), x.residual)
+        self._compiled_chunks.add(kind)
 
     def _head(self, *, adapter: bool) -> Callable[..., ModelOutput]:
         head = self._pieces_for(adapter=adapter).compute_logits

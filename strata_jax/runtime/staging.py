@@ -21,7 +21,7 @@ from pallas_kernels.simt import Implementation
 from strata_jax.decoding import stage
 from strata_jax.model import Decoder, Layer, LayerState, Residual, Step
 from strata_jax.model.transfer import send, zeros_on
-from strata_jax.runtime.programs import Device, bind
+from strata_jax.runtime.programs import Device, bind, compile_chain
 
 
 class Operands(NamedTuple):
@@ -82,15 +82,27 @@ class ExpertsAhead:
         self._staged = jax.ShapeDtypeStruct((count, max(each.host.shape[1] for each in experts)), jnp.uint32)
         self._all, self._none = send((np.ones(count, bool), np.zeros(count, bool)), device)
 
-    def layers(self) -> list[Callable[..., Any]]:
-        """For one chunk, in place of `Pieces.layers`. The two arrays are freed with them."""
+    def compile(self, states: list[LayerState], pool: Pool, x: stage.Activations) -> None:
+        staged = self._staged.update(sharding=self._all.sharding)
+
+        def arguments_of(number: int, residual: Residual) -> tuple[Any, ...]:
+            return states[number], pool, staged, Operands(residual, staged, x.context, self._all)
+
+        compile_chain(self._programs, arguments_of, x.residual)
+
+    def layers(self, *, with_experts: bool) -> list[Callable[..., Any]]:
+        """For one chunk, in place of `Pieces.layers`. The two arrays are freed with them.
+
+        Without experts, zeros stand for them. That serves a warm-up, which would otherwise read all from disk.
+        """
         staged, spare = zeros_on(self._device, [self._staged, self._staged])
+        every = self._all if with_experts else self._none
 
         def run(number: int, residual: Residual, state: LayerState, pool: Pool, context: Step) -> tuple[Any, ...]:
             nonlocal staged, spare
             if number == 0:
-                pool, staged = self._first(pool, staged, self._all)
-            wanted = self._all if number + 1 < len(self._programs) else self._none
+                pool, staged = self._first(pool, staged, every)
+            wanted = every if number + 1 < len(self._programs) else self._none
             *results, filled = self._programs[number](state, pool, spare, Operands(residual, staged, context, wanted))
             staged, spare = filled, staged
             return tuple(results)

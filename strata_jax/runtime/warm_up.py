@@ -28,7 +28,7 @@ def _chunk(runner: Runner, slot: int, *, rows: int) -> None:
     """The slot has one page. It stands for all, as the chunk's results are of no use."""
     length = min(rows, runner.plan.max_context)
     runner.memory.write_table(slot, runner.memory.frames_of[slot][:1] * runner.plan.context_pages)
-    chunk = Chunk(0, slot, [0] * length, 0, length, 0, sampling=SamplingParams.of(), output="ratings")
+    chunk = Chunk(0, slot, [0] * length, 0, length, 0, sampling=SamplingParams.of(), output="ratings", is_warm_up=True)
     runner.prompts.read(chunk)
     if runner.pictures:
         picture = Encoded(start=1, values=np.zeros((1, runner.pictures.width), np.float32))

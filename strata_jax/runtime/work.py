@@ -76,6 +76,7 @@ class Chunk(NamedTuple):
     window: int | None = None  # to read it so many rows at a time, by a step's own programs
     pictures: tuple[PlacedPicture, ...] = ()  # of the whole sequence
     scope: str = ""  # whose they are
+    is_warm_up: bool = False  # whether it only serves to compile
 
     @property
     def adapter(self) -> bool:

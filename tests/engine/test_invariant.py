@@ -1,13 +1,16 @@
 """A position has the same bits however the text is cut."""
 
+import functools
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from strata_jax import Engine
-from strata_jax.runtime import staging
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, assert_varied, bits, load, random_ids
+from strata_jax.engine.request import Errand
+from strata_jax.runtime import warm_up
+from strata_jax.runtime.staging import ExpertsAhead
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, assert_varied, bits, load, random_ids, watching_compilations
 from tests.pallas_kernels.support import KERNEL
 
 REPLY = SAMPLED | {"max_new_tokens": 20}
@@ -39,12 +42,13 @@ def test_on_kernels_a_chunk_that_copies_ahead_agrees_with_windows(tiny_model):
     model = tiny_model("tiny-qwen35moe", mtp="none", **sizes, **dict.fromkeys(["up", "down", "out"], "Q8_0"))
     options = {"kernels": "auto" if KERNEL == "cuda" else KERNEL, "max_context": 80, "prefill": 72, "reuse": False}
     text = random_ids(16, vocab=300)
-    with (
-        mock.patch.object(
-            staging.ExpertsAhead, "layers", autospec=True, side_effect=staging.ExpertsAhead.layers
-        ) as ahead,
-        Engine.load(model, expert_cache=5, **PLAIN | options) as engine,
-    ):
+    copied_ahead = mock.patch.object(ExpertsAhead, "layers", autospec=True, side_effect=ExpertsAhead.layers)
+    with copied_ahead as ahead, Engine.load(model, expert_cache=5, **PLAIN | options) as engine:
         in_windows = engine.logits(text, window=8)
-        np.testing.assert_array_equal(engine.logits(text), in_windows)  # with some of each layer's experts cached
-    assert ahead.call_count == 1 and np.isfinite(in_windows).all() and in_windows.std(0).all()
+        with watching_compilations() as events:
+            engine._run([Errand(functools.partial(warm_up._chunk, rows=engine.plan.bucket(len(text))))])
+            in_a_chunk = engine.logits(text)  # with some of each layer's experts cached
+    np.testing.assert_array_equal(in_a_chunk, in_windows)
+    assert np.isfinite(in_windows).all() and in_windows.std(0).all()
+    assert [call.kwargs["with_experts"] for call in ahead.call_args_list] == [False, True]
+    assert events.count({"fun_name": "jit(layer_and_next_experts)"}) == 2  # one lowering and one compilation

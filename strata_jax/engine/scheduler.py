@@ -179,8 +179,9 @@ class Scheduler:
             work.task = Task(request.number, request.own_slot, request.run)
             return
         # Chunks end at multiples of their size, wherever reading began, and where a snapshot is wanted.
-        start = request.num_computed
-        ends = [(start // chunk + 1) * chunk, self._reading_end(request), *request.branches]
+        # But what fits one chunk is not cut, as each would fetch the experts that the card lacks.
+        start, last = request.num_computed, self._reading_end(request)
+        ends = [last if last - start <= chunk else (start // chunk + 1) * chunk, *request.branches]
         work.chunk = request.chunk(min(end for end in ends if end > start) - start)
 
     # Pages
@@ -324,7 +325,9 @@ class Scheduler:
         if request.done:
             return
         if self._disk and request.path:
-            self._disk.saver.add_pages(request.keys, request.pages, request.num_computed, len(request.tokens))
+            new = range(request.num_offered, request.num_computed)
+            self._disk.saver.add_pages(request.keys, request.pages, new, len(request.tokens))
+            request.num_offered = new.stop
         is_near_end = request.num_computed > self._reading_end(request) - self._limits.chunk
         if is_near_end or request.num_computed in request.branches:  # the last whole chunk serves another question
             self._save_snapshot(request)

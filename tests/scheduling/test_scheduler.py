@@ -127,6 +127,14 @@ def test_others_get_eight_steps_between_two_chunks():
     assert [each.most_steps for each in works[1:9] if each.decode][:3] == [8, 7, 6]
 
 
+@pytest.mark.parametrize(("added", "ends"), [(39, [370]), (40, [352, 371])])
+def test_a_turn_that_fits_a_chunk_is_read_in_one(added, ends):
+    session = Session()
+    history = session.run(LONG, 9)[0]  # 338 of its tokens are computed, and a step reads a prompt's last 8
+    session.submit(history + text(added, seed=3))
+    assert [work.chunk.end for work in (session.turn() for _ in range(4)) if work.chunk] == ends
+
+
 def test_a_reply_whose_steps_ran_past_a_stop_string_leaves_no_snapshot_there():
     session, wanted = Session(), reply_to(LONG, 40)
     history = session.run(LONG, 40, stop=(f"<{wanted[19]}><{wanted[20]}>",))[0]

@@ -8,6 +8,7 @@ import logging
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 
 from strata_jax.conversations.entries import Entries, SavedSnapshot
@@ -28,10 +29,16 @@ def _run_jobs(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
         del job  # and with it the batch's arrays
 
 
+def _is_dropped(held: Page | Snapshot) -> bool:
+    last_page = held if isinstance(held, Page) else held.pages[-1]
+    return not last_page.holders
+
+
 class Saver:
     def __init__(self, entries: Entries) -> None:
         self._entries, self._folder = entries, entries.folder
-        self._waiting: dict[str, Page | Snapshot] = {}  # by name, the oldest first
+        # By name, the oldest first. Weakly, or behind a slow disk snapshots would pile up past --reuse-memory.
+        self._waiting: dict[str, weakref.ref[Page | Snapshot]] = {}
         self._last_used: dict[str, float] = {}  # for the files to be told
         self._batch: _Batch | None = None  # while the runner copies it
         self._has_warned_of_length = False
@@ -62,14 +69,16 @@ class Saver:
     def _add(self, name: str, held: Page | Snapshot) -> None:
         self._last_used[name] = time.time()
         if name not in self._folder.names:
-            self._waiting[name] = held
+            self._waiting[name] = weakref.ref(held)
 
-    def add_pages(self, keys: Keys, pages: Sequence[Page], position: int, length: int) -> None:
-        """The full ones before a position of a prompt that is being read, which has that length."""
-        if self._folder.can_write and self._fits(length):
-            for name, page in zip(self._entries.page_names(keys, position), pages, strict=False):
-                page.filled = self._entries.page_size  # or another text could go on in it before it is copied
-                self._add(name, page)
+    def add_pages(self, keys: Keys, pages: Sequence[Page], positions: range, length: int) -> None:
+        """Those that these positions fill up, of a text of that length."""
+        if not (self._folder.can_write and self._fits(length)):
+            return
+        size = self._entries.page_size
+        for number in range(positions.start // size, positions.stop // size):
+            pages[number].filled = size  # or another text could go on in it before it is copied
+            self._add(self._entries.page_name(keys, number), pages[number])
 
     def add_path(self, keys: Keys, path: Path) -> None:
         """Where its next turn or a new session may start. Its earlier turns become the first to be evicted."""
@@ -77,7 +86,7 @@ class Saver:
             return
         branch_points = [each for each in path.snapshots if each.branch_point]
         wanted = [*reversed(path.ends), *branch_points[:1]]
-        self.add_pages(keys, path.snapshots[-1].pages, path.length, path.length)
+        self.add_pages(keys, path.snapshots[-1].pages, range(path.length), path.length)
         room = self._folder.limit - path.length // self._entries.page_size * self._entries.page_bytes
         for snapshot in wanted[: room // self._entries.snapshot_bytes]:
             self._add(self._entries.snapshot_name(keys, snapshot.num_computed), snapshot)
@@ -103,8 +112,9 @@ class Saver:
             return
         self._batch = batch = {}
         while self._waiting and len(batch) < _PAGES_IN_A_BATCH:
-            held = self._waiting.pop(name := next(iter(self._waiting)))
-            if name in self._folder.names or not (held.holders if isinstance(held, Page) else held.pages[-1].holders):
+            name = next(iter(self._waiting))
+            held = self._waiting.pop(name)()
+            if held is None or _is_dropped(held) or name in self._folder.names:
                 continue
             if isinstance(held, Page):
                 batch[name] = self._in_ram(held, work)

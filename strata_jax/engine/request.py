@@ -56,6 +56,7 @@ class Request:
         self.parked = False
         self.path: Path | None = None
         self.restore: Restore | None = None  # while its beginning is on its way from disk
+        self.num_offered = 0  # positions whose pages have been offered to the disk
         self.branches: set[int] = set()  # positions at which later prompts are likely to part from it
         self.num_computed = self.state_position = 0  # as in `SequenceState`, as of the last recorded work
 

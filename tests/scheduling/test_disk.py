@@ -9,13 +9,15 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.conversations.entries import Store
+from strata_jax.conversations.entries import Entries, Store
 from strata_jax.conversations.folder import SUBFOLDER, Folder
 from strata_jax.options import LoadOptions
 from tests.scheduling.stand_in import Session, reply_to
@@ -188,12 +190,39 @@ def test_a_disk_that_hangs_holds_up_no_other_request(folder, monkeypatch, method
     session, released, real = started(folder, slots=2), threading.Event(), getattr(Folder, method)
     monkeypatch.setattr(Folder, method, lambda *arguments: released.wait() and real(*arguments))
     from_disk, other = session.submit(NEXT_TURN, 9), session.submit(OTHER, 50)
-    while not other.done:
+    unhindered = [other, from_disk] if method == "write" else [other]
+    deadline = time.monotonic() + 60
+    while not all(each.done for each in unhindered) and time.monotonic() < deadline:
         session.turn()
-    assert from_disk.done == (method == "write")
+    finished = [each for each in (other, from_disk) if each.done]
     released.set()
+    assert finished == unhindered
     session.finish()
     assert (from_disk.result.tokens, other.result.tokens) == (reply_to(NEXT_TURN, 9), reply_to(OTHER, 50))
+
+
+def test_snapshots_that_wait_for_the_disk_leave_ram_when_they_are_evicted(tmp_path):
+    session = started(tmp_path, memory=0, snapshot_bytes=10)
+    session.disk.saver.writer_is_free.clear()
+    whole, states = LONG, []
+    for seed in range(6):
+        request = session.submit(whole + text(20, seed), 9)
+        while not request.done:
+            states += [weakref.ref(room) for _, room in session.turn().snapshots]
+        whole = request.tokens
+    states += [weakref.ref(room) for _, room in session.turn().snapshots]
+    assert len(states) >= 12
+    assert sum(each() is not None for each in states) == 2  # the ends of the last prompt and of its reply
+    session.disk.saver.writer_is_free.set()
+    session.finish()
+    assert reused(started(tmp_path), whole + TITLE) == len(whole) - 1
+
+
+def test_a_page_is_named_a_few_times_however_long_the_prompt(tmp_path, monkeypatch):
+    monkeypatch.setattr(Entries, "page_name", mock.create_autospec(Entries.page_name, side_effect=Entries.page_name))
+    started(tmp_path, frames=128).run(text(100 * 16 + 9, seed=0))
+    assert len(files(tmp_path, "*.page")) == 100
+    assert Entries.page_name.call_count <= 3 * 100
 
 
 def test_a_page_that_waits_for_the_disk_is_not_written_over_by_another_text(tmp_path):

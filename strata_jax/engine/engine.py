@@ -127,9 +127,9 @@ class Engine:
     def encode(self, prompt: AnyPrompt, *, tools: Messages | None = None, **template_variables: Any) -> list[int]:
         """A prompt's token ids. Messages go through the chat template, with `tools` and any variables it takes.
 
-        Of a picture they have only the pad ids, so they serve to count its tokens but not to show it.
+        Ids cannot hold a picture. `template.prompt(messages)` gives both.
         """
-        return self._prompt(prompt, tools=tools, **template_variables).ids
+        return self._prompt(prompt, tools=tools, **template_variables).text_ids()
 
     def _prompt(self, prompt: AnyPrompt, /, **for_template: Any) -> Prompt:
         model = self.tokenizer, self.template, self.config.vocab, self.plan.max_context

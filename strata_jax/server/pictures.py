@@ -89,11 +89,12 @@ class Gallery:
         # A last message of the assistant's is one that the reply continues.
         last_reply = max((index for index, role in enumerate(roles[:-1]) if role == "assistant"), default=-1)
         question = max((index for index in found if index > last_reply and roles[index] == "user"), default=-1)
-        if (count := len(found.get(question, ()))) > self.most_shown:
+        can_see = template.picture_limits is not None  # or dropping would only reword old notes, and so end reuse
+        if can_see and (count := len(found.get(question, ()))) > self.most_shown:
             refusal = f"the newest message has {count} pictures, and the server's --max-images is {self.most_shown}"
             raise ApiError(400, refusal, param=found[question][0].where, code="invalid_image")
         answered = sum(len(some) for index, some in found.items() if index < last_reply)
-        to_drop = self._count_to_drop(sum(map(len, found.values())), answered)
+        to_drop = self._count_to_drop(sum(map(len, found.values())), answered) if can_see else 0
 
         def resolved(part: Any, index: int) -> Any:
             nonlocal to_drop

@@ -81,10 +81,7 @@ class ChatTemplate:
 
     def encode(self, messages: Messages, **arguments: Any) -> list[int]:
         """The ids of `prompt`, for a conversation of text alone."""
-        prompt = self.prompt(messages, **arguments)
-        if prompt.pictures:
-            raise StrataError("token ids cannot hold a picture; pass the messages themselves, or use `prompt`")
-        return prompt.ids
+        return self.prompt(messages, **arguments).text_ids()
 
     def picture(self, source: Any) -> Picture:
         """Prepared for this model. A message that holds the result is not decoded again at each turn."""

@@ -5,11 +5,12 @@ import hashlib
 import io
 import math
 import os
+import struct
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from strata_jax.errors import StrataError
 from strata_jax.files import user_path
@@ -19,6 +20,15 @@ MAX_PIXELS = 8192 * 8192  # of a picture as it is given
 MAX_SIDE = 65_535  # resizing needs memory in proportion to a side, however thin the picture
 
 _TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side, so scale it down"
+_TO_UPRIGHT = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class PictureError(StrataError):
@@ -45,6 +55,9 @@ class Picture:
         if not is_rgb or not self.pixels.size or any(side % self.token_side for side in shape[:2]):
             wanted = f"uint8 [height, width, 3] with sides that are multiples of {self.token_side}"
             raise PictureError(f"a Picture's pixels must be {wanted}, not {self.pixels.dtype} {list(shape)}")
+        # Reuse goes by the digest, which must stay true when the caller draws another frame into the same array.
+        object.__setattr__(self, "pixels", self.pixels.copy())
+        self.pixels.flags.writeable = False
 
     @property
     def rows(self) -> int:
@@ -61,7 +74,7 @@ class Picture:
     @functools.cached_property
     def digest(self) -> bytes:
         digest = hashlib.sha256(f"{self.rows} {self.columns} {self.token_side} ".encode())
-        digest.update(np.ascontiguousarray(self.pixels).data)
+        digest.update(self.pixels.data)
         return digest.digest()
 
     def __eq__(self, other: object) -> bool:
@@ -101,6 +114,12 @@ class Prompt:
     @property
     def image_tokens(self) -> int:
         return sum(placed.picture.tokens for placed in self.pictures)
+
+    def text_ids(self) -> list[int]:
+        """For a caller who will keep only the ids, from which the model would see no picture."""
+        if self.pictures:
+            raise PictureError("token ids cannot hold a picture; pass the messages themselves, or use template.prompt")
+        return self.ids
 
 
 type PictureSource = Image.Image | str | os.PathLike[str] | bytes | Picture
@@ -161,7 +180,10 @@ def _decoded(source: Image.Image | IO[bytes], name: str) -> Image.Image:
             raise PictureError(f"{name} is {image.width} x {image.height}; {_TOO_LARGE}")
         if not image.width or not image.height:
             raise PictureError(f"{name} has no pixels")
-        return _rgb_on_white(ImageOps.exif_transpose(image))
+        if image.mode in ("I", "F"):
+            raise PictureError(f"{name} has the mode {image.mode}, which does not say what white is; convert it to RGB")
+        image.load()
+        return _rgb_on_white(_upright(image))
     except PictureError:
         raise
     except Image.UnidentifiedImageError:
@@ -172,9 +194,18 @@ def _decoded(source: Image.Image | IO[bytes], name: str) -> Image.Image:
         raise PictureError(f"{name} is damaged or cut off ({error}); save it again") from error
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also writes the other tags anew, and fails on one that a camera has got wrong."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):  # viewers show it as it is stored
+        return image
+    return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
+
+
 def _rgb_on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip
-        levels = np.asarray(image).clip(0, 65_535)
+    if image.mode.startswith("I;16"):  # 16-bit grey, which Pillow's conversion would clip
+        levels = np.asarray(image)
         grey = (levels >> 8).astype(np.uint8)
         if "transparency" in image.info:
             grey[levels == image.info["transparency"]] = 255

@@ -134,6 +134,13 @@ def test_the_oldest_pictures_go_in_batches(seeing):
     assert first_shown == [0, 0, 0, 0, 2, 2, 4, 4, 6]
 
 
+def test_without_an_encoder_a_session_of_screenshots_keeps_its_beginning(puppet):
+    with serving(puppet, max_images=2) as blind:
+        short, long = (prompt_for(blind, CHAT, screenshots(CHAT, [WIDE] * count)) for count in (2, 3))
+    assert long.startswith(short.rpartition("<|im_start|>")[0])
+    assert long.count(NOTE + "the model was loaded without a picture encoder") == 3
+
+
 def test_a_new_messages_pictures_are_all_shown_or_refused(seeing):
     parts = [part(CHAT, url_of(noise(seed))) for seed in range(5)]
     history = [said("user", parts[:1]), said("assistant", "Hi.")]

@@ -1,6 +1,7 @@
 """Pictures as people have them. tests/model compares resizing with transformers'."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -49,6 +50,12 @@ def turned(orientation, format, **options):
     return saved(Image.fromarray(STORED[orientation]), format, exif=exif, **options)
 
 
+def exif_with_a_wrong_tag():
+    """Orientation 6, and the resolution as text."""
+    tags = struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+
+
 def animated(format, **options):
     return saved(CLEAN, format, save_all=True, append_images=[noise(1)], **options)
 
@@ -68,6 +75,9 @@ COLOURED_FILES = {
     "animated webp": animated("WEBP", lossless=True),
     "turned png": turned(6, "PNG"),
     "turned webp": turned(8, "WEBP", lossless=True),
+    "turned jpeg with a wrong tag": saved(Image.fromarray(STORED[6]), "JPEG", exif=exif_with_a_wrong_tag(), **FINE),
+    "png with unreadable exif": saved(CLEAN, exif=b"Exif\0\0not a TIFF header"),
+    "jpeg with a video after it": saved(CLEAN, "JPEG", **FINE) + b"\0\0\0\x18ftypmp42" * 99,
     **{f"turned jpeg {orientation}": turned(orientation, "JPEG", **FINE) for orientation in STORED},
 }
 GREY_FILES = {
@@ -111,6 +121,15 @@ def test_the_digest_covers_content_and_shape():
     assert len({Picture(pixels).digest for pixels in (COLOURS, one_bit, COLOURS.reshape(96, 64, 3))}) == 3
 
 
+def test_a_picture_keeps_its_pixels_when_their_array_is_drawn_on():
+    frame = COLOURS.copy()
+    first = Picture(frame)
+    frame[0, 0] = 0
+    assert first == Picture(COLOURS) != Picture(frame)
+    with pytest.raises(ValueError, match="read-only"):
+        first.pixels[0, 0] = 0
+
+
 @seeded
 @given(st.integers(1, 65_535), st.integers(1, 65_535) | st.integers(1, 40), st.integers(1, 5000))
 def test_no_picture_has_more_tokens_than_the_limit(height, width, most):
@@ -140,6 +159,8 @@ def test_a_screenshot_a_dot_and_a_line(size, grid):
         (".", "Is a directory"),
         ("data:image/png;base64,AAAA", "is a URL"),
         (Image.new("RGB", (0, 5)), "no pixels"),
+        (Image.fromarray(GREYS.astype(np.int32)), "mode I, which does not say what white is"),
+        (Image.fromarray(GREYS / np.float32(255)), "mode F"),
         (COLOURS, "not ndarray"),
         (Picture(COLOURS, token_side=16), "not prepared for this model"),
     ],

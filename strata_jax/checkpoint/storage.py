@@ -90,9 +90,9 @@ class LocalFile:
 
     @property
     def stamp(self) -> tuple[int, ...]:
-        """While this is the same, so are the contents."""
+        """While this is the same, so are the contents. The device's number is left out, as a reboot can change it."""
         status = self._opened
-        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def read(self, offset: int, count: int) -> np.ndarray:
         """Plain reads: the pages of a memory map would count as this process's memory."""

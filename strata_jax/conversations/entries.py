@@ -69,7 +69,7 @@ class Entries:
     # Writing
 
     def page_parts(self, page: Saved) -> Parts:
-        stored = {}
+        stored: Parts = {}
         for parts, share in zip(self._layout.page, page.arrays, strict=True):
             ends = np.cumsum([part.shape[0] for part in parts])
             stored |= {part.name: _bytes(rows) for part, rows in zip(parts, np.split(share, ends[:-1]), strict=True)}

@@ -4,18 +4,20 @@ import hashlib
 import importlib.metadata
 import logging
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__
 
-import pallas_kernels
-from strata_jax.checkpoint import Checkpoint
+from strata_jax.checkpoint import Checkpoint, Tensor
 from strata_jax.checkpoint.storage import LocalFile
 from strata_jax.conversations.entries import Store
 from strata_jax.conversations.folder import FORMAT_VERSION, Folder
+from strata_jax.errors import StrataError
+from strata_jax.model.patches import code_digest
 from strata_jax.options import LoadOptions
+from strata_jax.placement.devices import Capability
 from strata_jax.placement.plan import Plan
 from strata_jax.progress import reading
 from strata_jax.sizes import format_size
@@ -43,7 +45,7 @@ def _digest_of_contents(file: LocalFile) -> bytes:
 
 
 def _remembered_digest(file: LocalFile, folder: Folder) -> bytes:
-    name = f"{_digest((platform.node(), file.stamp)).hex()}.digest"
+    name = f"{_digest(file.stamp).hex()}.digest"
     if remembered := folder.read(name, {"sha256": 32}):
         return remembered["sha256"]
     logger.info("reading all of %s once, to tell its saved conversations from other models'", file.path)
@@ -52,10 +54,36 @@ def _remembered_digest(file: LocalFile, folder: Folder) -> bytes:
     return digest
 
 
-def _digest_of_code() -> bytes:
+def _weights(checkpoint: Checkpoint, files: Sequence[LocalFile], folder: Folder) -> dict[str, list[bytes]]:
+    """Not by the order in which the files were opened, which is another at the start that downloads them."""
+    by_stamp = {file.stamp: file for file in files}
+    digests = {stamp: _remembered_digest(file, folder) for stamp, file in by_stamp.items()}
+
+    def holding(tensors: Mapping[str, Tensor]) -> list[bytes]:
+        holders = {file.local for tensor in tensors.values() for file in tensor.files}
+        return sorted(digests[file.stamp] for file in holders if file)
+
+    return {
+        "all": sorted(digests.values()),  # not every tensor knows its file
+        "trunk": holding(checkpoint.tensors),
+        "draft head": holding(checkpoint.draft.tensors) if checkpoint.draft else [],
+        "encoder": holding(checkpoint.encoder.tensors) if checkpoint.encoder else [],
+    }
+
+
+def _code() -> str:
     """A version number would not change with every change of the arithmetic."""
-    packages = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
-    return _digest([path.read_bytes() for package in packages for path in sorted(package.rglob("*.py"))])
+    if (digest := code_digest()) is None:
+        raise StrataError(
+            "--reuse-dir cannot tell which conversations suit this code, as a function of the package has been "
+            "patched, or one of its files has changed since Python imported it; leave the flag out, or start again"
+        )
+    return digest
+
+
+def _kind_of(device: Capability) -> object:
+    """XLA compiles for the instructions that a CPU has, and their widths decide the order of sums."""
+    return (platform.machine(), __cpu_features__) if device.platform == "cpu" else device.kind
 
 
 def _identity(
@@ -67,9 +95,9 @@ def _identity(
     }
     facts = {
         "format": FORMAT_VERSION,
-        "code": _digest_of_code(),
+        "code": _code(),
         "libraries": [importlib.metadata.version(name) for name in ("jax", "jaxlib")],
-        "files": [_remembered_digest(file, folder) for file in files],
+        "weights": _weights(checkpoint, files, folder),
         "config": checkpoint.config,
         "encoder": checkpoint.encoder and checkpoint.encoder.config,
         "quantize": options.quantize,
@@ -77,8 +105,7 @@ def _identity(
         "draft head": plan.draft_device and {"joint norm": plan.joint_norm},  # its K/V is part of each page
         "kv": plan.shape.kv,
         "arithmetic": (plan.arithmetic.implementation, plan.arithmetic.widen, plan.invariant),
-        "machine": platform.machine(),
-        "kind of device": [stage.device.kind for stage in plan.stages for _ in stage.layers],
+        "kind of device": [_kind_of(stage.device) for stage in plan.stages for _ in stage.layers],
     }
     return _digest(facts)
 

@@ -110,7 +110,8 @@ class Saver:
         """Have this work bring the next batch to RAM, unless the last is still being written."""
         if not self.busy or not self.writer_is_free.is_set():
             return
-        self._batch = batch = {}
+        batch: _Batch = {}
+        self._batch = batch
         while self._waiting and len(batch) < _PAGES_IN_A_BATCH:
             name = next(iter(self._waiting))
             held = self._waiting.pop(name)()

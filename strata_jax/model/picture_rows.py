@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_kernels.attention import INDEX_BLOCK
@@ -49,8 +50,8 @@ class Rotary(NamedTuple):
 class GivenEmbeddings(NamedTuple):
     """Embeddings that take the place of some rows' looked-up ones."""
 
-    values: Array  # float[rows, width]
-    is_given: Array  # bool[rows]
+    values: Array | np.ndarray  # float[rows, width]
+    is_given: Array | np.ndarray  # bool[rows]
 
     def over(self, looked_up: Array) -> Array:
         return jnp.where(self.is_given[:, None], self.values.astype(looked_up.dtype), looked_up)

@@ -140,11 +140,11 @@ class Prompts:
 
     def _drafter_rows(self, chunk: Chunk, hidden: Array, process: Process) -> DrafterRows:
         hidden = self._transfers.move(hidden, process, in_step=False)
-        spans = self._per_slot(chunk.slot, 0, chunk.length, chunk.start)
+        first, num_rows, start = self._per_slot(chunk.slot, 0, chunk.length, chunk.start)
         rows = hidden.shape[0]
         rotary = rotary_of(chunk, rows) if self._pictures else None
         pictures = embeddings_of(self._encoded, chunk.start + 1, chunk.length, rows)
-        return DrafterRows(hidden, self._following(chunk, rows), *spans, positions=rotary, pictures=pictures)
+        return DrafterRows(hidden, self._following(chunk, rows), first, num_rows, start, rotary, pictures)
 
     def _fill_drafters(self, chunk: Chunk, residual: Residual) -> None:
         """Show the pass to the draft head, and to a drafter of the request's own that runs inside the step."""

@@ -30,6 +30,7 @@ from strata_jax.placement.pool_filling import CachedLayer, pool_array, with_cach
 from strata_jax.placement.prepared_experts import LayerSource
 from strata_jax.placement.workspace import GPU_RUNTIME
 from strata_jax.progress import reading
+from strata_jax.runtime.pictures import PictureEncoder
 from strata_jax.runtime.programs import Programs, program
 from strata_jax.runtime.roles import Drafter, Sampler, Stage
 from strata_jax.runtime.shared_memory import SharedAddress, SharedArray
@@ -99,6 +100,9 @@ class Resources:
         head = self._load(pending, self._checkpoint.draft.tensors, "loading the draft head")
         proposer = MtpProposer(head, options.spec - 1, options.spec_min_p, adapts_width(options, self._plan))
         return Drafter(self.device, proposer, self._plan.shape, one_scan=options.draft_chain_batch)
+
+    def load_encoder(self) -> PictureEncoder:
+        return PictureEncoder(self._checkpoint, self._plan, self.device)
 
     def make_sampler(self) -> Sampler:
         return Sampler(self.device, self._plan.shape)

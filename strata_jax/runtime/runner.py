@@ -15,6 +15,7 @@ from strata_jax.runtime.memory import Memory
 from strata_jax.runtime.ngram_table import NgramReader
 from strata_jax.runtime.pictures import Pictures
 from strata_jax.runtime.prompts import Prompts
+from strata_jax.runtime.resources import Resources
 from strata_jax.runtime.steps import Steps
 from strata_jax.runtime.work import Outcome, Work
 
@@ -45,7 +46,10 @@ class Runner:
         self.plan, self.deployment, config = plan, deployment, checkpoint.config
         on_disk = checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None
         self._table = NgramReader(config.ngram, on_disk)
-        self.pictures = Pictures(checkpoint, plan) if plan.sees else None  # before the pool takes the device's room
+        self.pictures: Pictures | None = None
+        if plan.sees:  # before the pool takes the device's room
+            encoder = deployment.resources[plan.stages[0].place].make(Resources.load_encoder)
+            self.pictures = Pictures(encoder, plan, config.width)
         self.memory = Memory(plan, deployment)
         self.steps = Steps(config, plan, options, deployment, self.memory, self._table, end_tokens)
         self.lookahead = Lookahead(self.steps, options, host_threads)

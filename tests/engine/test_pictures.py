@@ -8,8 +8,10 @@ import pytest
 from PIL import Image
 
 from strata_jax import Engine, StrataError
+from strata_jax.placement import planner
 from strata_jax.runtime import pictures as runtime_pictures
 from strata_jax.text.pictures import Picture, PlacedPicture, Prompt
+from tests.engine.seeing import PAD, load, picture, prompt_of, seeing_model
 from tests.engine.support import (
     GOLDEN,
     PLAIN,
@@ -19,32 +21,13 @@ from tests.engine.support import (
     assert_varied,
     bits,
     forget_conversations,
-    load,
     random_ids,
     runner_of,
     watching_compilations,
 )
 from tests.model.support import assert_close, golden, pictures_of
 
-PAD = 1015
 REPLY = SAMPLED | {"max_new_tokens": 12, "logprobs": 3}
-
-
-def picture(rows, columns, seed=0):
-    return Picture(np.random.default_rng(seed).integers(256, size=(32 * rows, 32 * columns, 3), dtype=np.uint8))
-
-
-def prompt_of(*parts):
-    """From lists of ids, pictures, and prompts."""
-    ids, placed = [], []
-    for part in parts:
-        if isinstance(part, Picture):
-            part = Prompt([PAD] * part.tokens, (PlacedPicture(0, part),))
-        elif isinstance(part, list):
-            part = Prompt(part)
-        placed += [each._replace(start=len(ids) + each.start) for each in part.pictures]
-        ids += part.ids
-    return Prompt(ids, tuple(placed))
 
 
 # The first picture lies across two chunks. The second is in the last window, with an index block that begins inside it.
@@ -62,12 +45,12 @@ def conversation(engine):
 
 @pytest.fixture(scope="module")
 def seeing(tiny_model):
-    return tiny_model("tiny-qwen4exp", encoder="tiny")
+    return seeing_model(tiny_model)
 
 
 @pytest.fixture(scope="module")
 def shared(seeing):
-    with load(seeing, suffix_draft=0, reuse=True, image_max_tokens=100) as loaded:
+    with load(seeing, reuse=True, image_max_tokens=100) as loaded:
         yield loaded
 
 
@@ -79,46 +62,55 @@ def engine(shared):
 
 @pytest.fixture(scope="module")
 def cold_hash(seeing):
-    """By plain decoding, with every prompt read from its start."""
-    with load(seeing, **PLAIN) as plain:
-        return conversation(plain)[0]
+    """With every prompt read from its start, in chunks of 8."""
+    with load(seeing, prefill=8) as cold:
+        return conversation(cold)[0]
 
 
+def golden_engine(name, **options):
+    return Engine.load(GOLDEN / name, max_context=64, prefill=16, kv="f32", **PLAIN, **options)
+
+
+def golden_prompt(wanted, length=None):
+    placed = map(PlacedPicture, (6, 25), map(Picture, pictures_of(wanted)))
+    return Prompt(wanted["ids"][:length].tolist(), tuple(placed))
+
+
+def test_a_prompt_gives_transformers_logits():
+    wanted = golden("sees-qwen4exp")
+    with golden_engine("sees-qwen4exp") as engine:
+        assert_close(engine.logits(golden_prompt(wanted)), wanted["logits"])
+
+
+@pytest.mark.slow  # the test of `score` below ties steps to prompts
 @pytest.mark.parametrize(
-    ("name", "invariant"),
-    [
-        ("sees-qwen4exp", True),
-        pytest.param("sees-qwen4exp", False, marks=pytest.mark.slow),
-        pytest.param("sees-qwen35moe", True, marks=pytest.mark.slow),
-    ],
+    ("name", "invariant"), [("sees-qwen4exp", True), ("sees-qwen4exp", False), ("sees-qwen35moe", True)]
 )
 def test_prompts_and_steps_give_transformers_logits(name, invariant):
     wanted = golden(name)
-    ids, placed = wanted["ids"].tolist(), tuple(map(PlacedPicture, (6, 25), map(Picture, pictures_of(wanted))))
-    with Engine.load(GOLDEN / name, max_context=64, prefill=16, kv="f32", invariant=invariant, **PLAIN) as engine:
-        assert_close(engine.logits(Prompt(ids, placed)), wanted["logits"])
-        for length in range(38, len(ids)):  # the first step then reads from one to seven tokens after the picture
-            result = engine.generate(Prompt(ids[:length], placed), max_new_tokens=1, logprobs=20, ignore_eos=True)
+    with golden_engine(name, invariant=invariant) as engine:
+        assert_close(engine.logits(golden_prompt(wanted)), wanted["logits"])
+        for length in range(38, len(wanted["ids"])):  # the first step reads from one to seven tokens after the picture
+            result = engine.generate(golden_prompt(wanted, length), max_new_tokens=1, logprobs=20, ignore_eos=True)
             tokens, logprobs = zip(*result.top_logprobs[0], strict=True)
             row = wanted["logits"][length - 1]
             assert_close(np.float32(logprobs), (row - np.logaddexp.reduce(row))[list(tokens)])
 
 
-def test_drafts_and_reuse_keep_the_hash(engine, cold_hash):
+def test_larger_chunks_and_reuse_keep_the_hash(engine, cold_hash):
     assert conversation(engine) == (cold_hash, len(FIRST_TURN.ids) + 11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
-        {"prefill": 8, "spec": 1, "suffix_draft": 0, "reuse": True},
-        pytest.param(
-            {"prefill": 128, "spec": 8, "draft_device": 1, "draft_chain_batch": False}, marks=pytest.mark.slow
-        ),
-        pytest.param({"layer_split": 2, "expert_cache": 64, "spec_adapt": True, "reuse": True}, marks=pytest.mark.slow),
-        pytest.param({"layer_split": 2, "device_processes": "always", "reuse": True}, marks=pytest.mark.slow),
+        {"prefill": 8, "spec": 1, "reuse": True},
+        {"prefill": 128, "spec": 8, "draft_device": 1, "draft_chain_batch": False},
+        {"layer_split": 2, "expert_cache": 64, "spec_adapt": True, "reuse": True, "suffix_draft": 3},
+        {"layer_split": 2, "device_processes": "always", "reuse": True, "suffix_draft": 3},
     ],
-    ids=["chunks of 8", "drafter apart", "split with a cache", "workers"],
+    ids=["no drafts", "drafter apart", "split with a cache", "workers"],
 )
 def test_chunks_and_placements_keep_the_hash(seeing, cold_hash, options):
     with load(seeing, **options) as placed:
@@ -126,38 +118,53 @@ def test_chunks_and_placements_keep_the_hash(seeing, cold_hash, options):
 
 
 @pytest.mark.slow
-def test_a_conversation_with_pictures_is_restored_from_disk(seeing, cold_hash, tmp_path):
-    for _ in range(2):
-        with load(seeing, **PLAIN, reuse=True, reuse_dir=tmp_path) as restarted:
-            found, reused = conversation(restarted)
-    assert (found, reused) == (cold_hash, len(FIRST_TURN.ids) + 12 + 10 + 11 - 8)
+def test_the_encoder_follows_the_first_stage_into_a_worker(seeing, cold_hash, monkeypatch):
+    """As with --main-device on a card of another architecture, for which this process cannot compile."""
+    monkeypatch.setattr(planner, "needs_worker", lambda *_, **__: True)
+    monkeypatch.setattr(runtime_pictures, "engine_encoder", lambda *_: pytest.fail("it was loaded in this process"))
+    with load(seeing, **PLAIN) as placed:
+        assert conversation(placed)[0] == cold_hash
 
 
 @pytest.mark.slow
 def test_the_fused_loop_has_the_pictures_positions(seeing):
-    with load(seeing, suffix_draft=0, ngram_table="device") as fusing:
+    with load(seeing, ngram_table="device") as fusing:
         staged = fusing.generate(FIRST_TURN, **REPLY)
         fused = as_on_a_gpu(fusing, fused=True).generate(FIRST_TURN, **REPLY)
     assert fused.tokens == staged.tokens
     assert_close(np.float32(fused.logprobs), np.float32(staged.logprobs))  # a CPU rounds otherwise inside a loop
 
 
-def test_text_keeps_its_bits_beside_a_picture_and_score_gives_a_replys(seeing, engine):
-    with load(seeing, **PLAIN, mmproj="none") as blind:
-        text_alone = blind.generate(PROMPT, **REPLY)
-        with pytest.raises(StrataError, match="cannot see"):
-            blind.generate(FIRST_TURN)
+def test_text_keeps_its_bits_beside_a_picture_and_score_gives_a_replys(engine, reply):
+    """`reply` is from the same weights without an encoder. Neither it nor a score has drafts."""
     with_picture, text = engine.generate_batch([FIRST_TURN, PROMPT], **REPLY)
-    assert bits(text) == bits(text_alone)
+    assert (text.tokens, text.logprobs) == (reply.tokens[:12], reply.logprobs[:12])
     scored = engine.score(prompt_of(FIRST_TURN, with_picture.tokens))
     assert scored.logprobs[-12:].tolist() == with_picture.logprobs
 
 
+def test_the_draft_head_is_given_each_row_of_a_picture_one_position_early(engine, monkeypatch):
+    drafter, filled = runner_of(engine).deployment.drafter.target, []
+
+    def fill(state, rows, real=drafter.fill):
+        filled.append(rows)
+        return real(state, rows)
+
+    monkeypatch.setattr(drafter, "fill", fill)
+    engine.generate(prompt_of(random_ids(20), picture(3, 7), [7]), max_new_tokens=1)
+    given = [rows.start.sum() + np.flatnonzero(rows.pictures.is_given) for rows in filled if rows.pictures]
+    assert np.concatenate(given).tolist() == list(range(19, 19 + 21))
+
+
+@pytest.mark.slow
 def test_the_draft_head_reads_a_pictures_rows_and_positions(engine):
     one, other = (prompt_of(random_ids(20), picture(3, 7, seed), [7]) for seed in range(2))
     same = (engine.draft_logits(one) == engine.draft_logits(other)).all(1)
     assert same.tolist() == [True] * 19 + [False] * 22  # row 19 is paired with the picture's first token
 
+
+@pytest.mark.slow
+def test_a_steps_drafts_have_the_positions_of_a_prompts(engine):
     result = engine.generate(FIRST_TURN, max_new_tokens=8, ignore_eos=True, record=True)
     logits, position = engine.draft_logits(prompt_of(FIRST_TURN, result.tokens)), len(FIRST_TURN.ids) - 1
     for step in result.record[1:-1]:
@@ -175,8 +182,8 @@ def test_another_picture_of_the_same_size_reuses_only_the_text_before_it(engine)
 
 
 def test_a_picture_is_encoded_once_for_each_scope_while_there_is_room(engine, monkeypatch):
-    pictures, large, small = runner_of(engine).pictures, picture(5, 9, seed=5), picture(1, 2, seed=5)
-    monkeypatch.setattr(pictures, "_encode", encode := mock.Mock(wraps=pictures._encode))
+    encoder, large, small = runner_of(engine).pictures._encoder.target, picture(5, 9, seed=5), picture(1, 2, seed=5)
+    monkeypatch.setattr(encoder, "encode", encode := mock.Mock(wraps=encoder.encode))
 
     def encoded_for(*parts, scope=""):
         encode.reset_mock()
@@ -199,9 +206,12 @@ def test_messages_take_pil_images_and_paths(engine, tmp_path):
 
     results = [engine.chat(messages(image), **REPLY), engine.generate(messages(tmp_path / "noise.png"), **REPLY)]
     assert bits(results[0]) == bits(results[1]) and results[1].reused_tokens > 64
-    assert results[0].image_tokens == engine.encode(messages(image)).count(PAD) == 64
-    as_pads = engine.generate(engine.encode(messages(image)), **REPLY)
-    assert as_pads.image_tokens == 0 and as_pads.logprobs != results[0].logprobs
+    ids = engine.template.prompt(messages(image)).ids
+    assert results[0].image_tokens == ids.count(PAD) == 64
+    as_pads = engine.generate(ids, **REPLY | {"max_new_tokens": 1})
+    assert as_pads.image_tokens == 0 and as_pads.logprobs[0] != results[0].logprobs[0]
+    with pytest.raises(StrataError, match="token ids cannot hold a picture"):
+        engine.encode(messages(image))
 
 
 @pytest.mark.parametrize(
@@ -209,7 +219,7 @@ def test_messages_take_pil_images_and_paths(engine, tmp_path):
     [
         (([1], picture(2, 2)), "cannot end inside a picture"),
         ((picture(10, 11), [1]), "was not prepared for this model"),
-        ((*[picture(10, 10)] * 3, [1]), "past the context of 240; .* lower --image-max-tokens"),
+        ((*[picture(10, 10)] * 5, [1]), "past the context of 500; .* lower --image-max-tokens"),
     ],
 )
 def test_a_prompt_that_cannot_be_read_is_refused(engine, parts, message):
@@ -217,10 +227,16 @@ def test_a_prompt_that_cannot_be_read_is_refused(engine, parts, message):
         engine.generate(prompt_of(*parts))
 
 
+def test_an_engine_without_an_encoder_refuses_a_prompt_with_a_picture(engine, monkeypatch):
+    monkeypatch.setattr(engine.template, "picture_limits", None)
+    with pytest.raises(StrataError, match="cannot see"):
+        engine.generate(FIRST_TURN)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("invariant", [True, False])
 def test_after_warming_up_no_size_of_picture_compiles(seeing, invariant):
-    with load(seeing, suffix_draft=0, image_max_tokens=130, invariant=invariant) as warmed:
+    with load(seeing, image_max_tokens=130, invariant=invariant) as warmed:
         warmed.warm_up(time_drafts=False)
         with watching_compilations() as compiled:
             for rows, columns in ((1, 1), (3, 23), (13, 10)):

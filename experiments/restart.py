@@ -3,14 +3,14 @@
     python -m experiments.restart --model flash-next.gguf --vram-limit 12GiB --out report [--tokens 64000]
 
 Each start is a new process. The conversations lie in a temporary folder under --out, so put that on the disk to be
-measured. The exit status is 1 if the restored reply differs from the cold one, or if a target in the report is missed.
+measured. The exit status is 1 if a reused reply differs from the cold one, or if a target in the report is missed.
 """
 
 import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,27 +31,47 @@ _MOST_SLOWDOWN = 0.02
 _REPLY: dict[str, Any] = {"max_new_tokens": _REPLY_TOKENS, "ignore_eos": True, "temperature": 1.0}
 
 
+class Check(NamedTuple):
+    what: str
+    found: str
+    target: str
+    met: bool
+
+
+def table_of(checks: Sequence[Check]) -> str:
+    rows = ([each.what, each.found, each.target, "yes" if each.met else "NO"] for each in checks)
+    return runner.markdown_table(["", "Found", "Target", "Met"], rows)
+
+
 class FirstTurns(NamedTuple):
     next_prompt: list[int]  # of the first conversation
     prompt_seconds: float  # this and the next are medians over the conversations
     decode_seconds: float
 
 
-def _random_ids(engine: Engine, count: int, seed: int) -> list[int]:
+def random_ids(engine: Engine, count: int, seed: int) -> list[int]:
     return np.random.default_rng(seed).integers(engine.config.vocab, size=count).tolist()
 
 
 def first_turns(engine: Engine, tokens: int, repeats: int) -> FirstTurns:
     """A short request follows each long one at once, so that it decodes while the long one's end is saved."""
-    prompts = [_random_ids(engine, tokens, seed) for seed in range(repeats)]
+    prompts = [random_ids(engine, tokens, seed) for seed in range(repeats)]
     pairs = [
         (engine.generate(prompt, **_REPLY), engine.generate(prompt[-_SHORT_TOKENS:], **_REPLY)) for prompt in prompts
     ]
     return FirstTurns(
-        next_prompt=prompts[0] + pairs[0][0].tokens + _random_ids(engine, _SHORT_TOKENS, repeats),
+        next_prompt=prompts[0] + pairs[0][0].tokens + random_ids(engine, _SHORT_TOKENS, repeats),
         prompt_seconds=statistics.median(long.prompt_seconds for long, _ in pairs),
         decode_seconds=statistics.median(long.decode_seconds + short.decode_seconds for long, short in pairs),
     )
+
+
+def turns_without_a_restart(engine: Engine, tokens: int, repeats: int) -> tuple[FirstTurns, dict[str, Result]]:
+    """On a small card, the later conversations have pushed the first one's pages to RAM."""
+    turns = first_turns(engine, tokens, repeats)
+    resumed = engine.generate(turns.next_prompt, **_REPLY)
+    beside, _ = engine.generate_batch([turns.next_prompt, turns.next_prompt[:-1]], **_REPLY)
+    return turns, {"after other conversations": resumed, "beside one with its beginning": beside}
 
 
 def next_turn(engine: Engine, prompt: list[int]) -> tuple[Result, float, str]:
@@ -72,39 +92,54 @@ def after_a_start[T](model: str, load: runner.Load, use: Callable[..., T], *argu
         return process.submit(_with_an_engine, model, load, use, *arguments).result()
 
 
+def _has_cold_bits(way: str, result: Result, cold: Result, tokens: int) -> Check:
+    is_exact = (result.tokens, result.logprobs) == (cold.tokens, cold.logprobs)
+    return Check(
+        f"The reply, {way}",
+        found=f"{'the cold' if is_exact else 'other'} bits, {result.reused_tokens} tokens reused",
+        target=f"the cold bits, at least {tokens}",
+        met=is_exact and result.reused_tokens >= tokens,
+    )
+
+
 def work(model: str, load: runner.Load, out: Path, tokens: int, repeats: int) -> bool:
-    load = {"max_context": tokens + 2 * _REPLY_TOKENS + _SHORT_TOKENS} | load
-    unsaved = after_a_start(model, load, first_turns, tokens, repeats)
+    load = {"max_context": tokens + 2 * _REPLY_TOKENS + _SHORT_TOKENS, "batch": 2} | load
+    unsaved, replies = after_a_start(model, load, turns_without_a_restart, tokens, repeats)
     cold, cold_seconds, setup = after_a_start(model, load, next_turn, unsaved.next_prompt)
     with tempfile.TemporaryDirectory(dir=out) as folder:
-        saved = after_a_start(model, load | {"reuse_dir": folder}, first_turns, tokens, repeats)
+        saving = load | {"reuse_dir": folder}
+        saved = after_a_start(model, saving, first_turns, tokens, repeats)
         files = list(Path(folder).glob("*/*"))
-        size, disk_seconds = sum(each.stat().st_size for each in files) / repeats, seconds_to_read(files) / repeats
-        restored, seconds, _ = after_a_start(model, load | {"reuse_dir": folder}, next_turn, saved.next_prompt)
+        size = sum(each.stat().st_size for each in files) / repeats
+        disk_seconds = seconds_to_read(files) / repeats
+        replies["from disk"], seconds, _ = after_a_start(model, saving, next_turn, saved.next_prompt)
 
-    allowed, slowdown = _SECONDS_BEYOND_THE_DISK + disk_seconds, saved.decode_seconds / unsaved.decode_seconds - 1
-    is_exact = (restored.tokens, restored.logprobs) == (cold.tokens, cold.logprobs)
+    allowed = _SECONDS_BEYOND_THE_DISK + disk_seconds
+    slowdown = saved.decode_seconds / unsaved.decode_seconds - 1
     checks = [
-        ("Tokens restored", restored.reused_tokens, f"at least {tokens}", restored.reused_tokens >= tokens),
-        ("The reply's bits", "the cold one's" if is_exact else "others", "the cold one's", is_exact),
-        ("First token, restored", f"{seconds:.2f} s", f"within {allowed:.2f} s", seconds <= allowed),
-        (
+        *(_has_cold_bits(way, reply, cold, tokens) for way, reply in replies.items()),
+        Check("First token, restored", f"{seconds:.2f} s", f"within {allowed:.2f} s", met=seconds <= allowed),
+        Check(
             "First token, cold",
-            f"{cold_seconds:.2f} s",
-            f"{_LEAST_GAIN} times that",
-            cold_seconds >= _LEAST_GAIN * seconds,
+            found=f"{cold_seconds:.2f} s",
+            target=f"{_LEAST_GAIN} times that",
+            met=cold_seconds >= _LEAST_GAIN * seconds,
         ),
-        ("Decoding while saving", f"{slowdown:+.1%} time", f"under {_MOST_SLOWDOWN:.0%}", slowdown < _MOST_SLOWDOWN),
+        Check(
+            "Decoding while saving",
+            found=f"{slowdown:+.1%} time",
+            target=f"under {_MOST_SLOWDOWN:.0%}",
+            met=slowdown < _MOST_SLOWDOWN,
+        ),
     ]
-    rows = ([what, found, target, "yes" if met else "NO"] for what, found, target, met in checks)
     runner.publish(
         out,
         f"A conversation of {tokens} tokens with {setup}.",
-        runner.markdown_table(["", "Found", "Target", "Met"], rows),
+        table_of(checks),
         f"Its files have {format_size(size)}, which the disk reads in {disk_seconds:.2f} s. "
         f"Its prompt took {saved.prompt_seconds:.2f} s while saving, and {unsaved.prompt_seconds:.2f} s without.",
     )
-    return all(met for *_, met in checks)
+    return all(each.met for each in checks)
 
 
 if __name__ == "__main__":

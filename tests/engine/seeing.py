@@ -1,8 +1,10 @@
 """What the tests of pictures and of conversations on disk share: one model and one shape, which compile once."""
 
+import jax
 import numpy as np
 
 from strata_jax.text.pictures import Picture, PlacedPicture, Prompt
+from tests.checkpoint.files import SMALL
 from tests.engine import support
 
 PAD = 1015
@@ -10,8 +12,10 @@ TWO_PAGES = {"max_context": 500, "batch": 2, "suffix_draft": 0}
 
 
 def seeing_model(tiny_model):
-    """It has every kind of state."""
-    return tiny_model("tiny-qwen4exp", encoder="tiny")
+    """It has every kind of state. On a GPU it keeps the preset's sizes, as the kernels take no smaller ones."""
+    if jax.default_backend() != "cpu":
+        return tiny_model("tiny-qwen4exp", encoder="tiny")
+    return tiny_model("tiny-qwen4exp", encoder="tiny", f32=True, **SMALL | {"vocab": 1024, "experts": 16})
 
 
 def load(model, **options):

@@ -135,10 +135,13 @@ def test_the_fused_loop_has_the_pictures_positions(seeing):
     assert_close(np.float32(fused.logprobs), np.float32(staged.logprobs))  # a CPU rounds otherwise inside a loop
 
 
-def test_text_keeps_its_bits_beside_a_picture_and_score_gives_a_replys(engine, reply):
-    """`reply` is from the same weights without an encoder. Neither it nor a score has drafts."""
+def test_text_keeps_its_bits_beside_a_picture_and_score_gives_a_replys(seeing, engine):
+    """A score is read as a prompt is, and so without drafts."""
     with_picture, text = engine.generate_batch([FIRST_TURN, PROMPT], **REPLY)
-    assert (text.tokens, text.logprobs) == (reply.tokens[:12], reply.logprobs[:12])
+    with load(seeing, mmproj="none") as blind:
+        assert blind.score(PROMPT + text.tokens).logprobs[-12:].tolist() == text.logprobs
+        with pytest.raises(StrataError, match="cannot see"):
+            blind.generate(FIRST_TURN)
     scored = engine.score(prompt_of(FIRST_TURN, with_picture.tokens))
     assert scored.logprobs[-12:].tolist() == with_picture.logprobs
 
@@ -225,12 +228,6 @@ def test_messages_take_pil_images_and_paths(engine, tmp_path):
 def test_a_prompt_that_cannot_be_read_is_refused(engine, parts, message):
     with pytest.raises(StrataError, match=message):
         engine.generate(prompt_of(*parts))
-
-
-def test_an_engine_without_an_encoder_refuses_a_prompt_with_a_picture(engine, monkeypatch):
-    monkeypatch.setattr(engine.template, "picture_limits", None)
-    with pytest.raises(StrataError, match="cannot see"):
-        engine.generate(FIRST_TURN)
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ WANTED = golden("sees-qwen35")
 IDS, PICTURES, PAD = WANTED["ids"], pictures_of(WANTED), 2
 FIRST = WANTED["features"][:10]  # the rows of the first picture
 ADAPTER = GOLDEN / "peft-sees-qwen35"
+FOLDERS = ("sees-qwen35", "sees-qwen35moe", "sees-qwen4", "sees-qwen4moe", "sees-qwen4exp")
 
 
 @quick_jit
@@ -47,11 +48,10 @@ def model():
 @pytest.mark.parametrize(
     "name",
     [
-        *("sees-qwen35", "converted-sees-qwen35moe.gguf", "converted-sees-qwen4exp.gguf"),
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("converted-sees-qwen35.gguf", "sees-qwen35moe", "sees-qwen4exp", "sees-qwen4", "sees-qwen4moe")
-        ),
+        "converted-sees-qwen4exp.gguf",
+        # The tests of hooks and of adapters below read qwen35's folder and its GGUF.
+        *(pytest.param(name, marks=pytest.mark.slow) for name in FOLDERS),
+        *(pytest.param(f"converted-{name}.gguf", marks=pytest.mark.slow) for name in ("sees-qwen35", "sees-qwen35moe")),
     ],
 )
 def test_two_pictures_with_text_between_them(name):
@@ -127,7 +127,7 @@ def test_the_encoders_points_are_captured_and_hooked(model):
     last = model.encoder.blocks[1].mlp.linear_fc2
     last.zero()
     last.bias[...] *= 0
-    assert_close(hooked, logits_of(model))
+    assert_close(hooked, run(model, 1.0)[0])
     assert np.abs(hooked - logits).max() > 0.1
 
 

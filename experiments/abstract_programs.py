@@ -214,6 +214,7 @@ def of_plan(
         if proposer:
             hidden = _array(size, config.streams if config.hyper else 1, config.width, dtype=np.float32)
             fill = kept(MtpProposer.draft_fill, donate=(1,), static=("chunk",))
-            drafter_rows = DrafterRows(hidden, _array(size), *[_array(slots)] * 3, rotary, pictures)
+            by_slot = _array(slots)
+            drafter_rows = DrafterRows(hidden, _array(size), by_slot, by_slot, by_slot, rotary, pictures)
             lower = lowering(fill, proposer, RoleState(states[DRAFTER], Held(lending)), drafter_rows, chunk=True)
             yield Program("draft fill", lower, size, 2 * _bytes(hidden))

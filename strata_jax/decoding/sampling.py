@@ -44,7 +44,9 @@ class SamplingParams(NamedTuple):
         """In NumPy. The defaults are greedy decoding."""
         whole = {"top_k", "prompt_length", "ignore_eos", "alternatives"}
         values = dict.fromkeys(cls._fields, 0.0) | {"top_p": 1.0, "repetition_penalty": 1.0} | given
-        arrays = {name: np.array(value, np.int32 if name in whole else np.float32) for name, value in values.items()}
+        arrays: dict[str, np.ndarray] = {
+            name: np.array(value, np.int32 if name in whole else np.float32) for name, value in values.items()
+        }
         arrays["seed"] = np.array(divmod(seed % 2**64, 2**32), np.uint32)
         biases, padding = logit_bias or {}, MOST_BIASES - len(logit_bias or {})
         arrays["bias_tokens"] = np.array([*biases, *[-1] * padding], np.int32)

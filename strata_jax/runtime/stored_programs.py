@@ -98,6 +98,7 @@ def stored(function: Callable[..., Any], identity: object, device: Any) -> Calla
 
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
+        structure: Any
         leaves, structure = jax.tree.flatten((arguments, options))
         arrays = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
         described = [_shape_of(leaf) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]

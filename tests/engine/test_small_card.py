@@ -28,20 +28,16 @@ from tests.engine.support import (
 )
 
 LAYERS, EXPERTS = 6, 32
-TYPES = ("Q4_0", "Q8_0")  # of the layers' experts, in turn
+TYPES = "Q4_0 Q8_0"  # of the layers' experts, in turn
 COMMON = {"batch": 2, "reuse": True, "suffix_draft": 0, "invariant": False}
 REPLY = SAMPLED | {"max_new_tokens": 12}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    def block(preset, layer, attends, plain=synth_gguf._block):
-        for name, shape, kind in plain(preset, layer, attends):
-            yield name, shape, TYPES[layer % 2] if name.endswith("_exps") else kind
-
-    sizes = {"layers": LAYERS, "experts": EXPERTS, "used": 1, "ffn": 128, "width": 128, "out": "Q8_0", "down": "Q8_0"}
+    sizes = {"layers": LAYERS, "experts": EXPERTS, "used": 1, "ffn": 128, "width": 128, "out": "Q8_0"}
+    sizes |= {"up": TYPES, "down": TYPES}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(synth_gguf, "_block", block)
         patch.setattr("strata_jax.placement.arithmetic._WIDEN_UP_TO", 0)
         yield synth_gguf.generate("tiny-qwen35moe", tmp_path_factory.mktemp("mixed") / "m.gguf", overrides=sizes)
 
@@ -88,9 +84,9 @@ def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wa
     def addresses():
         return {each.unsafe_buffer_pointer(): each.nbytes for each in jax.live_arrays()}
 
-    def prefill(stage, state, x, taps, *, record, real=roles.Stage.prefill):
+    def prefill(stage, state, x, taps, *, real=roles.Stage.prefill, **options):
         sizes["prompt"].add(sum(part.nbytes for part in state.pool.value.memory.parts))
-        return real(stage, state, x, taps, record=record)
+        return real(stage, state, x, taps, **options)
 
     def keep_arrays(resources, pool, count, real=Resources.keep_arrays):
         parts = pool.value.memory.parts

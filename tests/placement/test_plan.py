@@ -82,15 +82,9 @@ def test_experts_that_neither_the_cards_nor_ram_hold_are_on_disk(flash_next, rig
     assert all(plan.total(place) <= budget for place, budget in plan.budgets)
 
 
-def test_a_pack_with_five_sizes_of_expert_wastes_none_of_its_cache(tmp_path, monkeypatch):
+def test_a_pack_with_five_sizes_of_expert_wastes_none_of_its_cache(hollow_model):
     types = ["IQ3_S"] * 26 + ["IQ2_S"] * 12 + ["IQ4_XS"] * 6 + ["IQ3_XXS"] * 3 + ["Q6_K"] * 2
-
-    def block(preset, layer, attends, plain=synth_gguf._block):
-        for name, shape, kind in plain(preset, layer, attends):
-            yield name, shape, types[layer] if name in ("ffn_gate_exps", "ffn_up_exps") else kind
-
-    monkeypatch.setattr(synth_gguf, "_block", block)
-    pack = open_checkpoint(synth_gguf.generate("flash-next", tmp_path / "m.gguf", hollow=True))
+    pack = hollow_model("flash-next", up=" ".join(types))
     plan = plan_for(pack, [gpu(0, 16), cpu(free=120)], max_context=32768, ngram_table="disk")
     in_file = collections.Counter(
         sum(pack.tensors[f"blk.{layer}.ffn_{part}_exps"].nbytes for part in ("gate", "up", "down")) // 512

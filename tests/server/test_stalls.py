@@ -43,16 +43,16 @@ def test_a_slow_reply_is_not_taken_for_a_stall(puppet, monkeypatch):
 def test_abandoned_work_stops_and_meanwhile_holds_up_nobody(puppet, monkeypatch, path):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 600)
     puppet.template = puppet.template.with_source(ENDLESS)
-    encode, rendering = puppet.template.encode, set()
+    prompt, rendering = puppet.template.prompt, set()
 
     def watched(*given, **named):
         rendering.add(threading.current_thread())
         try:
-            return encode(*given, **named)
+            return prompt(*given, **named)
         finally:
             rendering.remove(threading.current_thread())
 
-    monkeypatch.setattr(puppet.template, "encode", watched)
+    monkeypatch.setattr(puppet.template, "prompt", watched)
     with serving(puppet) as site:
         with site.sent(path, {"messages": HELLO}):
             eventually(lambda: rendering)

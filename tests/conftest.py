@@ -1,6 +1,7 @@
 """Three CPU devices, a compilation cache that outlasts the run, and tiny models with random weights."""
 
 import functools
+import gc
 import os
 
 import pytest
@@ -11,6 +12,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test 
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes inherit it
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(program_cache.prepare())
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    # XLA's idle threads spin, so each worker keeps to cores of its own.
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
 import jax
 
@@ -26,6 +31,13 @@ drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted 
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("hub"):
         hub.require(*marker.args, **marker.kwargs)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def spare_the_collector():
+    """JAX's caches grow to millions of objects, which every full collection would walk, as closing an engine does."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

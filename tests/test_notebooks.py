@@ -12,7 +12,7 @@ from tests.hub import GRANITE
 DOCS = Path(__file__).parents[1] / "docs"
 SLOW = pytest.mark.slow
 NOTEBOOKS = {
-    "placement.ipynb": [],
+    "placement.ipynb": [SLOW],
     "pictures.ipynb": [SLOW],
     "kernels-and-traces.ipynb": [SLOW],
     "policy-and-drafter.ipynb": [SLOW],

@@ -20,9 +20,9 @@ SHAPE = {"kv": "f32", "main_device": "cpu:0", "max_context": 96, "prefill": 64, 
 
 
 @functools.cache
-def logits(path, mtp="none", **options):
-    with Engine.load(path, mtp=mtp, **SHAPE, **options) as engine:
-        return engine.logits(IDS) if mtp == "none" else engine.draft_logits(IDS)
+def logits(path, **options):
+    with Engine.load(path, mtp="none", **SHAPE, **options) as engine:
+        return engine.logits(IDS)
 
 
 def random_fp8(shape):
@@ -61,7 +61,10 @@ def test_a_sidecar_with_its_mixer_at_the_top_level(tmp_path, small):
     metadata, arrays = load_gguf(small(mtp="only"))
     moved = {name.replace("blk.4.nextn.hc_head_", "output_hc_"): array for name, array in arrays.items()}
     path = save_gguf(tmp_path / "h.gguf", metadata, moved)
-    chex.assert_trees_all_equal(logits(small(mtp="none"), mtp=path), logits(small(), mtp=None))
+    sidecar, own = open_checkpoint(small(mtp="none"), mtp=path).draft, open_checkpoint(small()).draft
+    found, wanted = ({"embedding": each.embedding, "head": each.head, **each.tensors} for each in (sidecar, own))
+    chex.assert_trees_all_equal(values_of(found), values_of(wanted))
+    assert (sidecar.sparse, sidecar.token_map) == (own.sparse, None)
 
 
 def test_ollamas_layout(tmp_path, small, caplog):

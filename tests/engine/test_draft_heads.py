@@ -12,7 +12,7 @@ SUBSET = np.random.default_rng(0).permutation(1024)[:640].tolist()
 REQUEST = SAMPLED | {"max_new_tokens": 16, "temperature": 2, "record": True}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def quantised(monkeypatch):
     """Widened to float32, all types would be one."""
     monkeypatch.setattr("strata_jax.placement.arithmetic._WIDEN_UP_TO", 0)
@@ -31,6 +31,7 @@ def drafts(result):
     ],
     ids=["whole-Q5_K", "subset-of-IQ4_XS", "subset-requantised"],
 )
+@pytest.mark.usefixtures("quantised")
 def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, subset, held):
     (tmp_path / "subset.txt").write_text(" ".join(map(str, SUBSET)))
     options = {"draft_vocab": tmp_path / "subset.txt" if subset else None, "draft_head_type": held * (held != stored)}

@@ -12,7 +12,8 @@ from tests.engine.support import GREEDY, PLAIN, PRESETS, PROMPT, SAMPLED, assert
 
 PATTERNS = [(offered, accepted) for offered in range(8) for accepted in range(offered + 1)]
 LENGTH = 1 + sum(accepted + 1 for _, accepted in PATTERNS) + 8
-FLASH, MOE, _ = PRESETS
+FLASH, MOE, DENSE = PRESETS
+SLOW = pytest.mark.slow
 MODES = {
     "greedy": GREEDY | {"presence_penalty": 3},  # without it, random weights soon loop
     "looping": GREEDY,
@@ -69,8 +70,17 @@ def run_script(engine, mode, wanted, order):
     assert [(len(each.drafts), each.accepted) for each in result.record[1:]][: len(order)] == order
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("mode", ["greedy", "sampled"])
+@pytest.mark.parametrize(
+    ("preset", "mode"),
+    [
+        (FLASH, "greedy"),
+        (FLASH, "sampled"),
+        (MOE, "greedy"),
+        pytest.param(MOE, "sampled", marks=SLOW),
+        pytest.param(DENSE, "greedy", marks=SLOW),
+        pytest.param(DENSE, "sampled", marks=SLOW),
+    ],
+)
 def test_every_pattern_of_offered_and_accepted_drafts(engines, plain, preset, mode):
     order = random.Random(preset + mode).sample(PATTERNS, len(PATTERNS))
     run_script(engines(preset, spec=8), mode, plain(preset, mode), order)
@@ -83,14 +93,17 @@ def test_filters_penalties_and_alternatives_are_those_without_drafts(engines, pl
 
 
 @pytest.mark.parametrize("kv", ["bf16", "int8"])
-@pytest.mark.slow
+@SLOW
 def test_every_pattern_with_a_narrow_cache(engines, plain, kv):
     wanted = plain(FLASH, "sampled", kv=kv)
     assert wanted.logprobs != plain(FLASH, "sampled").logprobs
     run_script(engines(FLASH, spec=8, mtp="none", kv=kv), "sampled", wanted, PATTERNS)
 
 
-@pytest.mark.parametrize(("preset", "mode"), [*((each, "greedy") for each in PRESETS), (FLASH, "looping")])
+@pytest.mark.parametrize(
+    ("preset", "mode"),
+    [(FLASH, "greedy"), (MOE, "greedy"), pytest.param(DENSE, "greedy", marks=SLOW), (FLASH, "looping")],
+)
 def test_the_heads_greedy_drafts(engines, plain, preset, mode):
     result = run(engines(preset, suffix_draft=0), mode)
     assert bits(result) == bits(plain(preset, mode))
@@ -148,7 +161,12 @@ def test_the_min_p_cut_and_the_chain_that_waits_for_each_step(engines, plain):
 
 @pytest.mark.parametrize(
     ("mode", "batch_mtp", "spec"),
-    [("greedy", False, 4), ("sampled", False, 4), ("greedy", True, 3), ("sampled", True, 4)],
+    [
+        pytest.param("greedy", False, 4, marks=SLOW),
+        ("sampled", False, 4),
+        pytest.param("greedy", True, 3, marks=SLOW),
+        ("sampled", True, 4),
+    ],
 )
 def test_each_of_eight_concurrent_requests_gives_what_it_gives_alone(engines, alone, mode, batch_mtp, spec):
     """Two more wait for a slot, so requests join and leave. On kernels, windows of 3 rows straddle the tiles."""
@@ -172,7 +190,7 @@ def test_a_request_is_untouched_by_its_neighbours_settings(engines, plain):
 
 
 @pytest.mark.parametrize(
-    ("preset", "slots"), [(FLASH, 16), pytest.param(MOE, 44, marks=pytest.mark.slow)], ids=["the-minimum", "two-thirds"]
+    ("preset", "slots"), [(FLASH, 16), pytest.param(MOE, 44, marks=SLOW)], ids=["the-minimum", "two-thirds"]
 )
 def test_the_size_of_the_expert_cache(engines, plain, preset, slots):
     result = run(engines(preset, suffix_draft=0, expert_cache=slots), "sampled")
@@ -187,7 +205,11 @@ def test_the_place_of_the_ngram_table(engines, plain, table):
     assert bits(run(engine, "sampled")) == bits(plain(FLASH, "sampled"))
 
 
-@pytest.mark.parametrize(("preset", "cuts"), [(FLASH, (2,)), (FLASH, (1, 3)), (MOE, (2,))], ids=str)
+@pytest.mark.parametrize(
+    ("preset", "cuts"),
+    [pytest.param(FLASH, (2,), marks=SLOW), (FLASH, (1, 3)), pytest.param(MOE, (2,), marks=SLOW)],
+    ids=str,
+)
 def test_a_split_on_one_device(engines, plain, preset, cuts):
     engine = engines(preset, suffix_draft=0, layer_split=cuts, split_device=(0,) * len(cuts))
     assert len(engine.plan.stages) == len(cuts) + 1

@@ -55,7 +55,7 @@ def baselines(flash):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(each, marks=[pytest.mark.slow] * (each == "drafter in a worker")) for each in PLACEMENTS],
+    params=[each if each in ("fused", "staged") else pytest.param(each, marks=pytest.mark.slow) for each in PLACEMENTS],
 )
 def engines(request, flash, baselines):
     fused = request.param.startswith("fused")

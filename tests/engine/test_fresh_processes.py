@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from strata_jax import Engine
 
 OPTIONS = {"max_context": 64, "spec": 1, "suffix_draft": 0, "mtp": "none"}
@@ -18,6 +20,7 @@ print(json.dumps([result.tokens, result.logprobs]))
 """
 
 
+@pytest.mark.slow
 def test_a_fresh_process_that_compiles_a_split_model_anew_gives_the_same_bits(tiny_model, tmp_path):
     model = str(tiny_model("tiny-qwen35moe", layers=2))
     with Engine.load(model, **OPTIONS) as engine:

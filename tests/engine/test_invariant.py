@@ -16,7 +16,7 @@ from tests.pallas_kernels.support import KERNEL
 REPLY = SAMPLED | {"max_new_tokens": 20}
 
 
-@pytest.mark.parametrize("preset", ["tiny-qwen4exp", "tiny-qwen35moe"])
+@pytest.mark.parametrize("preset", ["tiny-qwen4exp", pytest.param("tiny-qwen35moe", marks=pytest.mark.slow)])
 def test_chunks_windows_reuse_and_score_agree(tiny_model, preset):
     model = tiny_model(preset)
     with load(model, reuse=True) as engine:

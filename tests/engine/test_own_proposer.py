@@ -93,6 +93,7 @@ def test_each_request_of_a_batch_has_its_own_state(engine, reply):
     assert [each.drafts_accepted for each in results] == [0, 29, 29]
 
 
+@pytest.mark.slow
 def test_in_the_fused_loop_it_runs_beside_a_hook_with_no_launch_for_each_step(tiny_model):
     with load(tiny_model("tiny-qwen3moe", f32=True, layers=2), **PLAIN) as fusing:
         runner_of(fusing).steps.fuses = False

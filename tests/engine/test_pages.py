@@ -96,6 +96,7 @@ def test_a_mix_that_overcommits_the_pool_gives_each_request_its_own_bits(model, 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="offline_compile checks a GPU's programs")
 @pytest.mark.parametrize("chunk", [False, True])
+@pytest.mark.slow
 def test_no_program_copies_the_pool(model, chunk):
     with crowded(model) as engine:
         deployment, caches, sampling = (

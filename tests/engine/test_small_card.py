@@ -78,6 +78,7 @@ def pool_of(engine):
     return caches_of(engine).pools[0].value
 
 
+@pytest.mark.slow
 def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wanted, monkeypatch):
     sizes, before_loan, strays = {"prompt": set(), "window": set()}, set(), []
 

@@ -43,6 +43,7 @@ def test_a_draft_head_opens_whole(model):
     assert draft.token_map.tolist() == DRAFT_VOCAB
 
 
+@pytest.mark.slow
 def test_a_draft_head_drafts_like_a_models_own_layer_with_its_weights(model, tmp_path):
     metadata, arrays = load_gguf(model)
     for tensor in gguf.GGUFReader(HEAD).tensors:

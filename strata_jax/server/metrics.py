@@ -11,7 +11,7 @@ from strata_jax import Engine, Result
 
 _SUMMED = {  # fields of Result
     "prompt_tokens": "Tokens in prompts, reused ones included.",
-    "reused_tokens": "Prompt tokens that a checkpoint supplied.",
+    "reused_tokens": "Prompt tokens that a snapshot supplied.",
     "image_tokens": "Prompt tokens that were pictures.",
     "prompt_seconds": "Time from getting a slot to the first token.",
     "decode_seconds": "Time from the first token to the last.",

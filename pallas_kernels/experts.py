@@ -11,7 +11,7 @@ from jax import Array, lax
 from pallas_kernels import expert_cache
 from pallas_kernels.expert_cache import Pool
 from pallas_kernels.expert_cache.copies import Arrival
-from pallas_kernels.matmul import check_operands, matmul, reference_product, to_half
+from pallas_kernels.matmul import check_operands, matmul, to_half, xla_product
 from pallas_kernels.products import launch_products, tiling
 from pallas_kernels.products.job import Product
 from pallas_kernels.routing import Groups
@@ -35,9 +35,11 @@ def _reference(x: Array, experts: Experts, groups: Groups, used: int) -> Array:
             data = read_expert(experts.data, expert, layout.words, experts.start(matrix))
             if layout.type == PLAIN:  # a pool holds floats as words
                 data = lax.bitcast_convert_type(data, jnp.float32)
-            return reference_product(inputs, data.reshape(layout.shape), layout)
+            return xla_product(inputs, data.reshape(layout.shape), layout)
 
         inputs = x[jnp.maximum(pairs, 0) // used]
+        if experts.layouts[0].in_lanes:  # that product skips rows of zeros
+            inputs = jnp.where(pairs[:, None] < 0, 0, inputs)
         results = product(jax.nn.silu(product(inputs, 0)) * product(inputs, 1), 2)
         return out.at[jnp.where(pairs < 0, len(out), pairs)].set(results, mode="drop")
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import simt
+from pallas_kernels.cpu_product import cpu_product
 from pallas_kernels.invariance import invariant
 from pallas_kernels.products import launch_products, tiling
 from pallas_kernels.products.job import Product
@@ -104,11 +105,17 @@ def reference_product(x: Array, data: Array, layout: Layout) -> Array:
     return by_strip.swapaxes(0, 1).reshape(len(x), -1)[:, : layout.rows]
 
 
+def xla_product(x: Array, data: Array, layout: Layout) -> Array:
+    """The product without a kernel: a CPU's own if the weights are arranged for it, and else the reference."""
+    return (cpu_product if layout.in_lanes else reference_product)(x, data, layout)
+
+
 def check_operands(x: Array, layout: Layout, implementation: Implementation) -> None:
     simt.launching.check_implementation(implementation)
     if x.ndim != 2 or x.shape[1] != layout.columns:
         raise ValueError(f"activations {x.shape} do not fit a matrix with {layout.columns} columns")
-    if implementation != "reference" and (layout.type == PLAIN or layout.columns % 64 or len(x) % TILE):
+    is_tiled = layout.type != PLAIN and not layout.in_lanes
+    if implementation != "reference" and (not is_tiled or layout.columns % 64 or len(x) % TILE):
         raise ValueError(f"the kernel needs tiled weights, columns in 64s and rows in 8s, not {layout} and {x.shape}")
 
 
@@ -131,7 +138,7 @@ def matmul(x: Array, *weights: Weights, implementation: Implementation, trim: bo
             hidden = jax.nn.silu(product(each[0])) * product(each[1])
             return hidden if implementation == "reference" else to_half(hidden)
         if implementation == "reference":
-            return reference_product(x, each.data, each.layout)
+            return xla_product(x, each.data, each.layout)
         # The barrier keeps XLA from dequantising long before the activations exist.
         rounded, each = lax.optimization_barrier((to_half(x), each))
         wide = _dequantize_once(each, implementation=implementation)

@@ -53,7 +53,7 @@ def _reference(queries: Array, pages: Pages, slot: Array, length: Array, blocks:
     return (sums / jnp.maximum(total, 1e-30)).swapaxes(0, 1).reshape(size, heads, dim)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "implementation"))
+@functools.partial(jax.jit, static_argnames=("scale", "by_slot", "implementation"))
 def attend(
     queries: Array,
     pages: Pages,
@@ -62,12 +62,13 @@ def attend(
     blocks: Array | None = None,
     gates: Array | None = None,
     *,
+    by_slot: bool = False,
     implementation: Implementation,
 ) -> Array:
     """queries[rows, heads, dim] to [rows, heads * dim], in float16 from the kernel. A dead row's result is undefined.
 
     `blocks` comes from `select_blocks`. With `gates` [rows, heads, 2 * dim], a head is multiplied by the sigmoid of the
-    second half.
+    second half. With `by_slot`, the reference reads a page once for all of a slot's rows in a window, not for each.
     """
     size, _, dim = queries.shape
     if implementation == "reference":
@@ -76,8 +77,15 @@ def attend(
             query, slot, length, own = row
             return _reference(query[None], pages, slot, length[None], None if own is None else own[None], scale)[0]
 
+        def one_slot(slot: Array, out: Array) -> Array:
+            lengths = jnp.where(rows.slot == slot, rows.length, 0)
+            own = _reference(queries, pages, slot, lengths, blocks, scale)
+            return jnp.where(lengths[:, None, None] > 0, own, out)
+
         if rows.chunk:
             out = _reference(queries, pages, rows.slot[0], rows.length, blocks, scale)
+        elif by_slot:
+            out = lax.fori_loop(0, len(rows.count), one_slot, jnp.zeros(queries.shape, jnp.float32))
         else:
             out = lax.map(one_row, (queries, rows.slot, rows.length, blocks))
         return (out if gates is None else out * jax.nn.sigmoid(gates[..., dim:])).reshape(size, -1)

@@ -110,7 +110,7 @@ def codebook(name: str) -> np.ndarray:
     return np.concatenate([8 * grid + 1, 8 * grid - 1]) if name == "IQ1_S" else grid
 
 
-def _from_bits(bits: Array, dtype: str = "float16") -> Array:
+def from_bits(bits: Array, dtype: str = "float16") -> Array:
     narrowed = bits if dtype == "float32" else bits.astype(jnp.uint16)
     return lax.bitcast_convert_type(narrowed, jnp.dtype(dtype)).astype(jnp.float32)
 
@@ -119,10 +119,10 @@ def evaluate(kind: Format, fields: blocks.Fields) -> Array:
     """The formula at the top of this module: fields [rows, items] to float32[rows, columns]."""
     code = fields["code"]
     if kind.float_type:
-        return _from_bits(code, kind.float_type)
+        return from_bits(code, kind.float_type)
 
     def per_weight(name: str) -> Array:
-        values = _from_bits(fields[name]) if name in ("scale", "offset") else fields[name].astype(jnp.float32)
+        values = from_bits(fields[name]) if name in ("scale", "offset") else fields[name].astype(jnp.float32)
         return jnp.repeat(values, kind.fields[name].every, axis=1)
 
     if kind.codebook or kind.levels:

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.simt.memory import Stacked
-from pallas_kernels.weights import trits
+from pallas_kernels.weights import lanes, trits
+from pallas_kernels.weights.blocks import Fields
 from pallas_kernels.weights.formats import FORMATS, Format, evaluate, split_rows
 
 TILE_ROWS = 16
@@ -63,6 +64,7 @@ class Layout:
     type: str
     rows: int
     columns: int
+    in_lanes: bool = False  # each row of tiles is arranged for a CPU instead, as `lanes` describes
 
     @property
     def format(self) -> Format:
@@ -77,6 +79,10 @@ class Layout:
     def grid(self) -> tuple[int, int]:
         """Tiles down and across; the last ones are padded with zeros."""
         return math.ceil(self.rows / TILE_ROWS), math.ceil(self.columns / self.span)
+
+    @property
+    def padded_columns(self) -> int:
+        return self.grid[1] * self.span
 
     @functools.cached_property
     def planes(self) -> tuple[Plane, ...]:
@@ -98,7 +104,11 @@ class Layout:
     @property
     def shape(self) -> tuple[int, int]:
         """Of the array that holds the matrix: float32 if plain, else uint32 with a row per row of tiles."""
-        return (self.rows, self.columns) if self.type == PLAIN else (self.grid[0], self.grid[1] * self.tile_words)
+        if self.type == PLAIN:
+            return self.rows, self.columns
+        if self.in_lanes:
+            return self.grid[0], lanes.strip_words(self.format, self.padded_columns)
+        return self.grid[0], self.grid[1] * self.tile_words
 
     @property
     def words(self) -> int:
@@ -180,8 +190,14 @@ def _shifts(plane: Plane) -> Array:
 def pack(raw: Array, layout: Layout) -> Array:
     """Any number of GGUF rows, uint8[rows, row bytes], to rows of tiles: uint32[ceil(rows / 16), words]."""
     kind = layout.format
-    row_bytes = layout.grid[1] * layout.span // kind.block * kind.block_bytes
-    fields = split_rows(jnp.pad(raw, ((0, -len(raw) % TILE_ROWS), (0, row_bytes - raw.shape[1]))), kind)
+    row_bytes = layout.padded_columns // kind.block * kind.block_bytes
+    padded = jnp.pad(raw, ((0, -len(raw) % TILE_ROWS), (0, row_bytes - raw.shape[1])))
+    return _pack_fields(split_rows(padded, kind), layout)
+
+
+def _pack_fields(fields: Fields, layout: Layout) -> Array:
+    if layout.in_lanes:
+        return lanes.pack_fields(fields, layout.format, layout.padded_columns)
     parts = []
     for plane in layout.planes:
         view, order = _arrangement(plane, layout)
@@ -200,6 +216,17 @@ def unpack(data: Array, layout: Layout) -> Array:
     """Any number of rows of a matrix's array to float32[rows, columns], padding rows included."""
     if layout.type == PLAIN:
         return data
+    return evaluate(layout.format, _unpack_fields(data, layout))[:, : layout.columns]
+
+
+def rearrange(data: Array, old: Layout, new: Layout) -> Array:
+    """The same quantised matrix, from tiles to lanes or back."""
+    return _pack_fields(_unpack_fields(data, old), new)
+
+
+def _unpack_fields(data: Array, layout: Layout) -> Fields:
+    if layout.in_lanes:
+        return lanes.unpack_fields(data, layout.format, layout.padded_columns)
     tiles = data.reshape(-1, layout.tile_words)
     fields: dict[str, Array] = {}
     for plane in layout.planes:
@@ -213,4 +240,4 @@ def unpack(data: Array, layout: Layout) -> Array:
         )
         items = items.transpose([order.index(axis) for axis in range(len(order))]).reshape(len(data) * TILE_ROWS, -1)
         fields[plane.field] = fields[plane.field] | items << plane.shift if plane.shift else items
-    return evaluate(layout.format, fields)[:, : layout.columns]
+    return fields

@@ -104,7 +104,7 @@ def _identity(
         "adapter": adapter,
         "draft head": plan.draft_device and {"joint norm": plan.joint_norm},  # its K/V is part of each page
         "kv": plan.shape.kv,
-        "arithmetic": (plan.arithmetic.implementation, plan.arithmetic.widen, plan.invariant),
+        "arithmetic": (plan.arithmetic.implementation, plan.arithmetic.widen, plan.arithmetic.for_cpu, plan.invariant),
         "kind of device": [_kind_of(stage.device) for stage in plan.stages for _ in stage.layers],
     }
     return _digest(facts)

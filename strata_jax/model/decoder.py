@@ -77,6 +77,8 @@ class Layer(Block):
             with jax.named_scope("ngram"):
                 streams, ring = self.ngram(self.mixer_entry.settle(residual).streams, ring, step)
                 residual = Residual(streams)
+        if self.for_cpu:  # its products skip rows of zeros, and no sublayer makes anything else of them
+            residual = residual._replace(streams=jnp.where(step.rows.live[:, None, None], residual.streams, 0))
 
         with jax.named_scope("mixer"):
             streams, x, inject = self.mixer_entry(residual)

@@ -31,7 +31,7 @@ def _floats(words: Array, layout: Layout) -> Array:
 
 
 def _as_plain(layout: Layout) -> Layout:
-    return dataclasses.replace(layout, type=PLAIN)
+    return dataclasses.replace(layout, type=PLAIN, in_lanes=False)
 
 
 def _checked(name: str, values: ArrayLike, layout: Layout) -> Array:
@@ -182,6 +182,7 @@ class Block(nnx.Module):
         self._config = config  # private, or a display would repeat it in every module
         self.implementation = source.implementation
         self.differentiable = source.differentiable
+        self.for_cpu = source.for_cpu
 
     @property
     def config(self) -> ModelConfig:

@@ -124,7 +124,9 @@ class Attention(Block):
         )
         blocks = None if self.indexer is None else self.indexer.select(index_queries, pages, step.rows)
         gates = projected if heads.gated else None
-        attended = attention.attend(queries, pages, step.rows, heads.scale, blocks, gates, implementation=how)
+        attended = attention.attend(
+            queries, pages, step.rows, heads.scale, blocks, gates, by_slot=self.for_cpu, implementation=how
+        )
         return attended, state._replace(pages=pages)
 
     def _attend_whole(self, projected: Array, keys: Array, values: Array, blocks: Array | None, step: Step) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from pallas_kernels.weights import FORMATS, PLAIN, Layout, pack, unpack
+from pallas_kernels.weights import FORMATS, PLAIN, Layout, pack, rearrange, unpack
 from strata_jax.checkpoint import Checkpoint
 from strata_jax.checkpoint.contents import LowRank
 from strata_jax.errors import StrataError
@@ -117,6 +117,8 @@ class _Conversion:
             if isinstance(module, Block | Linear):
                 module.implementation = self.source.implementation
                 module.differentiable = False
+            if isinstance(module, Block):
+                module.for_cpu = self.source.for_cpu
             if isinstance(module, PatchAttention):
                 module.implementation = self.source.implementation
             if isinstance(module, Linear):
@@ -134,10 +136,13 @@ class _Conversion:
         if self.source.widen:
             types = (PLAIN,) * len(held)
         elif held[0].type != PLAIN:
-            return held
+            types = tuple(layout.type for layout in held)
         else:
             types = tuple(each if self._fits(data, each) else "F32" for each in file_types)
-        return tuple(dataclasses.replace(layout, type=each) for layout, each in zip(held, types, strict=True))
+        return tuple(
+            dataclasses.replace(layout, type=each, in_lanes=self.source.for_cpu)
+            for layout, each in zip(held, types, strict=True)
+        )
 
     def _fits(self, data: Array, type_name: str) -> bool:
         known, key = self.checkpoint.fitting, (id(data), type_name)
@@ -166,6 +171,8 @@ class _Conversion:
 @functools.partial(jax.jit, static_argnames=("held", "wanted"))
 def _matrix(data: Array, held: tuple[Layout], wanted: tuple[Layout]) -> Array:
     (old,), (new,) = held, wanted
+    if old.type == new.type != PLAIN:
+        return rearrange(data, old, new)
     values = unpack(data, old)[: old.rows]
     if new.type == PLAIN:
         return values

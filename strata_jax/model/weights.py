@@ -86,6 +86,7 @@ class Source:
     host_matrix: Tensor | None = None  # one that stays in host RAM
     differentiable: bool = False  # products keep float32 activations and have gradients; the engine's do not
     plain: tuple[str, ...] = ()  # types that become plain float32 even without `widen`
+    for_cpu: bool = False  # the references make way for forms that are quicker on a CPU
 
     def __post_init__(self) -> None:
         try:
@@ -105,8 +106,9 @@ class Source:
     def _layouts(self, *tensors: Tensor) -> tuple[Any, Any]:
         """Of matrices that share an array, and that array's type."""
         plain = self.widen or all(each.type in self.plain for each in tensors)
-        layouts = tuple(Layout(PLAIN if plain else each.type, *each.shape[-2:]) for each in tensors)
-        return layouts, jnp.float32 if plain else jnp.uint32
+        in_lanes = self.for_cpu and not plain
+        layouts = (Layout(PLAIN if plain else each.type, each.shape[-2], each.shape[-1], in_lanes) for each in tensors)
+        return tuple(layouts), jnp.float32 if plain else jnp.uint32
 
     @property
     def word_type(self) -> Any:

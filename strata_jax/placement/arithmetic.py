@@ -10,7 +10,8 @@ from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.errors import StrataError
 from strata_jax.placement.devices import Capability
 
-_WIDEN_UP_TO = 6 << 30  # bytes as float32; products are several times faster so on a CPU
+_WIDEN_UP_TO = 6 << 30  # bytes as float32; the reference is several times faster so on a CPU
+_TINY = 256 << 20  # bytes as float32; such a model would spend longer compiling a CPU's own products than they save
 _TABLE = "per_layer_token_embd"
 
 
@@ -21,6 +22,7 @@ class Arithmetic:
     implementation: Implementation
     widen: bool
     reason: str
+    for_cpu: bool = False  # as in `Source`
 
 
 def _matrices(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -48,9 +50,24 @@ def _kernel_gap(config: ModelConfig, matrices: Mapping[str, Tensor]) -> str | No
     return next((gap for gap, holds in fits.items() if not holds), None)
 
 
+def _on_a_cpu(matrices: Mapping[str, Tensor], kernels: str, *, prefer_float32: bool) -> Arithmetic:
+    widened_bytes = 4 * sum(math.prod(each.shape) for each in matrices.values())
+    can_widen = widened_bytes <= _WIDEN_UP_TO
+    if kernels == "auto" and widened_bytes > _TINY and not (prefer_float32 and can_widen):
+        return Arithmetic("reference", False, "XLA loops for a CPU, on weights that stay packed", for_cpu=True)
+    form = "widened to float32" if can_widen else "that stay quantised"
+    return Arithmetic("reference", can_widen, f"jax.numpy on weights {form}")
+
+
 def choose_arithmetic(
-    config: ModelConfig, tensors: Mapping[str, Tensor], device: Capability, kernels: str
+    config: ModelConfig,
+    tensors: Mapping[str, Tensor],
+    device: Capability,
+    kernels: str,
+    *,
+    prefer_float32: bool = False,
 ) -> Arithmetic:
+    """With `prefer_float32`, a CPU widens any model that is small enough."""
     if config.indexer and config.indexer.block != attention.INDEX_BLOCK:
         raise StrataError(f"sparse attention over blocks of {config.indexer.block} tokens is not supported, only of 4")
     matrices = _matrices(tensors)
@@ -62,10 +79,7 @@ def choose_arithmetic(
     if all(each.type == "F32" for each in matrices.values()):
         return Arithmetic("reference", True, "jax.numpy in float32, as the weights are F32")
     if device.platform == "cpu":
-        small = 4 * sum(math.prod(each.shape) for each in matrices.values()) <= _WIDEN_UP_TO
-        return Arithmetic(
-            "reference", small, "jax.numpy on weights " + ("widened to float32" if small else "that stay quantised")
-        )
+        return _on_a_cpu(matrices, kernels, prefer_float32=prefer_float32)
     if kernels == "reference":
         return Arithmetic("reference", False, "jax.numpy, as --kernels asks")
     if gap or not device.kernels:

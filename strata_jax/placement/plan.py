@@ -1,6 +1,7 @@
 """A plan says where everything goes, and so which modules each role loads."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from pallas_kernels.attention import PAGE
 from pallas_kernels.expert_cache import Policy, PoolLayout
 from pallas_kernels.expert_cache.layout import ROW_BYTES
 from pallas_kernels.rows import TILE
-from strata_jax.checkpoint import Checkpoint
+from strata_jax.checkpoint import Checkpoint, Tensor
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.serving import engine_decoder
 from strata_jax.model.weights import raw_rows
@@ -204,9 +205,13 @@ def adapts_width(options: LoadOptions, plan: Plan) -> bool:
     return has_drafts and (misses_are_dear if options.spec_adapt is None else options.spec_adapt)
 
 
+def _source(tensors: Mapping[str, Tensor], arithmetic: Arithmetic, on_host: Tensor | None) -> Source:
+    return Source(tensors, arithmetic.implementation, arithmetic.widen, host_matrix=on_host, for_cpu=arithmetic.for_cpu)
+
+
 def stage_module(checkpoint: Checkpoint, plan: Plan, stage: StagePlan) -> Decoder:
     on_host = checkpoint.tensors["token_embd"] if plan.embedding_on_host else None
-    source = Source(checkpoint.tensors, plan.arithmetic.implementation, plan.arithmetic.widen, host_matrix=on_host)
+    source = _source(checkpoint.tensors, plan.arithmetic, on_host)
     held = plan.ngram_table in ("device", "host")
     table = raw_rows(checkpoint.tensors["per_layer_token_embd"], plan.ngram_table == "host") if held else None
     cached = plan.pool_at(stage.place).cached
@@ -217,5 +222,5 @@ def draft_module(checkpoint: Checkpoint, plan: Plan) -> DraftHead:
     draft, arithmetic, cached = checkpoint.draft, plan.draft_arithmetic, plan.pool_at(plan.places[-1]).cached
     assert draft is not None and arithmetic is not None
     on_host = draft.embedding if plan.embedding_on_host and cached and draft.embedding is not draft.head else None
-    source = Source(draft.tensors, arithmetic.implementation, arithmetic.widen, host_matrix=on_host)
+    source = _source(draft.tensors, arithmetic, on_host)
     return DraftHead(checkpoint.config, draft, source, plan.joint_norm, cached=cached and "ffn_gate_inp" in source)

@@ -132,11 +132,14 @@ def _sized_plan(
     roles = assign_roles(options, devices, draft is not None)
     if options.spec < 2:
         roles = dataclasses.replace(roles, drafter=None)
-    arithmetic = choose_arithmetic(config, checkpoint.tensors, roles.stages[0], options.kernels)
+    # A CPU's own loops round activations to 16 bits, and XLA's float32 product is quicker for a whole chunk.
+    prefer_float32 = options.kv == "f32" or not options.invariant
+    choose = functools.partial(choose_arithmetic, config, kernels=options.kernels, prefer_float32=prefer_float32)
+    arithmetic = choose(checkpoint.tensors, roles.stages[0])
     draft_arithmetic = None
     if draft and roles.drafter:  # judged with the trunk, so that both hold a shared head in one form
         both = {**checkpoint.tensors, **draft.tensors}
-        draft_arithmetic = choose_arithmetic(config, both, roles.drafter, options.kernels)
+        draft_arithmetic = choose(both, roles.drafter)
         if (
             draft_arithmetic.implementation == arithmetic.implementation
             and roles.drafter.platform == roles.stages[0].platform

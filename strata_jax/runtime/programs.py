@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from strata_jax.model.linear import Block
 from strata_jax.model.transfer import zeros_on
 from strata_jax.runtime.stored_programs import stored
 
@@ -29,6 +30,7 @@ ONE_GRAPH = {
     # The second counts the state that a loop carries several times, and warns that it cannot save that memory.
     "xla_disable_hlo_passes": "dynamic-slice-annotator,rematerialization",
 }
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # with AVX-512, the 16 lanes of a strip are then one vector
 _OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}  # a call to CUB would cut the graph in two
 _COMPILERS = 6  # threads. Lowering holds the interpreter, and cannot keep more of them busy.
 _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants
@@ -36,10 +38,20 @@ _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can 
 
 @functools.cache
 def program(
-    function: Callable[..., Any], *, donate: tuple[int, ...] = (), static: tuple[str, ...] = (), one_graph: bool = False
+    function: Callable[..., Any],
+    *,
+    donate: tuple[int, ...] = (),
+    static: tuple[str, ...] = (),
+    one_graph: bool = False,
+    for_cpu: bool = False,
 ) -> Any:
-    options = COMPILER_OPTIONS | ONE_GRAPH | _OWN_SORT if one_graph else COMPILER_OPTIONS
+    options = COMPILER_OPTIONS | ({**ONE_GRAPH, **_OWN_SORT} if one_graph else {}) | (WIDE_VECTORS if for_cpu else {})
     return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=options)
+
+
+def _is_for_cpu(weights: object) -> bool:
+    parts = jax.tree.leaves(weights, is_leaf=lambda each: isinstance(each, Block))
+    return any(isinstance(each, Block) and each.for_cpu for each in parts)
 
 
 def drop_graphs() -> None:
@@ -61,7 +73,8 @@ def bind(function: Callable[..., Any], module: object, **options: Any) -> functo
     """`function(module, ...)` as a program. The module is flattened once, and modules of one shape share it."""
     leaves, structure = jax.tree.flatten(module)
     device = next((leaf.device for leaf in leaves if isinstance(leaf, Array)), None)
-    return functools.partial(program(_over_leaves(function, structure, device), **options), leaves)
+    compiled = program(_over_leaves(function, structure, device), for_cpu=_is_for_cpu(module), **options)
+    return functools.partial(compiled, leaves)
 
 
 def compile_chain(
@@ -106,7 +119,7 @@ class _Shared(NamedTuple):
 
 @functools.cache
 def _compile_part(
-    part: Callable[..., Any], structure: _Shared, static: tuple[str, ...], device: Device
+    part: Callable[..., Any], structure: _Shared, static: tuple[str, ...], device: Device, for_cpu: bool
 ) -> tuple[Any, Any]:
     """The part for tracing, and as a program whose first argument lends its buffers to the output."""
 
@@ -119,7 +132,7 @@ def _compile_part(
         return traced(leaves, state, *inputs, **options)
 
     run.__name__ = part.__name__
-    options = COMPILER_OPTIONS | ONE_GRAPH
+    options = COMPILER_OPTIONS | ONE_GRAPH | (WIDE_VECTORS if for_cpu else {})
     return traced, jax.jit(
         run, donate_argnums=(0, 2), static_argnames=static, keep_unused=True, compiler_options=options
     )
@@ -136,11 +149,12 @@ class Programs:
     def __init__(self, device: Device, weights: Any = None) -> None:
         self.device, self.weights = device, weights
         self._leaves, self._structure = _Shared.flatten(() if weights is None else (weights,))
+        self._for_cpu = _is_for_cpu(weights)
         self._last_outputs: dict[tuple[Any, ...], Any] = {}
 
     def run(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> tuple[Any, Any]:
         """`part([weights,] state, *inputs, **options)`. The options are static."""
-        traced, compiled = _compile_part(part, self._structure, tuple(options), self.device)
+        traced, compiled = _compile_part(part, self._structure, tuple(options), self.device, self._for_cpu)
         leaves, structure = jax.tree.flatten(inputs)
         key = part, structure, *options.values(), *(leaf.shape for leaf in leaves)
         try:

@@ -68,7 +68,8 @@ def test_roles_need_a_draft_head(options):
         (gpu(0), "auto", "cuda", "Pallas kernels"),
         (gpu(0), "reference", "reference", "as --kernels asks"),
         (gpu(0, level="7.5"), "auto", "reference", "falling back to jax.numpy, which is slow"),
-        (cpu(), "auto", "reference", "stay quantised"),
+        (cpu(), "auto", "reference", "loops for a CPU"),
+        (cpu(), "reference", "reference", "stay quantised"),
         (cpu(), "interpret", "interpret", "interpreted"),
     ],
 )

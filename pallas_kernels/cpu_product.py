@@ -1,0 +1,116 @@
+"""Products on a CPU, in plain XLA, with weights that stay packed in `lanes`.
+
+One fused loop decodes a run of 32 columns of 16 rows, and multiplies it. A second adds the runs from left to right.
+
+Every addition is written out, and every product that enters one is exact or is rounded first. So it does not matter
+which of them the compiler fuses into multiply-adds, and a row has the same bits alone, in a tile and in a chunk.
+To make products exact, activations keep only as many of float32's 24 bits as the weights' values leave: mostly 16.
+"""
+
+import functools
+import math
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels.rows import TILE
+from pallas_kernels.weights import Layout
+from pallas_kernels.weights.lane_decoder import Runs
+from pallas_kernels.weights.lanes import LANES, RUN
+
+_CHAINS = 4  # independent sums within a run, which hide the latency of a multiply-add
+_ROWS_AT_ONCE = (0, 1, 4, TILE)  # a loop is compiled for each
+_FEW_WEIGHTS = 1 << 17  # so small a matrix always takes the whole tile, which saves compiling the other loops
+_MOST_PRODUCTS_WHOLE = 1 << 25  # of rows and weights; the runs' sums then take 4 MiB
+_BLOCK_WEIGHTS = 1 << 18  # with their sums, they fit a core's own cache
+
+
+def _in_turn(terms: Iterable[Array]) -> Array:
+    return functools.reduce(lax.add, terms)
+
+
+def _rounded(product: Array) -> Array:
+    """Clear the last bit. The compiler cannot fuse a multiplication with an addition across that."""
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(product, jnp.int32) & -2, jnp.float32)
+
+
+def _shortened(x: Array, layout: Layout) -> Array:
+    """Rounded so that its product with any value of this type is exact. F32 weights leave no room for that."""
+    if layout.type == "F32":
+        return x
+    value_bits = 11 if layout.type == "F16" else 8
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23 - value_bits)
+
+
+def _sums(x: Array, strips: Array, layout: Layout) -> Array:
+    """float32[rows, padded columns] to float32[rows, 16 * strips]."""
+    by_run = x.reshape(len(x), -1, RUN).swapaxes(0, 1)[None]  # in the order of use
+    # A slice that XLA fused into the loop would keep it from being vectorised.
+    by_run, strips = lax.optimization_barrier((by_run, strips))
+    inputs = jnp.split(by_run, RUN, axis=3)  # for each column of a run: [1, runs, rows, 1]
+    runs, fields = Runs(strips, layout), layout.format.fields
+    group = min([RUN, *(fields[name].every for name in ("scale", "step") if name in fields)])  # shares a scale
+
+    def weighted(column: int) -> Array:
+        product = runs.value(column) * inputs[column]
+        return _rounded(product) if layout.type == "F32" else product
+
+    terms = []
+    for first in range(0, RUN, group):
+        columns = range(first, first + group)
+        total = _in_turn(_in_turn(map(weighted, columns[chain::_CHAINS])) for chain in range(_CHAINS))
+        terms.append(_rounded(total * runs.scale(first)) if "scale" in fields else total)
+        if "offset" in fields:
+            input_sum = lax.optimization_barrier(_in_turn(inputs[column] for column in columns))
+            terms.append(_rounded(input_sum * runs.minimum(first)))
+    run_sums = lax.optimization_barrier(_in_turn(terms))  # [strips, runs, rows, lanes]
+    by_strip = lax.optimization_barrier(_in_turn(jnp.unstack(run_sums, axis=1)))  # so that it reads in memory's order
+    return by_strip.swapaxes(0, 1).reshape(len(x), -1)
+
+
+def _in_blocks(x: Array, data: Array, layout: Layout) -> Array:
+    """`_sums`, for a large matrix some strips at a time. XLA runs that loop on one thread."""
+    weights = len(data) * LANES * layout.padded_columns
+    if len(x) * weights <= _MOST_PRODUCTS_WHOLE:
+        return _sums(x, data, layout)
+    size = math.ceil(len(data) * _BLOCK_WEIGHTS / weights)
+    blocks = math.ceil(len(data) / size)
+
+    def one_block(number: Array, out: Array) -> Array:
+        first = jnp.minimum(number * size, len(data) - size)  # the last block overlaps
+        block = _sums(x, lax.dynamic_slice_in_dim(data, first, size), layout)
+        return lax.dynamic_update_slice_in_dim(out, block, first * LANES, 1)
+
+    return lax.fori_loop(0, blocks, one_block, jnp.zeros((len(x), len(data) * LANES), jnp.float32))
+
+
+def _tile_product(x: Array, data: Array, layout: Layout) -> Array:
+    """The rows of zeros at the end of a tile are left out."""
+    if len(data) * LANES * layout.padded_columns <= _FEW_WEIGHTS:
+        return _sums(x, data, layout)
+
+    def first_rows(count: int) -> Array:
+        if count == 0:
+            return jnp.zeros((TILE, len(data) * LANES), jnp.float32)
+        return jnp.pad(_in_blocks(x[:count], data, layout), ((0, TILE - count), (0, 0)))
+
+    branch_of_row = np.searchsorted(_ROWS_AT_ONCE, np.arange(1, TILE + 1)).astype(np.int32)
+    branch = jnp.where((x != 0).any(1), branch_of_row, 0).max()
+    return lax.switch(branch, [functools.partial(first_rows, count) for count in _ROWS_AT_ONCE])
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def cpu_product(x: Array, data: Array, layout: Layout) -> Array:
+    """`x @ W.T`: float32[rows, columns] to float32[rows, W.rows]. Dead rows cost least if they are zeros."""
+    if not layout.in_lanes:
+        raise ValueError(f"this product needs weights in lanes, not {layout}")
+    x = _shortened(x.astype(jnp.float32), layout)
+    padded = jnp.pad(x, ((0, -len(x) % TILE), (0, layout.padded_columns - layout.columns)))
+    product = functools.partial(_tile_product, data=data, layout=layout)
+    if len(padded) == TILE:
+        return product(padded)[: len(x), : layout.rows]
+    by_tile = lax.map(product, padded.reshape(-1, TILE, layout.padded_columns))
+    return by_tile.reshape(len(padded), -1)[: len(x), : layout.rows]

@@ -1,0 +1,110 @@
+"""The forms that only a CPU runs: products with weights in lanes, and attention a slot at a time."""
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels import cpu_product as products
+from pallas_kernels.attention import PAGE, PageFormat, attend
+from pallas_kernels.attention.cache import write
+from pallas_kernels.cpu_product import cpu_product
+from pallas_kernels.matmul import matmul
+from pallas_kernels.weights import FORMATS, Layout, Matrix, pack, rearrange, unpack
+from strata_jax.checkpoint import dequantize
+from strata_jax.runners.synth_gguf import random_blocks
+from strata_jax.runtime.programs import COMPILER_OPTIONS, WIDE_VECTORS
+from tests.pallas_kernels.support import normal, relative_error, rows_of, scattered_pages
+
+FLOAT32_SUMS = 1e-6
+QUICK_TYPES = ("BF16", "Q5_K")  # floats, and integers in two planes with scales and minima
+TYPES = [pytest.param(name, marks=[] if name in QUICK_TYPES else pytest.mark.slow) for name in FORMATS]
+
+product = jax.jit(cpu_product, static_argnames="layout", compiler_options=COMPILER_OPTIONS | WIDE_VECTORS)
+
+
+@pytest.fixture(autouse=True)
+def on_a_cpu_as_if_large(monkeypatch):
+    monkeypatch.setattr(products, "_FEW_WEIGHTS", 0)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def random_case(type_name, rows=40):
+    """Neither the rows nor, if the type allows it, the columns fill their last tile."""
+    rng, block = np.random.default_rng(0), FORMATS[type_name].block
+    columns = 3 * block if block > 1 else 100
+    raw = np.asarray(random_blocks(rng, type_name, rows * columns // block, columns**-0.5)).reshape(rows, -1)
+    return raw, Layout(type_name, rows, columns, in_lanes=True), normal(rng, 8, columns)
+
+
+def first_rows(x, count):
+    return np.where(np.arange(len(x))[:, None] < count, x, 0)
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_a_row_is_right_and_has_the_same_bits_in_any_company(type_name):
+    raw, layout, x = random_case(type_name)
+    data = pack(raw, layout)
+    whole = np.asarray(product(x, data, layout))
+    values = dequantize(raw, type_name).astype(np.float64)
+    assert relative_error(whole, x @ values.T) < (2**-13 if type_name == "F16" else 2**-16)  # the activations' bits
+    halves = x.astype(np.float16).astype(np.float32)  # these need no rounding
+    assert relative_error(product(halves, data, layout), halves @ values.T) < FLOAT32_SUMS
+    for count in range(8):
+        np.testing.assert_array_equal(product(first_rows(x, count), data, layout), first_rows(whole, count))
+        np.testing.assert_array_equal(
+            product(first_rows(x, 1)[np.roll(np.arange(8), count)], data, layout)[count], whole[0]
+        )
+    np.testing.assert_array_equal(product(x[::-1], data, layout), whole[::-1])
+
+
+@pytest.mark.parametrize(
+    "type_name", [name if name == "Q5_K" else pytest.param(name, marks=pytest.mark.slow) for name in FORMATS]
+)
+def test_lanes_lose_nothing(type_name):
+    raw, layout, _ = random_case(type_name)
+    data, tiled = pack(raw, layout), Matrix.from_blocks(raw, type_name)
+    values = jax.jit(unpack, static_argnums=1)(data, layout)[: layout.rows]
+    np.testing.assert_allclose(values, dequantize(raw, type_name), rtol=1e-6, atol=1e-8)
+    np.testing.assert_array_equal(jax.jit(rearrange, static_argnums=(1, 2))(tiled.data, tiled.layout, layout), data)
+
+
+def test_neither_a_chunk_nor_blocks_of_strips_change_a_bit(monkeypatch):
+    raw, layout, x = random_case("BF16")
+    data = pack(raw, layout)
+    whole = np.asarray(product(x, data, layout))
+    monkeypatch.setattr(products, "_MOST_PRODUCTS_WHOLE", 0)
+    monkeypatch.setattr(
+        products, "_BLOCK_WEIGHTS", 2 * 16 * layout.padded_columns
+    )  # of 3 strips, so the blocks overlap
+    order = np.arange(17) * 3 % 8
+    (chunk,) = matmul(x[order], Matrix(data, layout), implementation="reference")
+    np.testing.assert_array_equal(chunk, whole[order])
+
+
+def test_a_kernel_refuses_weights_in_lanes():
+    layout = Layout("Q8_0", 16, 64, in_lanes=True)
+    with pytest.raises(ValueError, match="needs tiled weights"):
+        matmul(np.zeros((8, 64)), Matrix(np.zeros(layout.shape, np.uint32), layout), implementation="interpret")
+
+
+def test_attention_by_slot_is_right_and_a_row_ignores_the_rest_of_its_window():
+    rng, tokens, position = np.random.default_rng(0), PAGE + 8, PAGE - 2  # some windows reach into the next page
+    keys, values, query = normal(rng, tokens, 64), normal(rng, tokens, 64), normal(rng, 3, 64)
+    pages = scattered_pages(PageFormat.of(1, 64, "f32"), 2, tokens)
+    store = jax.jit(write)
+    pages = store(pages, keys[:, None], values[:, None], rows_of(tokens, (0, tokens, 0, 0), (0, 0, 0, 0), chunk=True))
+    pages = store(pages, values[:, None], keys[:, None], rows_of(tokens, (0, 0, 0, 0), (0, tokens, 0, 0), chunk=True))
+
+    def result_at(row, *spans):
+        queries = normal(rng, 8, 3, 64)
+        queries[row] = query
+        return attend(queries, pages, rows_of(8, *spans), 0.125, by_slot=True, implementation="reference")[row]
+
+    alone = result_at(0, (0, 1, position, 0), (0, 0, 0, 0))
+    shares = np.exp(0.125 * query.astype(np.float64) @ keys[: position + 1].T)
+    wanted = shares / shares.sum(1, keepdims=True) @ values[: position + 1]
+    assert relative_error(alone, wanted.ravel()) < FLOAT32_SUMS
+    for row in range(8):
+        np.testing.assert_array_equal(result_at(row, (0, 8, position - row, 0), (0, 0, 0, 0)), alone)
+    np.testing.assert_array_equal(result_at(5, (4, 4, position - 1, 0), (0, 3, 7, 0)), alone)

@@ -31,6 +31,7 @@ ONLY_PARSED = {  # by beginning, with the reason
     "python -m experiments.long_conversation": NEEDS_A_GPU,
     "python -m experiments.profile_round": NEEDS_A_GPU,
     "python -m experiments.agent_sessions": "needs the agents' programs",
+    "python -m experiments.restart": "judges by time",
     "python -m experiments.server_scaling": "judges by time",
     "python -m experiments.soak": "judges by time",
     "strata-jax check": "needs llama.cpp",
@@ -118,6 +119,7 @@ def model(tiny_model):
 def with_tiny_model(model, tmp_path, monkeypatch):
     """with_tiny_model(text): an example as it is run, in a folder that has the files which examples name."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     noise(0).save("screenshot.png")
 
     def adapted(text):

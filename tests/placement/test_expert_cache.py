@@ -57,7 +57,7 @@ def test_quantised_experts_of_different_sizes_share_a_cache(tmp_path, monkeypatc
             yield name, shape, ("Q4_0", "Q8_0")[layer] if name.endswith("_exps") else kind
 
     monkeypatch.setattr(synth_gguf, "_block", block)
-    monkeypatch.setattr("strata_jax.placement.roles._WIDEN_UP_TO", 0)
+    monkeypatch.setattr("strata_jax.placement.arithmetic._WIDEN_UP_TO", 0)
     model = synth_gguf.generate("tiny-qwen35moe", tmp_path / "mixed.gguf", mtp="none", overrides={"layers": 2})
     with load(model, **PLAIN) as resident, load(model, expert_cache=16, expert_policy="lru", **PLAIN) as cached:
         wanted, result = (each.generate(PROMPT[:8], **REQUEST) for each in (resident, cached))

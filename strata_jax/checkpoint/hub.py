@@ -36,10 +36,7 @@ class Repository:
         self.pending: dict[str, _RemoteFile] = {}  # opened, and not yet downloaded
         try:
             with _asking_the_hub():
-                api = huggingface_hub.HfApi()
-                self._commit = str(api.model_info(repo, timeout=_SECONDS_TO_ANSWER).sha)
-                tree = api.list_repo_tree(repo, recursive=True, revision=self._commit)
-                self._remote = {each.path: each.size for each in tree if isinstance(each, hf_api.RepoFile)}
+                self._commit, self._remote = _main_branch(repo)
         except StrataError as error:
             if not self._cached:
                 raise StrataError(f"no such file, and {error}") from error
@@ -98,6 +95,19 @@ class Repository:
                 if all((snapshot / shard).exists() for shard in shard_names(name)):
                     found[name] = path
         return found
+
+
+def _main_branch(repo: str) -> tuple[str, dict[str, int]]:
+    """Its commit, and the size of each file."""
+    api = huggingface_hub.HfApi()
+    api.model_info(repo, timeout=_SECONDS_TO_ANSWER)  # a listing has no timeout
+    tree = api.list_repo_tree(repo, recursive=True)
+    sizes = {each.path: each.size for each in tree if isinstance(each, hf_api.RepoFile)}
+    if not sizes:
+        raise StrataError("that repository on the Hugging Face hub is empty")
+    # From a file, as the client has it. A mirror's `model_info` can name a later commit than the one that it holds.
+    any_file = huggingface_hub.hf_hub_url(repo, min(sizes, key=sizes.__getitem__))
+    return str(huggingface_hub.get_hf_file_metadata(any_file).commit_hash), sizes
 
 
 def _cache_of(repo: str) -> Path:

@@ -29,6 +29,7 @@ class MockHub(ThreadingHTTPServer):
         self.transfers = []
         self.cut = lambda name, start: None
         self.honours_ranges = True
+        self.latest_commit = None  # of which a mirror has heard, but has no files
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     @property
@@ -59,10 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        file = re.fullmatch(f"/{REPO}/resolve/{hub.commit}/(.*)", path)
+        file = re.fullmatch(f"/{REPO}/resolve/(?:main|{hub.commit})/(.*)", path)
         if path == f"/api/models/{REPO}":
-            self.answer(200, json.dumps({"id": REPO, "sha": hub.commit}).encode())
-        elif path == f"/api/models/{REPO}/tree/{hub.commit}":
+            self.answer(200, json.dumps({"id": REPO, "sha": hub.latest_commit or hub.commit}).encode())
+        elif re.fullmatch(f"/api/models/{REPO}/tree/(main|{hub.commit})", path):
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in hub.files.items()
             ]

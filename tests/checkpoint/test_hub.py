@@ -10,6 +10,7 @@ from huggingface_hub import constants, file_download
 
 from strata_jax import Engine
 from strata_jax.checkpoint import describe, open_checkpoint
+from strata_jax.checkpoint.hub import snapshots
 from strata_jax.checkpoint.hub_names import HubName
 from strata_jax.cli import inspect
 from strata_jax.errors import StrataError
@@ -178,6 +179,17 @@ def test_a_pack_that_is_uploaded_anew_is_not_fetched_again(pack, small):
     pack.files["m-Q8_0.gguf"], pack.transfers = small(seed=2).read_bytes(), []
     assert_same(open_checkpoint("me/pack:Q8_0"), small(seed=1))
     assert not pack.transfers
+
+
+def test_a_mirror_that_lags_gives_the_commit_that_it_holds(pack):
+    pack.latest_commit = "f" * 40
+    open_checkpoint("me/pack:Q8_0")
+    assert [each.name for each in snapshots("me/pack")] == [pack.commit]
+
+
+def test_an_empty_repository_is_named_as_such(hub):
+    with pytest.raises(StrataError, match=r"repository .* is empty"):
+        open_checkpoint("me/pack")
 
 
 def test_a_download_that_cannot_fit_is_refused_first(pack, monkeypatch):

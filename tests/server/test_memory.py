@@ -24,6 +24,7 @@ print((psutil.Process().memory_info().rss - before) >> 20)
 
 
 @pytest.mark.parametrize(("limited", "kept"), [(True, False), (False, True)])
-def test_a_thread_keeps_no_memory_that_it_has_freed(limited, kept):
+def test_a_thread_keeps_no_memory_that_it_has_freed(limited, kept, monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)  # scripts/test sets it
     done = subprocess.run([sys.executable, "-c", PROGRAM, str(limited)], capture_output=True, text=True, check=True)
     assert (int(done.stdout) > 12) == kept

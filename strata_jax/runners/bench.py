@@ -8,6 +8,7 @@ a process's first engine has a true start time and peak memory of its own, and i
 """
 
 import contextlib
+import dataclasses
 import fcntl
 import itertools
 import json
@@ -70,18 +71,18 @@ def memory(engine: Engine) -> Figures:
     }
 
 
-def run_cases(
-    engine: Engine, names: Sequence[str], repeats: int, traces: Path, turns: Turns, began: float
-) -> Iterator[tuple[str, Figures]]:
-    warming = Runner(engine, repeats=1, trace=traces / "warm-up", seed=_WARM_UP_SEED)
-    warming.generate(warming.prompt(SHORT), 1)
+def run_cases(runner: Runner, names: Sequence[str], turns: Turns, began: float) -> Iterator[tuple[str, Figures]]:
+    """Each case gets a copy of `runner`, with a folder of its own under that one's `trace`."""
+    warming = dataclasses.replace(runner, repeats=1, trace=runner.trace / "warm-up", seed=_WARM_UP_SEED)
+    warming.generate(warming.prompt(warming.short), 1)
     common: Figures = {"start_s": time.time() - began, "hash": warming.stream_hash()}
     for name in names:
         warm_up = CASES[name].warm_up or CASES[name].measure
         warm_up(warming)
     turns.wait_until_alone()
     for name in names:
-        yield name, common | CASES[name].measure(Runner(engine, repeats, traces / name)) | memory(engine)
+        figures = CASES[name].measure(dataclasses.replace(runner, trace=runner.trace / name))
+        yield name, common | figures | memory(runner.engine)
 
 
 def show(name: str, figures: Figures) -> str:
@@ -116,7 +117,8 @@ def main(_: Sequence[str]) -> None:
             with load(model, shared | more) as engine:
                 device = jax.devices()[0]
                 report |= {"card": device.device_kind, "runtime": device.client.platform_version}
-                for name, figures in run_cases(engine, list(names), options.repeats, traces, turns, began):
+                runner = Runner(engine, options.repeats, traces, short=options.prompt_tokens)
+                for name, figures in run_cases(runner, list(names), turns, began):
                     report["cases"][name] = figures
                     print(show(name, figures), flush=True)
                     if options.out:
@@ -130,6 +132,7 @@ def define_flags() -> None:
     flags.DEFINE_list("load", [], "More options for every case, such as expert_cache=80,kv=int8.")
     flags.DEFINE_string("traces", None, "A folder that keeps the traces of the trace cases.")
     flags.DEFINE_integer("repeats", 3, "Timed runs of each figure.", lower_bound=1)
+    flags.DEFINE_integer("prompt_tokens", SHORT, "Tokens of a short prompt. A CPU wants fewer.", lower_bound=1)
     flags.DEFINE_string("turns", None, "A lock file. Benchmarks that share it load at once, and measure one at a time.")
     flags.DEFINE_string("out", None, "A JSON file for the results.")
 

@@ -48,6 +48,7 @@ class Runner:
     repeats: int
     trace: Path  # a folder
     seed: int = 0  # of the prompts, so that figures that are to be compared come from the same ones
+    short: int = SHORT  # tokens of a prompt, unless a case is about another length
 
     def __post_init__(self) -> None:
         self._rng = np.random.default_rng(self.seed)
@@ -64,7 +65,7 @@ class Runner:
         return {name: {"median": statistics.median(v), "min": min(v), "max": max(v)} for name, v in by_name.items()}
 
     def fixed_prompt(self) -> list[int]:
-        return np.random.default_rng(1).integers(self.engine.config.vocab, size=SHORT).tolist()
+        return np.random.default_rng(1).integers(self.engine.config.vocab, size=self.short).tolist()
 
     def stream_hash(self, **options: Any) -> str:
         """Of sampled tokens and their log-probabilities. It must be the same in every case."""
@@ -102,22 +103,22 @@ def decoding(runner: Runner, length: int, **options: Any) -> Figures:
 
 
 def short_only(runner: Runner) -> Figures:
-    return decoding(runner, SHORT)
+    return decoding(runner, runner.short)
 
 
 def rounds(runner: Runner) -> Figures:
-    return decoding(runner, SHORT) | decoding(runner, SHORT, temperature=1)
+    return decoding(runner, runner.short) | decoding(runner, runner.short, temperature=1)
 
 
 def top_p(runner: Runner) -> Figures:
-    return decoding(runner, SHORT, temperature=1) | decoding(runner, SHORT, temperature=1, top_p=0.95)
+    return decoding(runner, runner.short, temperature=1) | decoding(runner, runner.short, temperature=1, top_p=0.95)
 
 
 def under_schema(runner: Runner) -> Figures:
     """The same prompts and seeds, with and without a grammar."""
 
     def run() -> dict[str, float]:
-        prompt, options = runner.prompt(SHORT), {"max_new_tokens": NEW_TOKENS, "temperature": 1}
+        prompt, options = runner.prompt(runner.short), {"max_new_tokens": NEW_TOKENS, "temperature": 1}
         free = runner.generate(prompt, temperature=1)
         bound = runner.engine.generate(prompt, json_schema=_SCHEMA, **options)
         figures = {"free round_ms": _round_ms(free), "schema round_ms": _round_ms(bound)}
@@ -148,7 +149,7 @@ def hooked(runner: Runner) -> Figures:
     vector = np.random.default_rng(0).normal(size=config.width).astype(np.float32)
     hooks = {point: lambda x: x + vector}
     hashes = {"captured hash": runner.stream_hash(capture=[point]), "hooked hash": runner.stream_hash(hooks=hooks)}
-    return hashes | decoding(runner, SHORT, hooks=hooks)
+    return hashes | decoding(runner, runner.short, hooks=hooks)
 
 
 def staged(runner: Runner) -> Figures:
@@ -158,16 +159,16 @@ def staged(runner: Runner) -> Figures:
 
 
 def python_drafter(runner: Runner) -> Figures:
-    return decoding(runner, SHORT, drafter=lambda ids: ids[-3:])
+    return decoding(runner, runner.short, drafter=lambda ids: ids[-3:])
 
 
 def steps(runner: Runner) -> Figures:
-    return decoding(runner, SHORT) | decoding(runner, LONG)
+    return decoding(runner, runner.short) | decoding(runner, LONG)
 
 
 def drafting(runner: Runner) -> Figures:
     def run() -> dict[str, float]:
-        result = runner.generate(runner.prompt(SHORT), 32, time_drafts=True)
+        result = runner.generate(runner.prompt(runner.short), 32, time_drafts=True)
         return {"draft_ms": 1e3 * result.draft_seconds / result.rounds}
 
     return runner.medians(run)
@@ -182,12 +183,12 @@ def _device_time(trace: Path) -> Figures:
 
 def compile_stages(runner: Runner) -> None:
     """Timing the drafts runs the programs that a trace runs."""
-    runner.generate(runner.prompt(SHORT), 4, time_drafts=True)
+    runner.generate(runner.prompt(runner.short), 4, time_drafts=True)
 
 
 def traced(runner: Runner) -> Figures:
     with runner.engine.profile(runner.trace):
-        runner.generate(runner.prompt(SHORT), 10)
+        runner.generate(runner.prompt(runner.short), 10)
     return _device_time(runner.trace)
 
 
@@ -218,7 +219,7 @@ def link(runner: Runner) -> Figures:
 
 def cached(runner: Runner) -> Figures:
     """Sampled, since greedy decoding of random weights soon loops and stops missing."""
-    return decoding(runner, SHORT, temperature=1) | link(runner)
+    return decoding(runner, runner.short, temperature=1) | link(runner)
 
 
 def slots(runner: Runner) -> Figures:
@@ -247,7 +248,7 @@ def next_turn(runner: Runner) -> Figures:
 
 def sampled(runner: Runner) -> Figures:
     """Random weights accept more drafts at the higher temperature."""
-    return decoding(runner, SHORT, temperature=1) | decoding(runner, SHORT, temperature=4)
+    return decoding(runner, runner.short, temperature=1) | decoding(runner, runner.short, temperature=4)
 
 
 def held_widths(runner: Runner) -> Figures:
@@ -314,14 +315,16 @@ def on_a_fresh_server(runner: Runner) -> Figures:
     for _ in range(runner.repeats):
         time.sleep(_UNTIL_IDLE_SECONDS)
         runner.engine._loop.scheduler.forget_all()  # noqa: SLF001
-        runs.append({name: each["median"] for name, each in decoding(one_at_a_time, SHORT, temperature=1).items()})
+        runs.append(
+            {name: each["median"] for name, each in decoding(one_at_a_time, runner.short, temperature=1).items()}
+        )
     return runner.medians(runs.pop)
 
 
 def agents_day(runner: Runner) -> Figures:
     """The same short prompts before and after long conversations. Another scope keeps them from being reused."""
     figures = on_a_fresh_server(runner) | taking_turns(runner) | full_context(runner)
-    after = decoding(dataclasses.replace(runner), SHORT, temperature=1, scope="after")
+    after = decoding(dataclasses.replace(runner), runner.short, temperature=1, scope="after")
     return figures | {f"afterwards {name}": value for name, value in after.items()} | link(runner)
 
 
@@ -337,7 +340,7 @@ def _disk(runner: Runner) -> Figures:
 
 def from_disk(runner: Runner) -> Figures:
     """Decoding, and then turns of three lengths in one conversation. Compare it with all experts in RAM."""
-    figures = decoding(runner, SHORT, temperature=1)
+    figures = decoding(runner, runner.short, temperature=1)
     history = runner.prompt(min(LONG, runner.engine.plan.max_context // 2))
     history += runner.generate(history, 32, temperature=1).tokens
 

@@ -53,11 +53,10 @@ def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(
         assert converse(engine) == wanted
         files = list(model.with_suffix(".experts").iterdir())
         assert len(files) == LAYERS + 1 and sum(each.stat().st_size for each in files) == engine.plan.total("disk")
-        monkeypatch.setattr(bench_cases, "SHORT", 20)
         monkeypatch.setattr(bench_cases, "LONG", 40)
         monkeypatch.setattr(bench_cases, "TURN_LENGTHS", (20,))
         monkeypatch.setattr(bench_cases.Runner.generate, "__defaults__", (4,))
-        figures = bench_cases.from_disk(bench_cases.Runner(engine, repeats=1, trace=tmp_path))
+        figures = bench_cases.from_disk(bench_cases.Runner(engine, repeats=1, trace=tmp_path, short=20))
         assert figures["reads of 20"]["median"] > 0 and figures["read_mb"] * 1e6 >= 3 * 128 * 128 // 32 * 18
     eventually(lambda: all("experts" not in each.name for each in threading.enumerate()))
 

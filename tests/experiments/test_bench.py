@@ -43,13 +43,11 @@ def test_a_lock_file_that_cannot_be_made_is_named(tmp_path):
 
 @pytest.mark.slow
 def test_cases_with_the_same_options_share_an_engine(tiny_model, tmp_path, monkeypatch):
-    for module in (bench, bench_cases):
-        monkeypatch.setattr(module, "SHORT", 40)
     monkeypatch.setattr(bench_cases.Runner.generate, "__defaults__", (12,))
     loads = []
     monkeypatch.setattr(bench, "load", lambda *given, real=bench.load: loads.append(given) or real(*given))
     words = ["bench", "--model", tiny_model("tiny-qwen4exp"), "--out", tmp_path / "out.json", "--repeats", 1]
-    words += ["--cases", "small-card-speed,small-card-widths,hash"]
+    words += ["--cases", "small-card-speed,small-card-widths,hash", "--prompt-tokens", 40]
     words += ["--load", "max_context=256,prefill=64,expert_cache=32,spec_adapt=true"]
     assert main(list(map(str, words))) == 0
     cases = json.loads((tmp_path / "out.json").read_text())["cases"]

@@ -24,8 +24,8 @@ from pallas_kernels.weights.lanes import LANES, RUN
 _CHAINS = 4  # independent sums within a run, which hide the latency of a multiply-add
 _ROWS_AT_ONCE = (0, 1, 4, TILE)  # a loop is compiled for each
 _FEW_WEIGHTS = 1 << 17  # so small a matrix always takes the whole tile, which saves compiling the other loops
-_MOST_PRODUCTS_WHOLE = 1 << 25  # of rows and weights; the runs' sums then take 4 MiB
-_BLOCK_WEIGHTS = 1 << 18  # with their sums, they fit a core's own cache
+_MOST_PRODUCTS_WHOLE = 1 << 27  # of rows and weights; the runs' sums then take 16 MiB, which malloc reuses
+_BLOCK_WEIGHTS = 1 << 20  # with their sums, they fit the cores' own caches
 
 
 def _in_turn(terms: Iterable[Array]) -> Array:
@@ -72,7 +72,7 @@ def _sums(x: Array, strips: Array, layout: Layout) -> Array:
 
 
 def _in_blocks(x: Array, data: Array, layout: Layout) -> Array:
-    """`_sums`, for a large matrix some strips at a time. XLA runs that loop on one thread."""
+    """`_sums`, for a large matrix some strips at a time. Each block is copied first, so that is slower."""
     weights = len(data) * LANES * layout.padded_columns
     if len(x) * weights <= _MOST_PRODUCTS_WHOLE:
         return _sums(x, data, layout)

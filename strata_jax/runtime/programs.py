@@ -30,7 +30,10 @@ ONE_GRAPH = {
     # The second counts the state that a loop carries several times, and warns that it cannot save that memory.
     "xla_disable_hlo_passes": "dynamic-slice-annotator,rematerialization",
 }
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # with AVX-512, the 16 lanes of a strip are then one vector
+FOR_CPU = {
+    "xla_cpu_prefer_vector_width": 512,  # with AVX-512, the 16 lanes of a strip are then one vector
+    "xla_disable_hlo_passes": "small-while-loop-hoisting",  # it would give a product's loop to one thread
+}
 _OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}  # a call to CUB would cut the graph in two
 _COMPILERS = 6  # threads. Lowering holds the interpreter, and cannot keep more of them busy.
 _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants
@@ -45,7 +48,7 @@ def program(
     one_graph: bool = False,
     for_cpu: bool = False,
 ) -> Any:
-    options = COMPILER_OPTIONS | ({**ONE_GRAPH, **_OWN_SORT} if one_graph else {}) | (WIDE_VECTORS if for_cpu else {})
+    options = COMPILER_OPTIONS | ({**ONE_GRAPH, **_OWN_SORT} if one_graph else {}) | (FOR_CPU if for_cpu else {})
     return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=options)
 
 
@@ -132,7 +135,7 @@ def _compile_part(
         return traced(leaves, state, *inputs, **options)
 
     run.__name__ = part.__name__
-    options = COMPILER_OPTIONS | ONE_GRAPH | (WIDE_VECTORS if for_cpu else {})
+    options = COMPILER_OPTIONS | ONE_GRAPH | (FOR_CPU if for_cpu else {})
     return traced, jax.jit(
         run, donate_argnums=(0, 2), static_argnames=static, keep_unused=True, compiler_options=options
     )

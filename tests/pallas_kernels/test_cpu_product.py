@@ -12,14 +12,14 @@ from pallas_kernels.matmul import matmul
 from pallas_kernels.weights import FORMATS, Layout, Matrix, pack, rearrange, unpack
 from strata_jax.checkpoint import dequantize
 from strata_jax.runners.synth_gguf import random_blocks
-from strata_jax.runtime.programs import COMPILER_OPTIONS, WIDE_VECTORS
+from strata_jax.runtime.programs import COMPILER_OPTIONS, FOR_CPU
 from tests.pallas_kernels.support import normal, relative_error, rows_of, scattered_pages
 
 FLOAT32_SUMS = 1e-6
 QUICK_TYPES = ("BF16", "Q5_K")  # floats, and integers in two planes with scales and minima
 TYPES = [pytest.param(name, marks=[] if name in QUICK_TYPES else pytest.mark.slow) for name in FORMATS]
 
-product = jax.jit(cpu_product, static_argnames="layout", compiler_options=COMPILER_OPTIONS | WIDE_VECTORS)
+product = jax.jit(cpu_product, static_argnames="layout", compiler_options=COMPILER_OPTIONS | FOR_CPU)
 
 
 @pytest.fixture(autouse=True)

@@ -54,8 +54,9 @@ def test_a_served_model_gets_the_modules_that_the_file_gives(tiny_model):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_if_large")
-def test_it_agrees_with_the_reference_and_keeps_the_promise(tiny_model, monkeypatch):
-    model, text = tiny_model("tiny-qwen3moe", mtp="none", layers=2), PROMPT[:30]
+@pytest.mark.parametrize(("preset", "layers"), [("tiny-qwen3moe", 2), ("tiny-qwen4exp", 4)])
+def test_it_agrees_with_the_reference_and_keeps_the_promise(tiny_model, monkeypatch, preset, layers):
+    model, text = tiny_model(preset, mtp="none", layers=layers), PROMPT[:30]
     with load(model, **ON_CPU) as engine:
         assert engine.plan.arithmetic.for_cpu
         reply = engine.generate(PROMPT, **REPLY)

@@ -74,9 +74,8 @@ def test_neither_a_chunk_nor_blocks_of_strips_change_a_bit(monkeypatch):
     data = pack(raw, layout)
     whole = np.asarray(product(x, data, layout))
     monkeypatch.setattr(products, "_MOST_PRODUCTS_WHOLE", 0)
-    monkeypatch.setattr(
-        products, "_BLOCK_WEIGHTS", 2 * 16 * layout.padded_columns
-    )  # of 3 strips, so the blocks overlap
+    two_strips = 2 * 16 * layout.padded_columns  # of 3, so the blocks overlap
+    monkeypatch.setattr(products, "_BLOCK_WEIGHTS", two_strips)
     order = np.arange(17) * 3 % 8
     (chunk,) = matmul(x[order], Matrix(data, layout), implementation="reference")
     np.testing.assert_array_equal(chunk, whole[order])

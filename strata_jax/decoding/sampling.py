@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.random import threefry2x32_p
 
+from strata_jax.decoding.noise import gumbel
 from strata_jax.options import MOST_BIASES
 
 MOST_ALTERNATIVES = 20
@@ -75,15 +75,6 @@ class TopLogprobs(NamedTuple):
 
     values: Array
     ids: Array
-
-
-def gumbel(seed: Array, position: Array, token: Array) -> Array:
-    """float32[rows, tokens] from uint32[rows, 2], int32[rows] and int32[tokens]."""
-    inputs = jnp.broadcast_arrays(
-        seed[:, :1], seed[:, 1:], position[:, None].astype(jnp.uint32), token.astype(jnp.uint32)
-    )
-    bits, _ = threefry2x32_p.bind(*inputs)
-    return -jnp.log(-jnp.log(((bits >> 9).astype(jnp.float32) + 0.5) * 2**-23))
 
 
 def top_k(scores: Array, count: int) -> TopLogprobs:

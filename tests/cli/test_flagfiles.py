@@ -86,7 +86,8 @@ def test_a_report_states_what_made_it(run, tmp_path, monkeypatch):
     (tmp_path / "flags").write_text(f"--model={tmp_path / 'm.gguf'}\n--cases hash\n--load=mtp={tmp_path / 'head.gguf'}")
     status, out, _ = run("bench", "--flagfile", tmp_path / "flags", "--out", tmp_path / "bench.json")
     report = json.loads((tmp_path / "bench.json").read_text())
-    given = {"model": "m.gguf", "cases": ["hash"], "load": ["mtp=head.gguf"], "repeats": 3, "out": "bench.json"}
+    given = {"model": "m.gguf", "cases": ["hash"], "load": ["mtp=head.gguf"], "out": "bench.json"}
+    given |= {"repeats": 3, "prompt_tokens": 4096}  # defaults
     assert (status, report["flags"], report["versions"]["jax"]) == (0, given, jax.__version__)
     head = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True, text=True)
     assert (head.stdout[:7] or "unknown") in report["commit"]

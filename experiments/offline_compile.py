@@ -34,7 +34,7 @@ from strata_jax.placement import workspace
 from strata_jax.placement.accounting import chunk_workspace
 from strata_jax.placement.devices import assumed
 from strata_jax.placement.planner import make_plan
-from strata_jax.runners import provenance, runner, synth_gguf
+from strata_jax.runners import provenance, runner, synth_gguf, synth_presets
 from strata_jax.runners.command_line import Command, named_values
 from strata_jax.runtime import stored_programs
 
@@ -230,7 +230,7 @@ def main(_: Sequence[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_enum("card", "sm_86", list(CARDS), "The architecture to compile for.")
     flags.DEFINE_integer("multiprocessors", None, "Of the card. Default: its architecture's card of 12 GB.", 1)
-    flags.DEFINE_enum("preset", "flash-next", list(synth_gguf.PRESETS), "The model's sizes and types.")
+    flags.DEFINE_enum("preset", "flash-next", list(synth_presets.PRESETS), "The model's sizes and types.")
     flags.DEFINE_list("set", [], "Changes to the preset, such as layers=8,up=IQ3_S. Default: 4 layers.")
     flags.DEFINE_list("load", [], "Loading options, such as vram_limit=5GiB,kv=int8.")
     flags.DEFINE_integer("most_launches", None, "Fail if a step has more.")

@@ -29,7 +29,8 @@ from strata_jax.runners import provenance
 from strata_jax.runners.bench_cases import CASES, LONG, ROOM, SHORT, Figures, Runner
 from strata_jax.runners.command_line import Command, input_paths, named_values
 from strata_jax.runners.runner import JSON_REPORT
-from strata_jax.runners.synth_gguf import PRESETS, generate
+from strata_jax.runners.synth_gguf import generate
+from strata_jax.runners.synth_presets import PRESETS
 
 _WARM_UP_SEED = 2  # other prompts than the measured ones and the hash's, which reuse would find again
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from strata_jax.checkpoint import EncoderConfig, quants
 from strata_jax.checkpoint.encoder_layout import COLOURS, PATCH, PATCH_EMBEDDING, encoder_shapes
+from strata_jax.runners.synth_model import Entry
 
 ENCODERS = {
     "full": EncoderConfig(blocks=27, width=1152, heads=16, ffn_width=4304, out_width=0, table_side=48),
@@ -17,7 +18,7 @@ def encoder_config(size: str, model_width: int) -> EncoderConfig:
     return dataclasses.replace(ENCODERS[size], out_width=model_width)
 
 
-def encoder_entries(config: EncoderConfig, type: str) -> Iterator[tuple[str, tuple[int, ...], str | float]]:
+def encoder_entries(config: EncoderConfig, type: str) -> Iterator[Entry]:
     """As `synth_gguf.write_gguf` takes them, with the types that llama.cpp's converter gives."""
     for name, shape in encoder_shapes(config).items():
         if name.endswith(".bias"):

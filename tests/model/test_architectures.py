@@ -109,6 +109,6 @@ def test_only_an_architectures_own_file_spells_its_name():
         for path in package.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if isinstance(node, ast.Constant) and node.value in names
-        if path.name not in ("formats.py", "synth_gguf.py")  # they name split rules, and presets
+        if path.name not in ("formats.py", "synth_presets.py")  # they name split rules, and presets
     }
     assert spelled == {"checkpoint/architectures"}

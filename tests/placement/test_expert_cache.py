@@ -9,7 +9,7 @@ import pytest
 
 from strata_jax import StrataError
 from strata_jax.placement.expert_profile import read_profile, write_profile
-from strata_jax.runners import synth_gguf
+from strata_jax.runners import synth_gguf, synth_model
 from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, caches_of, load
 
 SLOTS = 44
@@ -52,11 +52,11 @@ def test_reported_misses_equal_a_replay_and_a_prompt_does_not_flush_the_cache(mo
 
 @pytest.mark.slow
 def test_quantised_experts_of_different_sizes_share_a_cache(tmp_path, monkeypatch):
-    def block(preset, layer, attends, plain=synth_gguf._block):
+    def block(preset, layer, attends, plain=synth_model._block):
         for name, shape, kind in plain(preset, layer, attends):
             yield name, shape, ("Q4_0", "Q8_0")[layer] if name.endswith("_exps") else kind
 
-    monkeypatch.setattr(synth_gguf, "_block", block)
+    monkeypatch.setattr(synth_model, "_block", block)
     monkeypatch.setattr("strata_jax.placement.arithmetic._WIDEN_UP_TO", 0)
     model = synth_gguf.generate("tiny-qwen35moe", tmp_path / "mixed.gguf", mtp="none", overrides={"layers": 2})
     with load(model, **PLAIN) as resident, load(model, expert_cache=16, expert_policy="lru", **PLAIN) as cached:

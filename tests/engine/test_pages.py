@@ -38,7 +38,8 @@ def crowded(model, **placement):
     resident = plan()
     limit = max(resident.total(name) for name, _ in resident.budgets)
     while (planned := plan(vram_limit=limit)).frames > FRAMES or not any(pool.shares_slots for pool in planned.pools):
-        limit -= min(pool.page_bytes for pool in planned.pools) * max(1, planned.frames - FRAMES)
+        page_bytes = min(pool.page_bytes for pool in planned.pools if pool.page_bytes)  # a stage may have no attention
+        limit -= page_bytes * max(1, planned.frames - FRAMES)
     return Engine.load(model, **SHAPE | placement, vram_limit=limit)
 
 

@@ -2,9 +2,10 @@
 
     python -m experiments.long_conversation [--tokens 131072] -- --model flash-next.gguf --vram-limit 12GiB
 
-Flags after -- go to the server. It prints each turn, and a hash of all replies with their log-probabilities, which
-must be the same under any placement. The exit status is 1 if a turn is not reused, if anything is compiled after the
-server is ready, or if the server passes its --vram-limit as the driver counts it. It needs the card to itself.
+Flags after -- go to the server. It prints the time to start, each turn, and a hash of all replies with their
+log-probabilities, which must be the same under any placement. The exit status is 1 if a turn is not reused, if anything
+is compiled after the server is ready, or if the server passes its --vram-limit as the driver counts it. It needs the
+card to itself.
 """
 
 import hashlib
@@ -90,7 +91,9 @@ def main(serve_flags: Sequence[str]) -> bool:
     given = re.search(r"--vram-limit[= ](\S+)", " ".join(serve_flags))
     limits = LoadOptions.of(vram_limit=given and given[1]).vram_limit
     (driver := DriverCount()).start()
+    began = time.perf_counter()
     with running_server(serve_flags) as server:
+        print(f"ready after {time.perf_counter() - began:.1f} s", flush=True)
         ready, direct = len(server.log), openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(
             base_url=f"http://127.0.0.1:{server.port}/v1", api_key="unused", http_client=direct

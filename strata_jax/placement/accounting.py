@@ -38,6 +38,11 @@ def chunk_workspace(checkpoint: Checkpoint, plan: Plan, place: Place, rows: int)
     )  # a chunk with hooks never copies ahead
 
 
+def step_workspace(checkpoint: Checkpoint, plan: Plan, pool: PoolPlan) -> int:
+    """Steps pause while pages are copied, so the two share it."""
+    return max(workspace.for_decoding(checkpoint.config, plan.window_rows), workspace.for_pages(pool.page_bytes))
+
+
 def _weights_and_state(plan: Plan, role: Footprint) -> Iterator[Use]:
     pool, device = plan.pool_at(role.place), role.place.device.name
     yield from role.weights
@@ -68,9 +73,8 @@ def _pool_and_workspace(checkpoint: Checkpoint, plan: Plan, pool: PoolPlan) -> I
         yield Use("host", role, f"arena: {pool.arena.slots} expert slots", pool.arena.nbytes)
     if (beside := chunk_workspace(checkpoint, plan, pool.place, plan.buckets[0]) - pool.layout.lent_bytes()) > 0:
         yield Use(device, role, f"workspace for chunks of {plan.buckets[0]}", beside)
-    if role != "drafter":  # steps pause while a page is copied
-        needed = max(workspace.for_decoding(checkpoint.config, plan.window_rows), workspace.for_pages(pool.page_bytes))
-        yield Use(device, role, "workspace for decoding", needed)
+    if role != "drafter":
+        yield Use(device, role, "workspace for decoding", step_workspace(checkpoint, plan, pool))
     if pool.place.device.platform == "gpu":
         yield Use(device, "runtime", "CUDA context and programs", workspace.GPU_RUNTIME)
         yield Use(device, "runtime", "gaps between arrays", workspace.GPU_GAPS)

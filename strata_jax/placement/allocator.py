@@ -7,7 +7,7 @@ the driver needs, and could still have no room for the expert cache in one piece
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -79,6 +79,22 @@ def warn_of_another_cap(device: Any, limits: Sequence[int] | None, *, has_cache:
             format_size(wanted),
             format_size(allowed),
         )
+
+
+@contextlib.contextmanager
+def keeping_free(device: Any, size: int) -> Iterator[None]:
+    """Leave a hole of `size` bytes below the arrays that are made within the block.
+
+    Room above the last array is not safe: the allocator adds a remainder of less than 128 MiB to that array.
+    """
+    if not size or not _pool_stats(device):
+        yield
+        return
+    placeholder = zeros_on(device, jax.ShapeDtypeStruct((size,), np.uint8)).block_until_ready()
+    try:
+        yield
+    finally:
+        placeholder.delete()
 
 
 def claim(device: Any, size: int) -> None:

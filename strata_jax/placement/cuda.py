@@ -99,6 +99,12 @@ def register(ordinal: int, address: int, size: int) -> int:
     return mapped.value
 
 
+def copy_to_host(ordinal: int, address: int, source: int, size: int) -> None:
+    """From the card's memory at `source`, which no program may still be writing."""
+    with _current(ordinal):
+        _call("cuMemcpyDtoH_v2", ctypes.c_void_p(address), ctypes.c_uint64(source), ctypes.c_size_t(size))
+
+
 def unregister(ordinal: int, address: int) -> None:
     with _current(ordinal):
         _call("cuCtxSynchronize")  # a queued kernel may still read it

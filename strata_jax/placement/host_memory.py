@@ -47,7 +47,10 @@ def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype, device: Any)
 
 def anonymous_memory(size: int) -> np.ndarray:
     """Bytes that begin at a page, and take no RAM until they are used."""
-    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)  # filling and pinning take time for each page
+    return np.frombuffer(pages, np.uint8)
 
 
 def _most_that_can_be_pinned(values: np.ndarray, device: Any) -> int:
@@ -84,10 +87,19 @@ class HostMemory:
         row_bytes = pending.nbytes // pending.shape[0]
         spare = -pending.shape[0] % rows_of_a_group(row_bytes) * row_bytes  # that `HostRows` may read
         memory = anonymous_memory(pending.nbytes + spare)
+        memory[:: mmap.PAGESIZE] = 0  # threads can take their pages side by side, but the driver pins for one at a time
         values = memory[: pending.nbytes].view(pending.dtype).reshape(pending.shape)
+        # Pinned first, so that the card writes its pieces there directly. JAX would copy each twice more.
+        pinned = self.expose(values, device, spare) if device.platform == "gpu" else None
         for first, piece in pieces:
-            values[first : first + len(piece)] = piece
-        return self.expose(values, device, spare)
+            rows = values[first : first + len(piece)]
+            if pinned is not None and isinstance(piece, Array) and piece.devices() == {device}:
+                assert (piece.shape, piece.dtype) == (rows.shape, rows.dtype)
+                source = piece.block_until_ready().unsafe_buffer_pointer()
+                cuda.copy_to_host(device.local_hardware_id, rows.ctypes.data, source, rows.nbytes)
+            else:
+                rows[:] = piece
+        return self.expose(values, device) if pinned is None else pinned
 
     def expose(self, values: np.ndarray, device: Any, spare: int = 0) -> Array:
         """`values` must begin at a page. The device may also read `spare` bytes after them."""

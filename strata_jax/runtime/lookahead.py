@@ -36,6 +36,12 @@ class _Lane:
     in_flight: int = 0
     host_work: _HostWork | None = None
     masks_were_late: bool = False  # for its last step, which so gave no token
+    unrecorded: Sequence[int] = ()  # its last step's tokens, while `wish` is still from before that step
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its next step needs nothing of the scheduler or of the user's code."""
+        return self.wish.started and not (self.host_work or self.wish.attachment or self.wish.timed)
 
 
 class _Queued(NamedTuple):
@@ -83,7 +89,7 @@ class Lookahead:
 
     def _is_ready(self, lane: _Lane) -> bool:
         wish = lane.wish
-        if len(wish.tokens) + lane.in_flight >= wish.max_length:
+        if len(wish.tokens) + len(lane.unrecorded) + lane.in_flight >= wish.max_length:
             return False  # each step gives at least one token
         if lane.host_work and lane.in_flight:
             # The drafts are on the device, so a step can begin before the host has read the last one. But nothing may
@@ -130,7 +136,8 @@ class Lookahead:
             max_rows = min(max_rows, 1 + self.width.worth_verifying(wish.drafts))
         masks = host_work.result if host_work and wish.make_masks else None
         least_confidence = self.width.least_confidence(wish.drafts.temperature) if self.width else (0, 0)
-        return SlotWork(wish, max_rows, masks, masks is not None and lane.in_flight > 0, least_confidence)
+        masks_follow = masks is not None and lane.in_flight > 0
+        return SlotWork(wish, max_rows, masks, masks_follow, least_confidence, lane.unrecorded)
 
     def _supply_masks(self, outcome: Outcome) -> None:
         """For the step that is now running, if it was queued before its drafts were known here."""
@@ -157,7 +164,7 @@ class Lookahead:
         self._lanes = {request: lane for request, lane in self._lanes.items() if request in work.active}
         self._wanting = [self._lanes.setdefault(wish.request, _Lane(wish)) for wish in work.decode]
         for lane, wish in zip(self._wanting, work.decode, strict=True):
-            lane.wish = wish
+            lane.wish, lane.unrecorded = wish, ()
             self._start_host_work(lane)
         self._supply_masks(outcome)
         for lane in self._wanting:
@@ -170,9 +177,19 @@ class Lookahead:
         if self.width:
             self.width.catch_up()  # now that the device has work again
 
+    def _queue_successor(self, results: dict[_Lane, StepResult], outcome: Outcome) -> None:
+        """If a step's inputs follow from the last one's output, the device is idle now. Recording can come later."""
+        if self._in_flight or not self._steps.in_one_loop:
+            return
+        if all(lane.is_plain and lane in results for lane in self._wanting):
+            for lane, result in results.items():
+                drafts = Drafts(result.drafts, result.draft_confidences, lane.wish.drafts.temperature)
+                lane.wish, lane.unrecorded = lane.wish._replace(drafts=drafts), result.tokens
+            self._queue_step(self._wanting, outcome)
+
     # Collecting
 
-    def _collect(self, outcome: Outcome) -> None:
+    def _collect(self, outcome: Outcome, *, goes_on: bool = False) -> None:
         queued = self._in_flight.popleft()
         for lane in queued.drafts:
             lane.in_flight -= 1
@@ -183,9 +200,11 @@ class Lookahead:
             lane.masks_were_late = not result.tokens
             if lane.wish.make_drafts:
                 by_request[lane.wish.request] = result._replace(own_drafts=queued.drafts[lane].tokens)
+        outcome.steps.append(by_request)
+        if goes_on:
+            self._queue_successor(lanes, outcome)
         if self.width and lanes and all(lane.wish.started for lane in lanes):
             self._teach_width(self.width, queued, lanes, by_window)
-        outcome.steps.append(by_request)
 
     @staticmethod
     def _teach_width(
@@ -205,7 +224,7 @@ class Lookahead:
         """Wait for the oldest step. If none could be queued, wait a little for the host, unless other work waits."""
         pending = [lane.host_work.result for lane in self._wanting if lane.host_work and work.most_steps is None]
         if self._in_flight:
-            self._collect(outcome)
+            self._collect(outcome, goes_on=work.most_steps is None)
         elif pending and not futures.wait(pending, _HOST_PATIENCE_SECONDS, futures.FIRST_COMPLETED).done:
             self.stop(outcome)
 

@@ -58,8 +58,9 @@ class Memory:
         deployment, places = self._deployment, [pool.place for pool in self._plan.pools]
         self.give_up()  # first, so that there is room for the new
         sequences = deployment.sampler.call(Sampler.empty_state, sees=self._plan.sees)
-        pools = [deployment.resources[place].call(Resources.empty_pool) for place in places]
         layers = {role: owner.call(LayerRole.empty_state) for role, owner in deployment.with_layers.items()}
+        self._transfers.wait((sequences, layers))  # or they might take the room that a pool leaves for steps
+        pools = [deployment.resources[place].call(Resources.empty_pool) for place in places]
         pool_of = tuple(zip(layers, map(places.index, self._plan.places), strict=True))
         self.state = DecodeState(sequences, Caches(layers, pools, pool_of))
         self._arrays = [1] * len(pools)

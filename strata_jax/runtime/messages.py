@@ -23,11 +23,12 @@ from strata_jax.runtime.work import Decode, StepResult
 class SlotWork(NamedTuple):
     """One request's share of a step."""
 
-    wish: Decode  # as of the last output that was read, which with a table on disk is the last step's
+    wish: Decode
     max_rows: int
     masks: Future[np.ndarray] | None = None  # a grammar's allowed tokens, as bits, for the rows that sample
     masks_follow: bool = False  # `masks` are still the last step's; `Steps.supply_masks` will bring these
     least_confidence: tuple[float, float] = (0, 0)  # as in `StepInputs`
+    unrecorded: Sequence[int] = ()  # tokens after those of `wish`. With a table on disk, the sequence has no more.
 
 
 def step_format(config: StepConfig, model: ModelConfig, plan: Plan, table: NgramReader, *, adapts: bool) -> StepFormat:
@@ -80,8 +81,8 @@ def write_inputs(format: StepFormat, window: Sequence[tuple[SlotWork, int]], tab
         inputs.has_mask[slot] = work.masks is not None
         if table.on_disk:
             since = max(0, wish.num_computed - table.lookback)
-            known = [*wish.tokens[since:], *drafts]
-            recent = table.recent(known, wish.num_computed - since, work.max_rows)
+            known = [*wish.tokens[since:], *work.unrecorded, *drafts]
+            recent = table.recent(known, wish.num_computed + len(work.unrecorded) - since, work.max_rows)
             inputs.ngram_rows[first_row : first_row + work.max_rows] = table.gather(recent)
     return words
 

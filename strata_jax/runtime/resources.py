@@ -20,7 +20,8 @@ from strata_jax.model.transfer import send, zeros_on
 from strata_jax.model.weights import distinct
 from strata_jax.options import LoadOptions
 from strata_jax.placement import cuda
-from strata_jax.placement.allocator import claim
+from strata_jax.placement.accounting import step_workspace
+from strata_jax.placement.allocator import claim, keeping_free
 from strata_jax.placement.arena import HostArena
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.expert_profile import Order
@@ -112,7 +113,10 @@ class Resources:
     def empty_pool(self) -> Held[Pool]:
         """With only its first array."""
         layout, policy = self._pool.layout, self._plan.expert_policy
-        pool = Pool(Stacked((pool_array(layout, 0, self.device),)), layout)
+        fills_the_device = bool(self._pool.lent_above)
+        room = step_workspace(self._checkpoint, self._plan, self._pool) if fills_the_device else 0
+        with keeping_free(self.device, room):
+            pool = Pool(Stacked((pool_array(layout, 0, self.device).block_until_ready(),)), layout)
         if self._pool.cached and policy:
             pool = with_cache(pool, self.cached_layers, self._plan.cache_layers, policy, self._order, self._arena)
         return Held(pool)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import traceback
 from collections.abc import Iterable, Iterator
 from concurrent import futures
 
@@ -138,6 +139,7 @@ class Runner:
             if loses_all or not self._survived():
                 logger.error("the decoding state was lost, so every running request ends: %s", str(cause))
                 self._outcome.loss = cause
+                traceback.clear_frames(error.__traceback__)  # they hold the old pool, whose room the new one needs
                 self._start_afresh()
             elif not ended:
                 logger.warning("a snapshot was not saved for reuse: %s", str(cause))

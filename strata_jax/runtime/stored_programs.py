@@ -26,6 +26,9 @@ from pallas_kernels.invariance import invariant
 from pallas_kernels.simt import lowered
 from strata_jax.model.patches import code_digest, is_known
 
+# Whoever turns these on to watch a start should see the usual one.
+_ONLY_LOGGING = {"jax_log_compiles", "jax_explain_cache_misses", "jax_logging_level", "jax_debug_log_modules"}
+
 
 class _Unknown(Exception):
     """A value whose meaning could change without our noticing."""
@@ -59,7 +62,7 @@ def _key(subject: object, device: Any) -> str | None:
     except _Unknown:
         return None
     versions = jax.__version__, jaxlib.__version__, flax.__version__, np.__version__
-    settings = sorted(jax.config.values.items()), invariant.value
+    settings = sorted(item for item in jax.config.values.items() if item[0] not in _ONLY_LOGGING), invariant.value
     hardware = device.platform, device.device_kind, simt.multiprocessors()
     return code and hashlib.sha256(repr((code, versions, settings, hardware, spelled)).encode()).hexdigest()
 

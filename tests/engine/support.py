@@ -14,6 +14,8 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 PRESETS = ["tiny-qwen4exp", "tiny-qwen35moe", "tiny-qwen35"]
 CONTEXT, CHUNK = 240, 32
 SHAPE = {"max_context": CONTEXT, "prefill": CHUNK, "kv": "f32", "batch": 8}
+SECOND = "cpu:1" if jax.default_backend() == "cpu" else "gpu:0"  # with one card, a later stage shares it
+SPLIT = {"layer_split": 2, "split_device": SECOND}
 PLAIN = {"spec": 1, "suffix_draft": 0}
 GREEDY = {"ignore_eos": True}
 SAMPLED = {"ignore_eos": True, "temperature": 1.0, "seed": 7}

@@ -12,7 +12,7 @@ from strata_jax import StrataError
 from strata_jax.placement import expert_reader, host_memory
 from strata_jax.placement.expert_profile import write_profile
 from strata_jax.runners import bench_cases
-from tests.engine.support import PROMPT, bits, eventually, load
+from tests.engine.support import PROMPT, SPLIT, bits, eventually, load
 from tests.engine.test_small_card import (
     COMMON,
     EXPERTS,
@@ -32,6 +32,7 @@ EXPERT_BYTES = 3 * 128 * 128 // 32 * 26  # the mean of the two sizes
 
 def short_of_ram(model, share, **given):
     """Options with which RAM lacks that share of the experts."""
+    given |= {"reuse_memory": "16MiB"}  # or that would shrink first
     plan = plan_of(model, **given)
     return given | {"ram_limit": plan.ram - int(share * LAYERS * EXPERTS * EXPERT_BYTES)}
 
@@ -78,7 +79,7 @@ def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(
 def test_other_placements_have_them_too(model, wanted, placement, tmp_path):
     given = {"expert_cache": 8}
     if placement != "the least arena":
-        given |= {"layer_split": 2, "split_device": "cpu:1"}
+        given |= SPLIT
         given |= {"device_processes": "always"} if placement == "a worker" else {}
     options = short_of_ram(model, 0.45, **given)
     with load(model, **COMMON | options, expert_dir=tmp_path) as engine:

@@ -17,6 +17,8 @@ from tests.engine.support import (
     PLAIN,
     PROMPT,
     SAMPLED,
+    SECOND,
+    SPLIT,
     as_on_a_gpu,
     assert_varied,
     bits,
@@ -29,14 +31,13 @@ from tests.engine.support import (
 )
 
 ON_CPU = jax.default_backend() == "cpu"
-SECOND = "cpu:1" if ON_CPU else "gpu:0"
 EVERYTHING = {"suffix_draft": 0, "batch_mtp": True, "expert_cache": 16, "ngram_table": "disk", "reuse": True}
 PLACEMENTS = {
     "fused": {},
     "fused, table on the device": {"ngram_table": "device"},  # only then are many steps queued at once
-    "staged": {"layer_split": 2, "split_device": SECOND},
+    "staged": SPLIT,
     "drafter in a worker": {"draft_device": SECOND, "device_processes": "always"},
-    "stage in a worker": {"layer_split": 2, "split_device": SECOND, "device_processes": "always"},
+    "stage in a worker": SPLIT | {"device_processes": "always"},
 }
 REPLY = SAMPLED | {"max_new_tokens": 20}
 
@@ -81,6 +82,15 @@ def test_the_heads_drafts(engines, fresh, reply):
     assert result.drafts_accepted and result.expert_misses
     assert result.tokens == reply.tokens[:20]
     chex.assert_trees_all_close(np.float32(result.logprobs), np.float32(reply.logprobs[:20]), atol=1e-4, rtol=0)
+
+
+def test_the_fused_loop_has_its_next_step_before_a_token_is_recorded(engines, fresh):
+    engine, _ = engines
+    runner, queued = runner_of(engine), []
+    if not runner.steps.fuses:
+        pytest.skip("a staged step is sent once the last is recorded")
+    reply = engine.submit(fresh(5), on_event=lambda _: queued.append(runner.lookahead.requests_in_flight), **REPLY)
+    assert len(reply.result.tokens) == 20 and all(queued[1:10])
 
 
 def test_a_batch_of_requests_with_every_kind_of_need(engines, fresh):

@@ -14,11 +14,21 @@ from strata_jax.decoding.state import DRAFTER, Held, stage_role
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
 from strata_jax.runtime.programs import program
-from tests.engine.support import PLAIN, SAMPLED, bits, caches_of, eventually, random_ids, runner_of, scheduler_of
+from tests.engine.support import (
+    PLAIN,
+    SAMPLED,
+    SECOND,
+    SPLIT,
+    bits,
+    caches_of,
+    eventually,
+    random_ids,
+    runner_of,
+    scheduler_of,
+)
 
 FRAMES = 4
 SHAPE = {"max_context": 3 * 256 - 16, "batch": 3, "kv": "int8", "suffix_draft": 0, "batch_mtp": True, "spec": 2}
-SECOND = "cpu:1" if jax.default_backend() == "cpu" else "gpu:0"
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +82,7 @@ def assert_every_page_is_free_or_cached(engine):
     [
         {},
         pytest.param({"draft_device": SECOND, "device_processes": "always"}, marks=pytest.mark.slow),
-        pytest.param({"layer_split": 2, "split_device": SECOND, "device_processes": "always"}, marks=pytest.mark.slow),
+        pytest.param(SPLIT | {"device_processes": "always"}, marks=pytest.mark.slow),
     ],
     ids=["one place", "drafter in a worker", "stage in a worker"],
 )

@@ -3,6 +3,7 @@
 import hashlib
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -17,6 +18,7 @@ from tests.engine.support import (
     PLAIN,
     PROMPT,
     SAMPLED,
+    SPLIT,
     as_on_a_gpu,
     assert_varied,
     bits,
@@ -68,7 +70,8 @@ def cold_hash(seeing):
 
 
 def golden_engine(name, **options):
-    return Engine.load(GOLDEN / name, max_context=64, prefill=16, kv="f32", **PLAIN, **options)
+    """Only a CPU widens these 16-bit weights to float32."""
+    return Engine.load(GOLDEN / name, main_device="cpu:0", max_context=64, prefill=16, kv="f32", **PLAIN, **options)
 
 
 def golden_prompt(wanted, length=None):
@@ -106,9 +109,9 @@ def test_larger_chunks_and_reuse_keep_the_hash(engine, cold_hash):
     "options",
     [
         {"prefill": 8, "spec": 1, "reuse": True},
-        {"prefill": 128, "spec": 8, "draft_device": 1, "draft_chain_batch": False},
-        {"layer_split": 2, "expert_cache": 64, "spec_adapt": True, "reuse": True, "suffix_draft": 3},
-        {"layer_split": 2, "device_processes": "always", "reuse": True, "suffix_draft": 3},
+        {"prefill": 128, "spec": 8, "draft_device": "cpu:1", "draft_chain_batch": False},
+        SPLIT | {"expert_cache": 64, "spec_adapt": True, "reuse": True, "suffix_draft": 3},
+        SPLIT | {"device_processes": "always", "reuse": True, "suffix_draft": 3},
     ],
     ids=["no drafts", "drafter apart", "split with a cache", "workers"],
 )
@@ -167,6 +170,7 @@ def test_the_draft_head_reads_a_pictures_rows_and_positions(engine):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the tolerance is float32's")
 def test_a_steps_drafts_have_the_positions_of_a_prompts(engine):
     result = engine.generate(FIRST_TURN, max_new_tokens=8, ignore_eos=True, record=True)
     logits, position = engine.draft_logits(prompt_of(FIRST_TURN, result.tokens)), len(FIRST_TURN.ids) - 1

@@ -12,7 +12,7 @@ from strata_jax import Result
 from strata_jax.conversations.folder import SUBFOLDER
 from strata_jax.text import Prompt
 from tests.engine.seeing import load, picture, prompt_of, seeing_model
-from tests.engine.support import SAMPLED, assert_varied, bits, forget_conversations, random_ids
+from tests.engine.support import SAMPLED, SECOND, SPLIT, assert_varied, bits, forget_conversations, random_ids
 
 REPLY = SAMPLED | {"max_new_tokens": 12, "logprobs": 3}
 QUESTION = random_ids(20, seed=1)
@@ -94,7 +94,11 @@ def test_a_restored_conversation_has_the_bits_of_a_cold_one_and_is_saved_on(rest
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "placement",
-    [{"draft_device": 1}, {"layer_split": 2, "expert_cache": 64}, {"layer_split": 2, "device_processes": "always"}],
+    [
+        {"draft_device": SECOND, "device_processes": "always"},
+        SPLIT | {"expert_cache": 64},
+        SPLIT | {"device_processes": "always"},
+    ],
     ids=["drafter apart", "split", "workers"],
 )
 def test_placements_read_each_others_conversations(model, restarted, later_folder, saved, placement):

@@ -3,6 +3,7 @@
 import logging
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 
 from strata_jax import Finished, StrataError, Token
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.runtime.resources import Resources
 from tests.engine.support import PROMPT, SAMPLED, bits, eventually, load, random_ids, runner_of, scheduler_of, stop_at
 
 REPLY = SAMPLED | {"max_new_tokens": 40}
@@ -93,18 +95,27 @@ def test_running_out_of_memory_in_a_prompt_ends_that_request_alone(engine, neigh
 def test_a_failure_that_takes_shared_state_ends_all_requests_and_the_engine_lives(engine, reply, monkeypatch):
     runner = runner_of(engine)
 
+    old_pool, is_held = [], []
+
     def fail_after_donation(*_, **__):
-        jax.tree.leaves(runner.memory.state.caches)[0].delete()
+        caches = runner.memory.state.caches
+        old_pool.append(weakref.ref(caches.pools[0].value.paged_memory))
+        jax.tree.leaves(caches)[0].delete()
         raise jax.errors.JaxRuntimeError("INTERNAL: lost")
+
+    def empty_pool(resources, real=Resources.empty_pool):
+        is_held.append(old_pool[0]() is not None)  # a full card has no room for two
+        return real(resources)
 
     running = engine.stream(PROMPT, **REPLY)
     next(running)
     with monkeypatch.context() as patched:
         patched.setattr(runner.prompts, "read", fail_after_donation)
+        patched.setattr(Resources, "empty_pool", empty_pool)
         for request in (lambda: engine.generate(random_ids(50), **REPLY), lambda: list(running)):
             with pytest.raises(RuntimeError, match="lost"):
                 request()
-    assert bits(engine.generate(PROMPT, **REPLY)) == bits(reply)
+    assert bits(engine.generate(PROMPT, **REPLY)) == bits(reply) and is_held == [False]
 
 
 def test_an_interrupt_leaves_the_engine_usable(engine, reply):

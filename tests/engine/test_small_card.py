@@ -19,6 +19,7 @@ from tests.engine.support import (
     PROMPT,
     SAMPLED,
     SHAPE,
+    SPLIT,
     assert_varied,
     bits,
     caches_of,
@@ -116,8 +117,7 @@ def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wa
 
 @pytest.mark.slow
 def test_a_stage_in_a_worker_lends_its_slots_too(model, wanted):
-    second = "cpu:1" if jax.default_backend() == "cpu" else "gpu:0"
-    split = {"layer_split": 2, "split_device": second, "device_processes": "always"}
+    split = SPLIT | {"device_processes": "always"}
     resident = plan_of(model, **split)
     workspace = sum(use.bytes for use in resident.uses if use.what.startswith("workspace for chunks")) // 2
     limit = resident.total(resident.stages[1].device.name) - workspace

@@ -60,6 +60,12 @@ def test_any_change_makes_another(start, change, monkeypatch):
         assert [start(x, **options)[1] for _ in range(2)] == [True, False]
 
 
+def test_logging_the_compilations_changes_nothing(start):
+    start(X)
+    with jax.log_compiles():
+        assert not start(X)[1]
+
+
 class UsersOwn(NamedTuple):
     value: np.ndarray
 

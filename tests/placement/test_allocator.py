@@ -1,8 +1,12 @@
 """What XLA's allocator is told, for cards that exist only as the driver's answers."""
 
 import os
+import subprocess
+import sys
+import textwrap
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from strata_jax.placement import allocator, cuda, devices
@@ -77,3 +81,24 @@ def test_a_cap_from_before_this_load_is_named(cards, caplog, cap, limit, warning
     card = SimpleNamespace(local_hardware_id=0, memory_stats=lambda: stats)
     allocator.warn_of_another_cap(card, limit and (limit * GIB,), has_cache=True)
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="only a GPU's allocator keeps a pool")
+def test_an_array_that_nearly_fills_the_pool_leaves_the_room_that_was_kept_free():
+    script = """
+        import jax, numpy as np
+        from strata_jax.model.transfer import zeros_on
+        from strata_jax.placement.allocator import claim, keeping_free
+
+        def mebibytes(count):
+            return zeros_on(device, jax.ShapeDtypeStruct((count, 1 << 18), np.uint32)).block_until_ready()
+
+        device = jax.devices()[0]
+        limit = device.memory_stats()["bytes_limit"] >> 20
+        claim(device, limit << 20)
+        with keeping_free(device, 60 << 20):
+            large = mebibytes(limit - 100)
+        mebibytes(50)
+    """
+    environment = os.environ | {allocator.SHARE_VARIABLE: "0.02"}
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], env=environment, check=True)

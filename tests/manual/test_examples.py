@@ -32,6 +32,7 @@ ONLY_PARSED = {  # by beginning, with the reason
     "python -m experiments.profile_round": NEEDS_A_GPU,
     "python -m experiments.agent_sessions": "needs the agents' programs",
     "python -m experiments.restart": "judges by time",
+    "python -m experiments.screenshot": "judges by time",
     "python -m experiments.server_scaling": "judges by time",
     "python -m experiments.soak": "judges by time",
     "strata-jax check": "needs llama.cpp",

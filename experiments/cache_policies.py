@@ -49,7 +49,7 @@ def _replay(windows: Array, policy: Policy, experts: int, slots: int, ram_slots:
     def one_layer(pool: Pool, request: tuple[Array, Array]) -> tuple[Pool, Array]:
         if ram_slots is None:
             return expert_cache.look_up(pool, 1, *request, implementation="reference")[0], jnp.int32(0)
-        exchange = expert_cache.look_up_in_both(pool, 1, *request, implementation="reference")
+        exchange = expert_cache.look_up_in_both(pool, 1, *request)
         return exchange.pool, (exchange.reads[:, 0] >= 0).sum()
 
     def one_window(before: Pool, wanted: Array) -> tuple[Pool, tuple[Array, Array]]:

@@ -132,7 +132,7 @@ def count_launches(hlo: str) -> int:
 def copies_of_host_rows(hlo: str) -> list[str]:
     """Kernels read on past a host array's first row, so they must get that row itself. Returns what makes a copy."""
     makers = dict(re.findall(r"(%[\w.-]+) = [us](?:8|32)\[1,\d+\]\S* ([\w-]+)\(", hlo))
-    calls = re.findall(r"custom-call\((.*?)\).*op_name=\S*/(?:host_rows|experts?_|ask_for)", hlo)
+    calls = re.findall(r"custom-call\((.*?)\).*op_name=\S*/(?:host_rows|experts?_|ask_for|exchange_slots)", hlo)
     operands = {name for call in calls for name in re.findall(r"%[\w.-]+", call)}
     return [name for name in operands if makers.get(name) in ("copy", "fusion")]
 

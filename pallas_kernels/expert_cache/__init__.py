@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.expert_cache import desk
+from pallas_kernels.expert_cache.assigning import Level
 from pallas_kernels.expert_cache.copies import copy_experts, gather_experts
 from pallas_kernels.expert_cache.directory import Assignment, Directory, assign_slots, wanted_mask
+from pallas_kernels.expert_cache.exchange import exchange
 from pallas_kernels.expert_cache.layout import PoolLayout, SizeClass
 from pallas_kernels.expert_cache.ram_level import Arena, RamLevel
 from pallas_kernels.expert_cache.ranking import LaterUrgency, Policy, Ranking, rank_again, urgency_of_slots
@@ -65,6 +67,10 @@ class Fetch(NamedTuple):
     swap: bool
 
 
+def _after(pool: Pool, assigned: Assignment) -> Pool:
+    return pool.with_cache(directory=assigned.directory, ranking=pool.cache.ranking._replace(urgency=assigned.urgency))
+
+
 def look_up(
     pool: Pool, words: int, layer: Array, experts: Array, *, implementation: Implementation
 ) -> tuple[Pool, Assignment]:
@@ -74,7 +80,7 @@ def look_up(
     assigned = assign_slots(
         directory, ranking.urgency, ranking.later, layer, experts, slots, candidates, implementation=implementation
     )
-    return pool.with_cache(directory=assigned.directory, ranking=ranking._replace(urgency=assigned.urgency)), assigned
+    return _after(pool, assigned), assigned
 
 
 def _look_up_in_ram(
@@ -100,21 +106,19 @@ class Exchange(NamedTuple):
     swaps: Array  # between the arena and the pool, as `copy_experts` takes them
 
 
-def look_up_in_both(
-    pool: Pool, words: int, layer: Array, experts: Array, *, implementation: Implementation
-) -> Exchange:
+def look_up_in_both(pool: Pool, words: int, layer: Array, experts: Array) -> Exchange:
     """`look_up`, with a RAM level: each expert that the device evicts takes the place there of the one that it gets."""
-    before = pool.cache
-    pool, reads, rows = _look_up_in_ram(
-        pool, words, layer, experts, before.ranking.later, implementation=implementation
-    )
-    pool, assigned = look_up(pool, words, layer, experts, implementation=implementation)
+    before, later = pool.cache, pool.cache.ranking.later
+    pool, reads, rows = _look_up_in_ram(pool, words, layer, experts, later, implementation="reference")
+    pool, assigned = look_up(pool, words, layer, experts, implementation="reference")
     missed, targets = assigned.moves.T
     taken, level = assigned.directory.slot_of[layer, missed], pool.cache.ram
     vacated = jnp.where(missed >= 0, level.directory.slot_of[layer, missed], -1)
-    level = level.with_new_owners(vacated, before.directory.owner[taken], before.ranking.urgency[taken])
+    evicted = before.directory.owner[taken]
+    has_had_its_turn = evicted // later.if_unused.shape[1] == layer
+    urgency = jnp.where(has_had_its_turn, later.if_unused.reshape(-1)[evicted], before.ranking.urgency[taken])
     swaps = jnp.stack([jnp.where(missed >= 0, rows[missed], -1), targets], 1)
-    return Exchange(pool.with_cache(ram=level), assigned, reads, swaps)
+    return Exchange(pool.with_cache(ram=level.with_new_owners(vacated, evicted, urgency)), assigned, reads, swaps)
 
 
 def begin_fetch(
@@ -125,9 +129,18 @@ def begin_fetch(
     if not isinstance(host, Arena):
         pool, assigned = look_up(pool, words, layer, experts, implementation=implementation)
         return pool, assigned, Fetch(host, assigned.moves, words, swap=False)
-    pool, assigned, reads, swaps = look_up_in_both(pool, words, layer, experts, implementation=implementation)
-    swaps += desk.ask(host.desk, layer, reads, implementation=implementation)
-    whole_slot = pool.layout.slots_for(words).size.words  # the evicted expert may be larger than this layer's
+    cache, slots = pool.cache, pool.layout.slots_for(words)
+    if implementation == "reference":
+        pool, assigned, reads, swaps = look_up_in_both(pool, words, layer, experts)
+        swaps += desk.ask(host.desk, layer, reads, implementation=implementation)
+    else:
+        device, candidates = Level(cache.directory, cache.ranking.urgency), slots.within(len(pool.memory.parts))
+        request = cache.ranking.later, layer, experts
+        assigned, ram = exchange(
+            device, cache.ram, host.desk, *request, slots, candidates, implementation=implementation
+        )
+        pool, swaps = _after(pool, assigned).with_cache(ram=ram), assigned.moves
+    whole_slot = slots.size.words  # the evicted expert may be larger than this layer's
     return pool, assigned, Fetch(host.memory, swaps, whole_slot, swap=True)
 
 

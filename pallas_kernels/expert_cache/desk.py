@@ -72,15 +72,14 @@ class Desk:
                 self.close()
 
 
-def _ask(memory: SimpleNamespace) -> None:
-    desk, moves, thread = memory.desk, memory.moves, simt.thread_index()
+def ask_in_kernel(desk: simt.Buffer, layer: Array, moves: simt.Buffer, threads: int) -> None:
+    """`ask`, by all threads of a kernel's one block."""
+    thread = simt.thread_index()
     is_first = thread == 0
-    simt.store(memory.token, values=[jnp.int32(0)], mask=is_first)
 
     @simt.when(simt.load_one(moves) >= 0)  # otherwise nothing crosses the link
     def _() -> None:
-        layer = simt.load_one(memory.layer)
-        for first in range(0, moves.shape[0], _THREADS):
+        for first in range(0, moves.shape[0], threads):
             exists = first + thread < moves.shape[0]
             expert, row = simt.load(moves, first + thread, words=2, mask=exists)
             simt.store(desk, 1 + first + thread, values=[layer, expert, row, jnp.int32(0)], mask=exists)
@@ -105,6 +104,11 @@ def _ask(memory: SimpleNamespace) -> None:
             counters = lax.while_loop(keeps_waiting, look, look())
             simt.store(desk, 0, _CLOSED, values=[jnp.int32(1)], mask=is_first & is_unanswered(counters))
             simt.fence()  # the experts are read after the answer
+
+
+def _ask(memory: SimpleNamespace) -> None:
+    simt.store(memory.token, values=[jnp.int32(0)], mask=simt.thread_index() == 0)
+    ask_in_kernel(memory.desk, simt.load_one(memory.layer), memory.moves, _THREADS)
 
 
 def _ask_from_callback(handle: np.ndarray, layer: np.ndarray, moves: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ STAGES = {  # by the program that launched a kernel
 
 
 def stage_of(event: Event) -> str:
-    if event.name.startswith(("assign_slots", "expert_fetch", "expert_stage")):
+    if event.name.startswith(("assign_slots", "exchange_slots", "expert_fetch", "expert_stage")):
         return "expert fetch"
     return STAGES.get(event.program, "hand-off" if event.name.startswith("Memcpy") else "other")
 

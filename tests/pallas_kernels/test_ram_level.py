@@ -6,6 +6,7 @@ import dataclasses
 import threading
 import time
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +27,7 @@ ARENA = PoolLayout((SizeClass(1024, kept=9), SizeClass(5120, kept=8)))
 
 
 class Rig:
-    def __init__(self, implementation, pool, arena, words):
+    def __init__(self, implementation, pool, arena, words, policy="lru"):
         self.implementation, self.reads, self._host = implementation, [], HostMemory()
         rng = np.random.default_rng(0)
         self.weights = [rng.integers(2**32, size=(EXPERTS, each), dtype=np.uint32) for each in words]
@@ -38,7 +39,7 @@ class Rig:
         )
         self.arenas = [Arena(self.memory, at_desk, each.shape) for each in self.weights]
         level = RamLevel.empty(len(words), EXPERTS, arena)
-        self.pool = empty_pool(pool, len(words), EXPERTS, POLICIES["lru"]).with_cache(ram=level)
+        self.pool = empty_pool(pool, len(words), EXPERTS, POLICIES[policy]).with_cache(ram=level)
 
     @contextlib.contextmanager
     def serving(self):
@@ -57,13 +58,16 @@ class Rig:
         finally:
             self.desk.close()
 
-    def window(self, layer, wanted):
+    def fetch(self, layer, wanted):
         wanted, how = np.array(wanted, np.int32), self.implementation
         self.pool, rows = fetch(self.pool, self.arenas[layer], np.int32(layer), wanted, implementation=how)
-        self.pool = after_window(self.pool)
         for expert, row in zip(wanted[wanted >= 0], np.asarray(rows)[wanted >= 0], strict=True):
             own = self.weights[layer][expert]
             np.testing.assert_array_equal(words_at(self.pool, row, len(own)), own)
+
+    def window(self, layer, wanted):
+        self.fetch(layer, wanted)
+        self.pool = after_window(self.pool)
 
     def chunk(self, layer):
         everyone, how = np.ones(EXPERTS, bool), self.implementation
@@ -153,3 +157,17 @@ def test_a_program_that_is_not_answered_closes_the_desk_and_goes_on(implementati
         assert desk.ask(rig.arenas[0].desk, jnp.int32(2), listed, implementation=implementation) == 0
         assert rig.desk.is_closed == is_closed
     assert rig.desk.request() == [(2, 3, 64), (2, 5, 0)]
+
+
+def test_the_kernel_keeps_both_directories_as_the_reference_does():
+    """With a policy whose priorities change in every window, and several misses at once."""
+    rng, rigs = np.random.default_rng(0), [Rig(each, POOL, ARENA, WORDS, "ema") for each in BOTH]
+    with rigs[0].serving(), rigs[1].serving():
+        for _ in range(12):
+            layer, wanted = int(rng.integers(3)), [*rng.integers(EXPERTS, size=3), -1]
+            for rig in rigs:
+                rig.fetch(layer, wanted)
+            chex.assert_trees_all_equal(*(rig.pool.cache for rig in rigs))
+            for rig in rigs:
+                rig.pool = after_window(rig.pool)
+    assert rigs[0].reads == rigs[1].reads and rigs[0].in_ram()

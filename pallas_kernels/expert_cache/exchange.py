@@ -1,0 +1,72 @@
+"""A window's look-up in both levels and its wait for the disk, as one kernel. `look_up_in_both` is its reference."""
+
+import functools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels import simt
+from pallas_kernels.expert_cache import assigning, desk
+from pallas_kernels.expert_cache.assigning import Level, Taken, integers
+from pallas_kernels.expert_cache.directory import Assignment
+from pallas_kernels.expert_cache.layout import Slots
+from pallas_kernels.expert_cache.ram_level import RamLevel
+from pallas_kernels.expert_cache.ranking import LaterUrgency
+from pallas_kernels.simt import Implementation, Mapped
+
+
+def _hand_over(ram: Level, layer: Array, slot: Array, on_device: Taken) -> None:
+    """A missed expert leaves its `slot` in RAM to the one that it has evicted from the device."""
+    directory, missed, evicted = ram.directory, on_device.missed, on_device.evicted
+    simt.store(directory.slot_of, layer, simt.thread_index(), values=[jnp.int32(-1)], mask=missed)
+    simt.store(directory.slot_of, 0, evicted, values=[slot], mask=missed & (evicted >= 0))
+    simt.store(directory.owner, slot, values=[evicted], mask=missed)
+    simt.store(ram.urgency, slot, values=[on_device.evicted_urgency], mask=missed)
+
+
+def _exchange(memory: SimpleNamespace, slots: Slots, candidates: slice, below: Slots) -> None:
+    request = assigning.load_request(memory)
+    device_entry, ram_entry = (assigning.load_entry(level, request.layer) for level in (memory.device, memory.ram))
+    wanted = assigning.is_wanted(memory, request)
+    on_device = assigning.take_slots(memory, memory.device, device_entry, request, wanted, candidates)
+    in_ram = assigning.take_slots(memory, memory.ram, ram_entry, request, on_device.missed, below.within(1))
+    _hand_over(memory.ram, request.layer, in_ram.slot, on_device)
+
+    pool_row, arena_row = slots.row_of(on_device.slot), below.row_of(in_ram.slot)
+    assigning.list_moves(memory.swaps, on_device, arena_row, pool_row)
+    assigning.list_moves(memory.reads, in_ram, simt.thread_index(), arena_row)
+    assigning.list_rows(memory, request, on_device.missed, pool_row)  # its barrier also completes `reads`
+    desk.ask_in_kernel(memory.desk, request.layer, memory.reads, assigning.THREADS)
+
+
+def exchange(
+    device: Level,
+    ram: RamLevel,
+    at_desk: Mapped,
+    later: LaterUrgency,
+    layer: Array,
+    experts: Array,
+    slots: Slots,
+    candidates: slice,
+    *,
+    implementation: Implementation,
+) -> tuple[Assignment, RamLevel]:
+    """The assignment's `moves` are swaps with the arena, which by then holds all missed experts."""
+    assigning.check_sizes(device.directory.slot_of.shape[1], experts.size)
+    moves = integers(experts.size + 1, 2)
+    done = simt.launch(
+        functools.partial(_exchange, slots=slots, candidates=candidates, below=ram.slots_below(slots)),
+        "exchange_slots",
+        implementation,
+        blocks=1,
+        threads=assigning.THREADS,
+        inputs={"layer": layer.reshape(1), "experts": experts.reshape(-1), "later": later, "desk": at_desk},
+        state={"device": device, "ram": Level(ram.directory, ram.urgency)},
+        outputs={"by_kind": [integers(experts.size)] * 2, "swaps": moves, "reads": moves},
+        shared=assigning.SHARED,
+    )
+    hit_rows, missed_rows = (each.reshape(experts.shape) for each in done.by_kind)
+    assigned = Assignment(done.device.directory, done.device.urgency, hit_rows, missed_rows, done.swaps)
+    return assigned, replace(ram, directory=done.ram.directory, urgency=done.ram.urgency)

@@ -1,5 +1,7 @@
 """The host's part in the RAM level: it reads from disk the experts that a program asks for, into the rows it names."""
 
+import itertools
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -10,12 +12,18 @@ import numpy as np
 from pallas_kernels.expert_cache.desk import Desk, Read
 from pallas_kernels.expert_cache.layout import ROW_BYTES
 from strata_jax.errors import StrataError
-from strata_jax.placement.prepared_experts import PreparedLayer
+from strata_jax.placement.prepared_experts import PARTS, PreparedLayer
 
 STALL_SECONDS = 30  # in which no read has ended
 _READS_AT_ONCE = 8
 _BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 2e-5, 5e-3
 _BUSY_FOR_SECONDS = 2  # after a request
+
+
+def _shares_of_a_record(reads: int) -> list[range]:
+    """A step usually waits for one expert or two, and then several threads read each."""
+    size = max(1, math.ceil(PARTS * reads / _READS_AT_ONCE))
+    return [range(first, min(PARTS, first + size)) for first in range(0, PARTS, size)]
 
 
 class ExpertReader:
@@ -31,10 +39,10 @@ class ExpertReader:
 
     def read(self, reads: Sequence[Read]) -> None:
         """No program may be using those rows."""
-        pending = {
-            self._readers.submit(self.layers[read.layer].read, read.expert, self._bytes[read.row * ROW_BYTES :]): read
-            for read in reads
-        }
+        pending: dict[futures.Future[None], Read] = {}
+        for read, parts in itertools.product(reads, _shares_of_a_record(len(reads))):
+            memory = self._bytes[read.row * ROW_BYTES :]
+            pending[self._readers.submit(self.layers[read.layer].read, read.expert, memory, parts)] = read
         try:
             for future, read in pending.items():
                 if not futures.wait([future], STALL_SECONDS).done:

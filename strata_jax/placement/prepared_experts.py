@@ -1,7 +1,8 @@
 """The experts' prepared copy: a file for each layer, from which a read lands in RAM as the kernels want it.
 
-A file has a record for each expert, padded to whole blocks of the disk, and then a 64-bit checksum of each. Its name
-holds a hash of all that its contents follow from, so one that was made from another pack is never opened.
+A file has a record for each expert, padded to whole blocks of the disk, and then a 64-bit checksum of each part
+of each record. Its name holds a hash of all that its contents follow from, so one that was made from another pack is
+never opened.
 """
 
 import contextlib
@@ -30,8 +31,9 @@ from strata_jax.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # of this format, and of the layout of tiles
+VERSION = 2  # of this format, and of the layout of tiles
 BLOCK = 4096  # bytes. A read that passes the page cache must begin and end at a multiple, in the file and in RAM.
+PARTS = 4  # of a record, which threads can read and check side by side
 _CHECKSUM = np.dtype("<u8")
 
 type Pieces = Iterable[tuple[int, Any]]  # runs of a layer's experts, each with the number of its first
@@ -42,7 +44,7 @@ def record_bytes(words: int) -> int:
 
 
 def file_bytes(experts: int, words: int) -> int:
-    return experts * (record_bytes(words) + _CHECKSUM.itemsize)
+    return experts * (record_bytes(words) + PARTS * _CHECKSUM.itemsize)
 
 
 def choose_folder(checkpoint: Checkpoint, given: str | os.PathLike[str] | None) -> Path:
@@ -79,17 +81,26 @@ class LayerSource(NamedTuple):
         return f"layer-{self.number}-{hashlib.sha256(repr(origin).encode()).hexdigest()[:16]}.experts"
 
 
-def _checksum(words: np.ndarray, name: str, expert: int) -> int:
-    """The seed makes a record wrong in any other place."""
-    return xxhash.xxh3_64_intdigest(words.data, seed=xxhash.xxh3_64_intdigest(f"{name} {expert}".encode()))
+def _span(parts: range, words: int) -> slice:
+    """The bytes of some neighbouring parts of a record. A small record's last parts have none."""
+    size = record_bytes(words)
+    part_bytes = BLOCK * math.ceil(size / BLOCK / PARTS)
+    return slice(min(size, parts.start * part_bytes), min(size, parts.stop * part_bytes))
+
+
+def _checksums(values: np.ndarray, name: str, expert: int, parts: range) -> list[int]:
+    """`values` are an expert's bytes. The seed makes a record wrong in any other place."""
+    seed = xxhash.xxh3_64_intdigest(f"{name} {expert}".encode())
+    spans = (_span(range(part, part + 1), len(values) // 4) for part in parts)
+    return [xxhash.xxh3_64_intdigest(values[span].data, seed=seed) for span in spans]
 
 
 def _write(file: BinaryIO, name: str, shape: tuple[int, ...], pieces: Pieces) -> None:
     count, words = shape
-    checksums = np.zeros(count, _CHECKSUM)
+    checksums = np.zeros((count, PARTS), _CHECKSUM)
     for first, piece in pieces:
         for expert, values in enumerate(np.ascontiguousarray(piece), first):
-            checksums[expert] = _checksum(values, name, expert)
+            checksums[expert] = _checksums(values.view(np.uint8), name, expert, range(PARTS))
             file.seek(expert * record_bytes(words))
             file.write(values.data)
     file.seek(count * record_bytes(words))
@@ -106,8 +117,8 @@ class PreparedLayer:
         self.path, (count, self._words) = path, shape
         self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
-        listed = os.pread(self._descriptor, count * _CHECKSUM.itemsize, count * record_bytes(self._words))
-        self._checksums = np.frombuffer(listed, _CHECKSUM).tolist()
+        listed = os.pread(self._descriptor, count * PARTS * _CHECKSUM.itemsize, count * record_bytes(self._words))
+        self._checksums = np.frombuffer(listed, _CHECKSUM).reshape(count, PARTS)
         self.is_direct = self._pass_page_cache()
 
     def _pass_page_cache(self) -> bool:
@@ -123,18 +134,20 @@ class PreparedLayer:
             return False
         return True
 
-    def read(self, expert: int, memory: np.ndarray) -> None:
-        """Into the beginning of `memory`, which is bytes from a multiple of `BLOCK` on. Thread-safe."""
-        size, done = record_bytes(self._words), 0
+    def read(self, expert: int, memory: np.ndarray, parts: range = range(PARTS)) -> None:
+        """`memory` is bytes from a multiple of `BLOCK` on, where the record is to begin. Thread-safe."""
+        span, record_start = _span(parts, self._words), expert * record_bytes(self._words)
+        done = span.start
         try:
-            while done < size:
-                arrived = os.preadv(self._descriptor, [memory[done:size].data], expert * size + done)
+            while done < span.stop:
+                arrived = os.preadv(self._descriptor, [memory[done : span.stop].data], record_start + done)
                 if arrived < BLOCK:
                     raise self._damaged("was cut off")
                 done += arrived - arrived % BLOCK
         except OSError as error:
             raise StrataError(f"cannot read {self.path}: {error.strerror}; load the model again") from error
-        if _checksum(memory[: 4 * self._words], self.path.name, expert) != self._checksums[expert]:
+        wanted = self._checksums[expert, parts.start : parts.stop].tolist()
+        if _checksums(memory[: 4 * self._words], self.path.name, expert, parts) != wanted:
             raise self._damaged("is damaged")
 
     def _damaged(self, how: str) -> StrataError:

@@ -1,5 +1,6 @@
 """The experts' prepared copy, on a disk that misbehaves."""
 
+import contextlib
 import errno
 import fcntl
 import hashlib
@@ -11,11 +12,13 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels.expert_cache.desk import DESK_SHAPE, Desk, Read
 from pallas_kernels.weights import FORMATS, Matrix
 from strata_jax import StrataError
 from strata_jax.checkpoint import Tensor
 from strata_jax.model.weights import InMemory, Pending
 from strata_jax.placement import prepared_experts
+from strata_jax.placement.expert_reader import ExpertReader
 from strata_jax.placement.host_memory import anonymous_memory
 from strata_jax.placement.prepared_experts import LayerSource, choose_folder, prepare
 
@@ -54,6 +57,15 @@ def test_each_expert_comes_back_whole(folder, disk, monkeypatch):
     np.testing.assert_array_equal(read_all(opened(folder, pieces=None)), VALUES)  # the second time nothing is made
 
 
+@pytest.mark.parametrize("count", [1, 3, 5, 9])
+def test_threads_share_out_any_number_of_reads(folder, count):
+    arena = anonymous_memory(count * RECORD).view(np.uint32).reshape(count, -1)
+    with contextlib.closing(ExpertReader(arena, Desk(np.zeros(DESK_SHAPE, np.int32)))) as reader:
+        reader.layers[7] = opened(folder)
+        reader.read([Read(7, number % EXPERTS, number * RECORD // 128) for number in range(count)])
+    np.testing.assert_array_equal(arena[:, :WORDS], VALUES[np.arange(count) % EXPERTS])
+
+
 def flip(data, place):
     return data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :]
 
@@ -61,12 +73,13 @@ def flip(data, place):
 @pytest.mark.parametrize(
     "damage",
     [
+        lambda data: flip(data, 0),
         lambda data: flip(data, RECORD + 4 * WORDS - 1),
         lambda data: data[RECORD : 2 * RECORD] + data[:RECORD] + data[2 * RECORD :],
         lambda data: bytes(len(data)),
         lambda data: data[: 2 * RECORD + 100],
     ],
-    ids=["a bit", "two records exchanged", "zeros", "cut off"],
+    ids=["the first bit", "a last bit", "two records exchanged", "zeros", "cut off"],
 )
 def test_damage_while_it_is_open_is_an_error_and_the_next_load_mends_it(folder, damage):
     layer = opened(folder)
@@ -99,7 +112,7 @@ def test_a_full_disk_is_named_and_leaves_no_file(folder, monkeypatch):
     with pytest.raises(StrataError, match=f"{folder}/layer-7-.*No space left"):
         opened(folder, filling())
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1024))
-    with pytest.raises(StrataError, match=rf"36\.02 KiB more in {folder}, where 1\.00 KiB are free.*--expert-dir"):
+    with pytest.raises(StrataError, match=rf"36\.09 KiB more in {folder}, where 1\.00 KiB are free.*--expert-dir"):
         opened(folder)
     assert not os.listdir(folder)
 
@@ -129,4 +142,4 @@ def test_a_change_in_the_layout_of_tiles_comes_with_a_new_version():
     for name, kind in sorted(FORMATS.items()):
         raw = hashlib.shake_128(name.encode()).digest(16 * 256 // kind.block * kind.block_bytes)
         digest.update(jax.device_get(Matrix.from_blocks(np.frombuffer(raw, np.uint8).reshape(16, -1), name).data))
-    assert (prepared_experts.VERSION, digest.hexdigest()[:16]) == (1, "7297963cfd3168bf")
+    assert (prepared_experts.VERSION, digest.hexdigest()[:16]) == (2, "7297963cfd3168bf")

@@ -162,6 +162,9 @@ class Fused:
         weights = {role: owner.target.weights for role, owner in roles.items()}
         self._programs = Programs(roles[HOST_LINK].target.device, weights)
 
+    def lower(self, launched: Launched, format: StepFormat) -> jax.stages.Lowered:
+        return self._programs.lower(decode_loop, launched, NO_USER_CODE, format=format)
+
     def launch(self, launched: Launched, format: StepFormat, user: UserCode) -> Launched:
         with TraceAnnotation("decode_loop"):
             return self._programs.run(decode_loop, launched, user, format=format)[1]

@@ -171,6 +171,11 @@ class Programs:
         self._last_outputs[key] = output
         return output, state
 
+    def lower(self, part: Callable[..., Any], state: Any, *inputs: Any, **options: Any) -> jax.stages.Lowered:
+        """What `run` would compile, for a part whose output is None."""
+        _, compiled = _compile_part(part, self._structure, tuple(options), self.device, self._for_cpu)
+        return compiled.lower(None, self._leaves, state, *inputs, **options)
+
     def forget_outputs(self) -> None:
         """After an error, which they may carry."""
         self._last_outputs.clear()

@@ -10,13 +10,13 @@ import numpy as np
 
 from pallas_kernels.rows import TILE
 from strata_jax.checkpoint import ModelConfig
-from strata_jax.decoding.state import SAMPLER, Routing
+from strata_jax.decoding.state import SAMPLER, DecodeState, Routing
 from strata_jax.decoding.step import StepConfig
 from strata_jax.options import LoadOptions
 from strata_jax.placement.plan import Plan, adapts_width
 from strata_jax.runtime import messages
 from strata_jax.runtime.deployment import Deployment
-from strata_jax.runtime.executors import HOST_LINK, Fused, Staged, StepFormat, Timed
+from strata_jax.runtime.executors import HOST_LINK, Fused, Launched, Staged, StepFormat, Timed
 from strata_jax.runtime.memory import Memory, is_intact
 from strata_jax.runtime.messages import SlotWork
 from strata_jax.runtime.ngram_table import NgramReader
@@ -131,6 +131,11 @@ class Steps:
             end_tokens=self._end_tokens,
         )
         return messages.step_format(config, self._config, self._plan, self._table, adapts=self.adapts_width)
+
+    def lower_loop(self, state: DecodeState, rows: int, *, head_drafts: bool) -> jax.stages.Lowered:
+        """The fused executor's program for such windows."""
+        assert self._fused is not None
+        return self._fused.lower(Launched(state, self._queue.token), self._format(rows, head_drafts))
 
     def queue(self, batch: Sequence[SlotWork], *, head_drafts: bool) -> list[PendingStep]:
         """A step for each request. `collect` gives the results."""

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +17,16 @@ from strata_jax.runtime.steps import Window
 from strata_jax.runtime.work import Admission, Chunk, PageCopy, Saved, Start
 
 
-def _step(runner: Runner, slot: int, *, rows: int, head_drafts: bool, timed: bool) -> None:
+class _StepKind(NamedTuple):
+    rows: int
+    head_drafts: bool
+
+
+def _step(runner: Runner, slot: int, *, kind: _StepKind, timed: bool) -> None:
     """A step with no rows changes nothing."""
     runner.memory.start(Start(0, slot, [0], 0, 0, max_length=0, sampling=SamplingParams.of()))
     runner.prepare_steps()
-    pending = runner.steps.queue_window(Window([], rows), head_drafts=head_drafts, timed=timed)
+    pending = runner.steps.queue_window(Window([], kind.rows), head_drafts=kind.head_drafts, timed=timed)
     runner.steps.pause()
     runner.steps.collect(pending)
 
@@ -52,15 +59,24 @@ def _copies(runner: Runner, slot: int) -> None:
         runner.memory.admit(Admission(0, slot, None, snapshot))
 
 
-def tasks(runner: Runner, options: LoadOptions, *, time_drafts: bool) -> list[Callable[[Runner, int], None]]:
-    steps = itertools.product(
-        {TILE, runner.plan.window_rows},
-        {True, options.batch == 1 or options.batch_mtp},
-        {False, runner.steps.fuses and time_drafts},
-    )
-    return [
-        *(functools.partial(_step, rows=rows, head_drafts=drafts, timed=timed) for rows, drafts, timed in steps),
-        *(functools.partial(_chunk, rows=rows) for rows in runner.plan.buckets),
-        *(functools.partial(_picture, tokens=tokens) for tokens in runner.plan.picture_buckets),
-        _copies,
-    ]
+def _begin_loops(runner: Runner, _: int, *, kinds: Iterable[_StepKind], compilers: Executor) -> None:
+    """They are the largest programs, and compile or load on other threads while this one turns to the prompts'."""
+    runner.prepare_steps()
+    for kind in kinds:
+        lowered = runner.steps.lower_loop(runner.memory.state, kind.rows, head_drafts=kind.head_drafts)
+        compilers.submit(lowered.compile)  # the step's first run meets any error again
+
+
+def tasks(runner: Runner, options: LoadOptions, *, time_drafts: bool) -> Iterator[Callable[[Runner, int], None]]:
+    """Each must have run before the next is asked for."""
+    may_go_without = runner.deployment.drafter is not None and options.batch > 1 and not options.batch_mtp
+    choices = itertools.product({TILE, runner.plan.window_rows}, {True, not may_go_without})
+    kinds = list(itertools.starmap(_StepKind, choices))
+    with ThreadPoolExecutor(len(kinds), "strata-jax compiler") as compilers:
+        if runner.steps.fuses:
+            yield functools.partial(_begin_loops, kinds=kinds, compilers=compilers)
+        yield from (functools.partial(_chunk, rows=rows) for rows in runner.plan.buckets)
+        yield from (functools.partial(_picture, tokens=tokens) for tokens in runner.plan.picture_buckets)
+    for kind, timed in itertools.product(kinds, {False, runner.steps.fuses and time_drafts}):
+        yield functools.partial(_step, kind=kind, timed=timed)
+    yield _copies

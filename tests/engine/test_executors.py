@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -91,6 +92,24 @@ def test_the_fused_loop_has_its_next_step_before_a_token_is_recorded(engines, fr
         pytest.skip("a staged step is sent once the last is recorded")
     reply = engine.submit(fresh(5), on_event=lambda _: queued.append(runner.lookahead.requests_in_flight), **REPLY)
     assert len(reply.result.tokens) == 20 and all(queued[1:10])
+
+
+@pytest.mark.slow
+def test_warming_up_compiles_each_loop_once_and_beside_the_prompts(flash):
+    compiled_on = []
+
+    def note(event, _, fun_name="", **__):
+        if event.endswith("backend_compile_duration") and "decode_loop" in fun_name:
+            compiled_on.append(threading.current_thread().name)
+
+    with load(flash, batch=2, max_context=100) as engine:
+        jax.monitoring.register_event_duration_secs_listener(note)
+        try:
+            as_on_a_gpu(engine, fused=True).warm_up(time_drafts=False)
+            engine.generate_batch([PROMPT, PROMPT[:9]], **REPLY)
+        finally:
+            jax.monitoring.unregister_event_duration_listener(note)
+    assert len(compiled_on) == 2 and all("compiler" in name for name in compiled_on)  # with drafts, and without
 
 
 def test_a_batch_of_requests_with_every_kind_of_need(engines, fresh):

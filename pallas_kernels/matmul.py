@@ -1,5 +1,6 @@
 """Products of activations with dense weight matrices."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -119,8 +120,22 @@ def check_operands(x: Array, layout: Layout, implementation: Implementation) -> 
         raise ValueError(f"the kernel needs tiled weights, columns in 64s and rows in 8s, not {layout} and {x.shape}")
 
 
+def _launches(weights: Sequence[Weights], rows: int) -> list[list[int]]:
+    """The places of the products that share each launch.
+
+    A window's all do. A chunk hardly notices a launch, so there only those of one type do. In a pack of mixed types,
+    layers then share their kernels, where nearly each would have its own to compile.
+    """
+    is_chunk = invariant.value and rows >= MOST_WINDOW_ROWS
+    by_types = collections.defaultdict(list)
+    for place, each in enumerate(weights):
+        types = tuple(matrix.layout.type for matrix in (each if isinstance(each, tuple) else (each,)))
+        by_types[types if is_chunk else ()].append(place)
+    return list(by_types.values())
+
+
 def matmul(x: Array, *weights: Weights, implementation: Implementation, trim: bool = True) -> list[Array]:
-    """`x @ W.T` for each matrix, in one launch: x[rows, columns] to float32[rows, W.rows].
+    """`x @ W.T` for each matrix, for a window in one launch: x[rows, columns] to float32[rows, W.rows].
 
     A pair (gate, up) gives `silu(x @ gate.T) * (x @ up.T)`, in float16 from a kernel. Past 64 rows, which only a prompt
     has, the matrix is dequantised once and multiplied by XLA, unless the arithmetic is `invariant`. Without `trim`, a
@@ -130,8 +145,11 @@ def matmul(x: Array, *weights: Weights, implementation: Implementation, trim: bo
     for layout in layouts:
         check_operands(x, layout, implementation)
     if implementation != "reference" and (len(x) <= MOST_WINDOW_ROWS or invariant.value):
-        outputs = launch_products(dense_products(x, weights), "matmul", implementation).outputs
-        return [out[0, :, : layout.rows if trim else None] for out, layout in zip(outputs, layouts, strict=True)]
+        outputs: dict[int, Array] = {}
+        for places in _launches(weights, len(x)):
+            jobs = dense_products(x, [weights[place] for place in places])
+            outputs |= zip(places, launch_products(jobs, "matmul", implementation).outputs, strict=True)
+        return [outputs[place][0, :, : layout.rows if trim else None] for place, layout in enumerate(layouts)]
 
     def product(each: Weights) -> Array:
         if isinstance(each, tuple):

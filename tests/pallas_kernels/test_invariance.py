@@ -1,5 +1,7 @@
 """Under `invariant`, each operation gives a row the same bits however the rows are cut into chunks and windows."""
 
+from unittest import mock
+
 import chex
 import jax
 import numpy as np
@@ -13,6 +15,7 @@ from pallas_kernels.hyper import mix_streams
 from pallas_kernels.invariance import invariant
 from pallas_kernels.matmul import matmul
 from pallas_kernels.ngram_gate import GateNorms, gate_ngram
+from pallas_kernels.products import launch_products
 from pallas_kernels.residual import Update, add_norm
 from pallas_kernels.routing import route
 from pallas_kernels.weights import Experts
@@ -53,6 +56,16 @@ def test_dense_products(types):
         lambda _, state, x: (matmul(x, first, second, tuple(pair), implementation=KERNEL), state),
         [normal(rng, TOKENS, 768)],
     )
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(8, [3]), (CHUNK_ROWS, [2, 1])])
+def test_a_chunk_has_a_launch_for_each_type(rows, launches):
+    """So layers that differ in one matrix's type share the others' kernel."""
+    matrices = [random_matrix(np.random.default_rng(0), each, 16, 64)[0] for each in ("Q8_0", "Q4_0", "Q8_0")]
+    x = jax.ShapeDtypeStruct((rows, 64), np.float16)
+    with invariant(True), mock.patch("pallas_kernels.matmul.launch_products", wraps=launch_products) as launched:
+        jax.eval_shape(lambda x: matmul(x, *matrices, implementation=KERNEL), x)
+    assert [len(call.args[0]) for call in launched.call_args_list] == launches
 
 
 @pytest.mark.parametrize("types", [("Q2_0", "Q2_0", "Q2_0"), ("Q4_K", "Q4_K", "IQ4_NL")])

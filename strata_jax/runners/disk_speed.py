@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+_PIECE_BYTES = 64 << 20
+
 
 def _drop_from_page_cache(files: Sequence[Path]) -> None:
     for path in files:
@@ -16,9 +18,11 @@ def _drop_from_page_cache(files: Sequence[Path]) -> None:
 def seconds_to_read(files: Sequence[Path]) -> float:
     """From the disk itself, one after another."""
     _drop_from_page_cache(files)
-    began = time.perf_counter()
+    piece, began = bytearray(_PIECE_BYTES), time.perf_counter()
     for path in files:
-        path.read_bytes()
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(piece):
+                pass
     seconds = time.perf_counter() - began
     _drop_from_page_cache(files)
     return seconds

@@ -35,6 +35,7 @@ ONLY_PARSED = {  # by beginning, with the reason
     "python -m experiments.screenshot": "judges by time",
     "python -m experiments.server_scaling": "judges by time",
     "python -m experiments.soak": "judges by time",
+    "python -m experiments.start_time": "judges by time",
     "strata-jax check": "needs llama.cpp",
     "scripts/": "installs packages",
 }

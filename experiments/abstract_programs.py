@@ -46,6 +46,7 @@ from strata_jax.runtime.ngram_table import NgramReader
 from strata_jax.runtime.pictures import encode_part
 from strata_jax.runtime.programs import COMPILER_OPTIONS, ONE_GRAPH, program
 from strata_jax.runtime.step_queue import MOST_PENDING
+from strata_jax.runtime.steps import shortlisted_vocab
 from strata_jax.runtime.stored_programs import stored
 
 
@@ -158,7 +159,8 @@ def of_plan(
     table = NgramReader(
         config.ngram, checkpoint.tensors["per_layer_token_embd"] if plan.ngram_table == "disk" else None
     )
-    step = StepConfig(plan.window_rows, True, options.suffix_draft, table.lookback, end_tokens=(2,))
+    shortlist_of = shortlisted_vocab(checkpoint, options)
+    step = StepConfig(plan.window_rows, True, options.suffix_draft, table.lookback, (2,), shortlist_of)
     format = messages.step_format(step, config, plan, table, adapts=adapts_width(options, plan))
     inbox, mask_port, outbox = (
         Port(_array(*mailbox_shape(MOST_PENDING, each.size)), kernels=True)

@@ -94,6 +94,7 @@ class LoadOptions(Options):
         False, SWITCH, "qwen4exp: the draft head takes one norm over all streams, as vLLM and Strata do."
     )
     draft_vocab: Any = option(None, PATH, "A file of token ids: the only ones that the head drafts.")
+    draft_shortlist: bool = option(True, SWITCH, "Let the head score only the likeliest part of a large vocabulary.")
     draft_head_type: str | None = option(None, TEXT, "Requantise the draft head's output rows, for example to q4_0.")
     spec: int = option(4, whole(0, 8), "Rows in a verify window: the current token and up to spec - 1 drafts.")
     spec_min_p: float = option(0.0, real(0, 1), "Keep drafts up to the first whose own probability is under this.")

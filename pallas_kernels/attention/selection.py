@@ -15,9 +15,8 @@ from pallas_kernels.attention.cache import load_operands
 from pallas_kernels.attention.pages import INDEX_BLOCK, PAGE, Pages, Stored
 from pallas_kernels.rows import TILE, Rows
 from pallas_kernels.simt import Implementation
+from pallas_kernels.top_k import launch_selection
 
-_DIGIT = 10  # bits that one pass of the selection settles
-_THREADS = 1 << _DIGIT
 SCORES_AT_ONCE = 1 << 25  # bounds a prompt chunk's memory, whatever the context
 _PAGE_BLOCKS = PAGE // INDEX_BLOCK
 _WINDOW_SHARES = 64  # blocks that score one row of a window
@@ -80,81 +79,6 @@ def _score(memory: SimpleNamespace, budget: int, shares: int) -> None:
     lax.while_loop(lambda first: first < end, sixteen, 16 * (4 * share + warp))
 
 
-def _threshold(memory: SimpleNamespace, row: Array, complete: Array, budget: int) -> list[Array]:
-    """A score, found ten bits at a time, above which all blocks are taken; and how many with just that score are."""
-    thread = simt.thread_index()
-
-    def settle_digit(carry: list[Array]) -> list[Array]:
-        number, prefix, wanted = carry
-        known = 31 - _DIGIT * number
-        shift = jnp.maximum(known - _DIGIT, 0)
-        simt.store(memory.counts, thread, values=[0])
-        simt.barrier()
-
-        def count_four(first: Array) -> Array:
-            for i, key in enumerate(simt.load(memory.scores, row, first, words=4)):
-                matches = (first + i < complete) & (key >> known == prefix >> known)
-                simt.atomic_increment(memory.counts, key >> shift & _THREADS - 1, matches)
-            return first + 4 * _THREADS
-
-        lax.while_loop(lambda first: first < complete, count_four, 4 * thread)
-        simt.barrier()
-        digit = _THREADS - 1 - thread
-        count = simt.load_one(memory.counts, digit)
-        above, _ = simt.block_scan(count, memory.scratch)
-        holds = (above < wanted) & (wanted <= above + count)
-        # If all blocks with this digit are taken, the later digits decide nothing: any score below them serves.
-        takes_all, lowest = above + count == wanted, prefix | digit << shift
-        found = [jnp.where(takes_all, lowest - 1, lowest), jnp.where(takes_all, 0, wanted - above)]
-        simt.store(memory.found, values=found, mask=holds)
-        simt.barrier()
-        return [number + 1, *simt.load(memory.found, words=2)]
-
-    first = [jnp.int32(0), jnp.int32(0), jnp.int32(budget)]
-    return lax.while_loop(lambda carry: (carry[0] < 4) & (carry[2] > 0), settle_digit, first)[1:]
-
-
-def _select(memory: SimpleNamespace, budget: int) -> None:
-    """A block per row. Scores are not negative, so their bits sort as integers."""
-    row, thread = simt.block_index(), simt.thread_index()
-    complete = simt.load_one(memory.length, row) >> 2
-    for first in range(0, budget + 1, _THREADS):
-        place = first + thread
-        fixed = (place == budget) | (place < budget) & (complete <= budget)
-        simt.store(
-            memory.blocks,
-            row,
-            place,
-            values=[jnp.where(place == budget, complete, jnp.minimum(place, complete))],
-            mask=fixed,
-        )
-
-    @simt.when(complete > budget)
-    def _() -> None:
-        threshold, ties = _threshold(memory, row, complete, budget)
-        share = (complete + _THREADS - 1) >> _DIGIT
-
-        def sweep(counts: Array, write: bool) -> Array:
-            """Over this thread's consecutive blocks; `counts` has the better ones in 12 bits, then the ties."""
-
-            def one(block: Array, counts: Array) -> Array:
-                key = simt.load_one(memory.scores, row, block)
-                if write:
-                    taken = (key > threshold) | (key == threshold) & (counts >> 12 < ties)
-                    simt.store(
-                        memory.blocks,
-                        row,
-                        (counts & 4095) + jnp.minimum(counts >> 12, ties),
-                        values=[block],
-                        mask=taken,
-                    )
-                return counts + jnp.where(key > threshold, 1, jnp.where(key == threshold, 4096, 0))
-
-            return lax.fori_loop(thread * share, jnp.minimum((thread + 1) * share, complete), one, counts)
-
-        sweep(simt.block_scan(sweep(jnp.int32(0), write=False), memory.scratch)[0], write=True)
-
-
 @functools.partial(jax.jit, static_argnames=("budget", "implementation"))
 def select_blocks(queries: Array, pages: Pages, rows: Rows, budget: int, *, implementation: Implementation) -> Array:
     """int32[rows, budget + 1]: the best `budget` complete blocks in rising order, then the open block to fill the row.
@@ -183,16 +107,10 @@ def select_blocks(queries: Array, pages: Pages, rows: Rows, budget: int, *, impl
             inputs={"queries": queries, "pages": pages, "slot": slot, "length": length},
             outputs={"scores": integers((len(slot), capacity))},
         )
-        return simt.launch(
-            functools.partial(_select, budget=budget),
-            "index_select",
-            implementation,
-            blocks=len(slot),
-            threads=_THREADS,
-            inputs={"scores": scored.scores, "length": length},
-            outputs={"blocks": integers((len(slot), budget + 1))},
-            shared={"counts": integers((_THREADS,)), "scratch": integers((simt.WARP,)), "found": integers((2,))},
-        ).blocks
+        shift = INDEX_BLOCK.bit_length() - 1
+        return launch_selection(
+            scored.scores, length, budget, "index_select", shift=shift, implementation=implementation
+        )
 
     whole = (queries, rows.slot, rows.length)
     if size * capacity <= SCORES_AT_ONCE:

@@ -85,6 +85,11 @@ def beside_experts(shape: Shape) -> Tiling:
     return _fitted(shape, BySegment(warps=4, strips=2), _FEW_QUADS)
 
 
+def for_single_strips(shape: Shape) -> Tiling:
+    """For a grouped product whose groups each have one strip."""
+    return _fitted(shape, BySegment(warps=4, strips=1), _FEW_QUADS)
+
+
 def for_window_experts(shape: Shape, used: int, tiles: int) -> Tiling:
     """For a window of so many tiles of rows."""
     if shape.quads <= 2 and shape.layouts[0].format.only_scaled:  # so little work that adding up would show

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.rows import Rows
+from pallas_kernels.strip_product import rows_of_strips
+from strata_jax.decoding import shortlist
 from strata_jax.decoding.positions import TextPositions
 from strata_jax.decoding.sampling import SamplingParams, sampling_scores
 from strata_jax.decoding.state import MOST_DRAFTS, DraftTokens, Held, RoleState, SequenceState
-from strata_jax.model.draft_head import DraftHead, DraftOutput
+from strata_jax.model.draft_head import DraftHead, DraftOutput, Shortlist
 from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
 
 _LONGEST_MATCH = 8  # of two repeats, the longer wins up to this length, and then the later
@@ -49,6 +51,7 @@ class DrafterInputs(NamedTuple):
     accepted: DrafterRows
     sampling: SamplingParams  # of each slot, so that the drafter adds the model's own noise
     least_confidence: Array | None  # as in `StepInputs`
+    strip_scores: Array | None = None  # if drafts come from a shortlist
 
 
 class Draft(NamedTuple):
@@ -77,9 +80,12 @@ class MtpProposer:
     # Whether it stops at a draft that is not confident. Confidences take another pass over the logits.
     adapts: bool = field(default=False, metadata={"static": True})
 
-    def _read(self, state: RoleState, rows: DrafterRows, wanted: Rows | None) -> tuple[DraftOutput, RoleState]:
+    def _read(
+        self, state: RoleState, rows: DrafterRows, wanted: Rows | None, only: Shortlist | None = None
+    ) -> tuple[DraftOutput, RoleState]:
         (layer,), pool, layout = state.layers.value, state.pool.value, rows.layout()
-        output = self.head(rows.hidden, rows.tokens, layer, layout, pool, wanted, rows.rotary(layout), rows.pictures)
+        rotary = rows.rotary(layout)
+        output = self.head(rows.hidden, rows.tokens, layer, layout, pool, wanted, rotary, rows.pictures, only)
         return output, RoleState(Held([output.state]), Held(output.pool))
 
     def logits(self, state: RoleState, rows: DrafterRows) -> tuple[Array, RoleState]:
@@ -98,10 +104,17 @@ class MtpProposer:
         """Append the rows, and draft from each slot's last. That draft and its state are the next call's one row."""
         rows, layout, token_map = seen.accepted, seen.accepted.layout(), self.head.token_map
         misses_cost = self.head.layer.ffn.cache_layer is not None
-        (hidden, logits, *_), state = self._read(state, rows, rows.last_only() if misses_cost else None)
+        wanted = rows.last_only() if misses_cost else None
         last_row = jnp.maximum(rows.first + rows.num_rows - 1, 0)
         end = rows.start + rows.num_rows
-        logits = logits[last_row]
+        if seen.strip_scores is None:
+            (hidden, logits, *_), state = self._read(state, rows, wanted)
+            logits = logits[last_row]
+        else:
+            live, vocab, how = rows.num_rows > 0, self.head.config.vocab, self.head.implementation
+            strips = shortlist.choose(seen.strip_scores, end + 1, seen.sampling, live, vocab, how)
+            (hidden, logits, *_), state = self._read(state, rows, wanted, Shortlist(last_row, strips))
+            token_map = rows_of_strips(strips)
         scores = sampling_scores(logits, end + 1, seen.sampling, filters=False, token_ids=token_map)
         column = jnp.argmax(scores, 1)
         probability = jnp.exp(jnp.take_along_axis(logits, column[:, None], 1)[:, 0] - jax.nn.logsumexp(logits, 1))

@@ -22,6 +22,7 @@ from strata_jax.decoding.proposers import (
     prefer_repeats,
 )
 from strata_jax.decoding.sequences import Accepted
+from strata_jax.decoding.shortlist import score_strips
 from strata_jax.decoding.stage import Batch, Logits, verify
 from strata_jax.decoding.state import (
     DRAFTER,
@@ -57,6 +58,7 @@ class StepConfig:
     suffix_match: int  # 0: no drafts from repeats
     lookback: int  # tokens that a row's embedding reads: its own, and those of its n-grams
     end_tokens: tuple[int, ...]
+    shortlist_of: int  # the size of the vocabulary of which the head scores a shortlist; 0 if it scores all
 
 
 class UserCode(NamedTuple):
@@ -131,7 +133,10 @@ def decode_step(
 
     drafts, own = None, state.own_proposer
     if DRAFTER in caches.layers and config.head_drafts and user.propose is None:
-        seen = DrafterInputs(kept, sequences.sampling.without_biases(), inputs.least_confidence)
+        strip_scores = None
+        if config.shortlist_of:
+            strip_scores, sequences = run(SEQUENCES, score_strips, sequences, kept.num_rows, vocab=config.shortlist_of)
+        seen = DrafterInputs(kept, sequences.sampling.without_biases(), inputs.least_confidence, strip_scores)
         drafts, caches[DRAFTER] = run(DRAFTER, MtpProposer.propose, caches[DRAFTER], seen)
     elif DRAFTER in caches.layers:
         drafts, caches[DRAFTER] = run(DRAFTER, MtpProposer.draft_fill, caches[DRAFTER], kept, chunk=False)

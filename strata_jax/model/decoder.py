@@ -10,6 +10,7 @@ from jax import Array, lax
 from pallas_kernels.expert_cache import Pool
 from pallas_kernels.residual import Update, summed
 from pallas_kernels.rows import Rows
+from pallas_kernels.strip_product import rows_of_strips, strip_product
 from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.errors import StrataError
 from strata_jax.model.feed_forward import FeedForward
@@ -179,11 +180,21 @@ class Head(Block):
         self, residual: Annotated[Residual, "rows streams width"], with_logits: bool = True
     ) -> tuple[Annotated[Array, "rows streams width"], Annotated[Array | None, "rows tokens"]]:
         """The state that a draft head takes, and the logits."""
-        streams, x, _ = self.entry(residual)
-        hidden = streams if self.config.hyper else x[:, None].astype(jnp.float32)
+        hidden, x = self._enter(residual)
         if not with_logits:
             return hidden, None
         return hidden, self.project(x, self.output)[0] * self.config.logit_scale
+
+    def _enter(self, residual: Residual) -> tuple[Array, Array]:
+        streams, x, _ = self.entry(residual)
+        return streams if self.config.hyper else x[:, None].astype(jnp.float32), x
+
+    def some_logits(self, residual: Residual, rows: Array, strips: Array) -> tuple[Array, Array]:
+        """As a call, with the logits of only these rows, for the tokens of these strips of the output matrix."""
+        hidden, x = self._enter(residual)
+        logits = strip_product(x[rows], self.output.matrix, strips, implementation=self.implementation)
+        exists = rows_of_strips(strips) < self.output.out_features
+        return hidden, jnp.where(exists, logits * self.config.logit_scale, -jnp.inf)
 
 
 class Decoder(nnx.Module):

@@ -22,9 +22,16 @@ from strata_jax.model.weights import Source
 
 class DraftOutput(NamedTuple):
     hidden: Array  # for the next draft
-    logits: Array  # float32[rows, head rows]
+    logits: Array  # float32[rows, head rows], or those of a `Shortlist`
     state: LayerState
     pool: Any
+
+
+class Shortlist(NamedTuple):
+    """The logits that are wanted."""
+
+    rows: Array  # int32[up to 8], of the window
+    strips: Array  # int32[any], of the output matrix
 
 
 class DraftHead(Block):
@@ -99,6 +106,7 @@ class DraftHead(Block):
         wanted: Rows | None = None,
         rotary: Rotary | None = None,
         given: GivenEmbeddings | None = None,
+        shortlist: Shortlist | None = None,
     ) -> DraftOutput:
         """Rows that are dead in `wanted` only extend the K/V, and so fetch no experts.
 
@@ -107,6 +115,6 @@ class DraftHead(Block):
         """
         step = Step.of(self.config, rows, rotary=rotary)._replace(routed=wanted)
         residual, state, pool, _ = self.layer(self.join(hidden, tokens, given), state, pool, step)
-        hidden, logits = self.head(residual)
+        hidden, logits = self.head(residual) if shortlist is None else self.head.some_logits(residual, *shortlist)
         assert logits is not None
         return DraftOutput(hidden, logits, state, pool)

@@ -29,6 +29,7 @@ STAGES = {  # by the program that launched a kernel
     "jit_draft_chain": "draft chain",  # in traces of version 0.1
     "jit_draft_once": "draft chain",
     "jit_draft_fill": "draft fill",
+    "jit_score_strips": "draft chain",
     "jit_conclude": "propose",
     "jit_post_output": "propose",
     "jit_layer": "read prompt",

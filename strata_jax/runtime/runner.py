@@ -52,7 +52,7 @@ class Runner:
             encoder = deployment.resources[plan.stages[0].place].make(Resources.load_encoder)
             self.pictures = Pictures(encoder, plan, config.width)
         self.memory = Memory(plan, deployment)
-        self.steps = Steps(config, plan, options, deployment, self.memory, self._table, end_tokens)
+        self.steps = Steps(checkpoint, plan, options, deployment, self.memory, self._table, end_tokens)
         self.lookahead = Lookahead(self.steps, options, host_threads)
         fill = {"fill_batched": fill_batched, "fill_overlaps": options.draft_prefill_parallel}
         self.prompts = Prompts(plan, deployment, self.memory, self._table, self.pictures, **fill)

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from pallas_kernels.rows import TILE
-from strata_jax.checkpoint import ModelConfig
+from strata_jax.checkpoint import Checkpoint
+from strata_jax.decoding import shortlist
 from strata_jax.decoding.state import SAMPLER, DecodeState, Routing
 from strata_jax.decoding.step import StepConfig
 from strata_jax.options import LoadOptions
@@ -46,6 +47,14 @@ class PendingStep(NamedTuple):
     draft_seconds: float
 
 
+def shortlisted_vocab(checkpoint: Checkpoint, options: LoadOptions) -> int:
+    """`StepConfig.shortlist_of`. Requests that draft together get none, as it would tell each of the others."""
+    vocab, draft = checkpoint.config.vocab, checkpoint.draft
+    drafts_alone = options.batch == 1 or not options.batch_mtp
+    is_large = draft is not None and draft.token_map is None and vocab >= shortlist.LEAST_VOCAB
+    return vocab if options.draft_shortlist and drafts_alone and is_large else 0
+
+
 def into_windows(batch: Sequence[SlotWork], most_rows: int) -> list[Window]:
     """As few as hold the requests. A window has one tile of rows, or `most_rows`."""
     windows: list[list[tuple[SlotWork, int]]] = []
@@ -65,7 +74,7 @@ class Steps:
 
     def __init__(
         self,
-        config: ModelConfig,
+        checkpoint: Checkpoint,
         plan: Plan,
         options: LoadOptions,
         deployment: Deployment,
@@ -73,7 +82,8 @@ class Steps:
         table: NgramReader,
         end_tokens: tuple[int, ...],
     ) -> None:
-        self._config, self._plan, self._options, self._end_tokens = config, plan, options, end_tokens
+        self._config, self._plan, self._options, self._end_tokens = checkpoint.config, plan, options, end_tokens
+        self._shortlist_of = shortlisted_vocab(checkpoint, options)
         self._deployment, self._transfers, self._table = deployment, deployment.transfers, table
         self.adapts_width = adapts_width(options, plan)  # the host chooses each step's rows from the last one's drafts
         self._format = functools.cache(self._step_format)
@@ -129,6 +139,7 @@ class Steps:
             suffix_match=self._options.suffix_draft,
             lookback=self._table.lookback,
             end_tokens=self._end_tokens,
+            shortlist_of=self._shortlist_of,
         )
         return messages.step_format(config, self._config, self._plan, self._table, adapts=self.adapts_width)
 

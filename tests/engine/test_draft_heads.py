@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from tests.engine.support import SAMPLED, bits, load, random_ids, runner_of
+from tests.engine.support import SAMPLED, SECOND, bits, load, random_ids, runner_of
 
 PROMPTS = [random_ids(8, seed) for seed in range(8)]  # the first round reads 8 tokens, so no chunk is compiled
 SUBSET = np.random.default_rng(0).permutation(1024)[:640].tolist()
@@ -58,6 +58,24 @@ def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, s
     drafted = {token for request in requests for tokens, _ in drafts(request.result) for token in tokens}
     assert (drafted <= set(SUBSET)) == subset
     assert not {token for request in requests for token in request.result.tokens} <= set(SUBSET)
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [{}, pytest.param({"draft_device": SECOND, "device_processes": "always"}, marks=pytest.mark.slow)],
+    ids=["beside the model", "in a worker"],
+)
+def test_a_shortlist_of_a_large_vocabulary_gives_the_whole_heads_sampled_drafts(tiny_model, placement):
+    model, results = tiny_model("tiny-qwen35", layers=1, vocab=2 * 62080 + 8), []
+    for options in ({"draft_shortlist": False}, placement):
+        with load(model, batch=1, suffix_draft=0, **options) as engine:
+            results.append(engine.generate(PROMPTS[0], **REQUEST))
+    whole, short = results
+    assert bits(short) == bits(whole) and short.drafts_accepted
+    assert [each.drafts for each in short.record] == [each.drafts for each in whole.record]
+    assert max(short.record[1].drafts + short.record[2].drafts) > 62080  # so not only the lowest ids
+    share_scored = whole.record[1].probabilities[0] / short.record[1].probabilities[0]
+    assert 0.45 < share_scored < 0.55
 
 
 @pytest.mark.parametrize("other", [{"width": 512}, {"vocab": 512}, {"heads": 2}], ids=str)

@@ -36,6 +36,7 @@ ONLY_PARSED = {  # by beginning, with the reason
     "python -m experiments.server_scaling": "judges by time",
     "python -m experiments.soak": "judges by time",
     "python -m experiments.start_time": "judges by time",
+    "python -m experiments.draft_coverage": "needs a large vocabulary",
     "strata-jax check": "needs llama.cpp",
     "scripts/": "installs packages",
 }

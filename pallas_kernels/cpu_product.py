@@ -15,12 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy._core._multiarray_umath import __cpu_features__
 
 from pallas_kernels.rows import TILE
 from pallas_kernels.weights import Layout
 from pallas_kernels.weights.lane_decoder import Runs
 from pallas_kernels.weights.lanes import LANES, RUN
 
+# Lanes that the innermost loop has. If they are one vector, LLVM decodes the weights once for all rows. No bit depends on it.
+_VECTOR = LANES if __cpu_features__.get("AVX512F") else LANES // 2
+_CHUNK_ROWS_AT_ONCE = 32
 _CHAINS = 4  # independent sums within a run, which hide the latency of a multiply-add
 _ROWS_AT_ONCE = (0, 1, 4, TILE)  # a loop is compiled for each
 _FEW_WEIGHTS = 1 << 17  # so small a matrix always takes the whole tile, which saves compiling the other loops
@@ -47,11 +51,11 @@ def _shortened(x: Array, layout: Layout) -> Array:
 
 def _sums(x: Array, strips: Array, layout: Layout) -> Array:
     """float32[rows, padded columns] to float32[rows, 16 * strips]."""
-    by_run = x.reshape(len(x), -1, RUN).swapaxes(0, 1)[None]  # in the order of use
+    by_run = x.reshape(len(x), -1, RUN).swapaxes(0, 1)[None, :, None]  # in the order of use
     # A slice that XLA fused into the loop would keep it from being vectorised.
     by_run, strips = lax.optimization_barrier((by_run, strips))
-    inputs = jnp.split(by_run, RUN, axis=3)  # for each column of a run: [1, runs, rows, 1]
-    runs, fields = Runs(strips, layout), layout.format.fields
+    inputs = jnp.split(by_run, RUN, axis=4)  # for each column of a run: [1, runs, 1, rows, 1]
+    runs, fields = Runs(strips, layout, _VECTOR), layout.format.fields
     group = min([RUN, *(fields[name].every for name in ("scale", "step") if name in fields)])  # shares a scale
 
     def weighted(column: int) -> Array:
@@ -66,9 +70,9 @@ def _sums(x: Array, strips: Array, layout: Layout) -> Array:
         if "offset" in fields:
             input_sum = lax.optimization_barrier(_in_turn(inputs[column] for column in columns))
             terms.append(_rounded(input_sum * runs.minimum(first)))
-    run_sums = lax.optimization_barrier(_in_turn(terms))  # [strips, runs, rows, lanes]
+    run_sums = lax.optimization_barrier(_in_turn(terms))  # [strips, runs, vectors, rows, lanes]
     by_strip = lax.optimization_barrier(_in_turn(jnp.unstack(run_sums, axis=1)))  # so that it reads in memory's order
-    return by_strip.swapaxes(0, 1).reshape(len(x), -1)
+    return jnp.moveaxis(by_strip, 2, 0).reshape(len(x), -1)
 
 
 def _in_blocks(x: Array, data: Array, layout: Layout) -> Array:
@@ -102,15 +106,26 @@ def _tile_product(x: Array, data: Array, layout: Layout) -> Array:
     return lax.switch(branch, [functools.partial(first_rows, count) for count in _ROWS_AT_ONCE])
 
 
+def _chunk_product(x: Array, data: Array, layout: Layout) -> Array:
+    """The rows of zeros at its end are left out here too."""
+    size = _CHUNK_ROWS_AT_ONCE
+    live_rows = jnp.where((x != 0).any(1), jnp.arange(1, len(x) + 1), 0).max()
+
+    def some_rows(number: Array, out: Array) -> Array:
+        product = _in_blocks(lax.dynamic_slice_in_dim(x, number * size, size), data, layout)
+        return lax.dynamic_update_slice_in_dim(out, product, number * size, 0)
+
+    return lax.fori_loop(
+        0, (live_rows + size - 1) // size, some_rows, jnp.zeros((len(x), len(data) * LANES), jnp.float32)
+    )
+
+
 @functools.partial(jax.jit, static_argnames="layout")
 def cpu_product(x: Array, data: Array, layout: Layout) -> Array:
     """`x @ W.T`: float32[rows, columns] to float32[rows, W.rows]. Dead rows cost least if they are zeros."""
     if not layout.in_lanes:
         raise ValueError(f"this product needs weights in lanes, not {layout}")
     x = _shortened(x.astype(jnp.float32), layout)
-    padded = jnp.pad(x, ((0, -len(x) % TILE), (0, layout.padded_columns - layout.columns)))
-    product = functools.partial(_tile_product, data=data, layout=layout)
-    if len(padded) == TILE:
-        return product(padded)[: len(x), : layout.rows]
-    by_tile = lax.map(product, padded.reshape(-1, TILE, layout.padded_columns))
-    return by_tile.reshape(len(padded), -1)[: len(x), : layout.rows]
+    product, rows_at_once = (_tile_product, TILE) if len(x) <= TILE else (_chunk_product, _CHUNK_ROWS_AT_ONCE)
+    padded = jnp.pad(x, ((0, -len(x) % rows_at_once), (0, layout.padded_columns - layout.columns)))
+    return product(padded, data, layout)[: len(x), : layout.rows]

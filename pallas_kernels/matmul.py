@@ -15,7 +15,7 @@ from pallas_kernels.cpu_product import cpu_product
 from pallas_kernels.invariance import invariant
 from pallas_kernels.products import launch_products, tiling
 from pallas_kernels.products.job import Product
-from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
+from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE, fenced
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import PLAIN, TILE_ROWS, Layout, Matrix, unpack
 from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words, load_tile
@@ -134,6 +134,8 @@ def matmul(x: Array, *weights: Weights, implementation: Implementation, trim: bo
         return [out[0, :, : layout.rows if trim else None] for out, layout in zip(outputs, layouts, strict=True)]
 
     def product(each: Weights) -> Array:
+        if isinstance(each, tuple) and each[0].layout.in_lanes:
+            return fenced(lambda gate, up: jax.nn.silu(gate) * up, *map(product, each))
         if isinstance(each, tuple):
             hidden = jax.nn.silu(product(each[0])) * product(each[1])
             return hidden if implementation == "reference" else to_half(hidden)

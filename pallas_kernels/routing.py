@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.invariance import invariant
-from pallas_kernels.rows import TILE, Rows, by_tile
+from pallas_kernels.rows import TILE, Rows, by_tile, by_tile_if
 from pallas_kernels.simt import Implementation
 
 CHUNK_GROUP_ROWS = 32
@@ -225,19 +225,23 @@ def _route_by_kernels(logits: Array, rows: Rows, used: int, implementation: Impl
     return done.experts, done.weights, grouped.groups
 
 
-@functools.partial(jax.jit, static_argnames=("used", "implementation"))
-def route(logits: Array, rows: Rows, used: int, *, implementation: Implementation) -> Routing:
-    """The `used` best of float32[rows, experts], weighted by their softmax. Of equal logits the first wins."""
+@functools.partial(jax.jit, static_argnames=("used", "for_cpu", "implementation"))
+def route(logits: Array, rows: Rows, used: int, *, for_cpu: bool = False, implementation: Implementation) -> Routing:
+    """The `used` best of float32[rows, experts], weighted by their softmax. Of equal logits the first wins.
+
+    With `for_cpu`, the reference gives a chunk the bits of windows, and groups of a window's size.
+    """
     experts, groups = logits.shape[1], None
     if implementation == "reference":
         best, picks = lax.top_k(logits, used)
         picks, weights = (
             jnp.where(rows.live[:, None], picks, -1),
-            jnp.where(rows.live[:, None], jax.nn.softmax(best), 0),
+            jnp.where(rows.live[:, None], by_tile_if(for_cpu, jax.nn.softmax, best), 0),
         )
     else:
         picks, weights, groups = _route_by_kernels(logits, rows, used, implementation)
-    return Routing(picks, weights, groups or group_by_sorting(picks, experts, CHUNK_GROUP_ROWS if rows.chunk else TILE))
+    group_rows = CHUNK_GROUP_ROWS if rows.chunk and not for_cpu else TILE
+    return Routing(picks, weights, groups or group_by_sorting(picks, experts, group_rows))
 
 
 def softmax_over_all(logits: Array, routing: Routing, rows: Rows) -> Array:

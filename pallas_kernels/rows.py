@@ -77,15 +77,55 @@ def fenced(function: Callable[..., Any], *arrays: Any) -> Any:
     return lax.optimization_barrier(function(*lax.optimization_barrier(arrays)))
 
 
-def by_tile(function: Callable[..., Any], *arrays: Any) -> Any:
-    """Apply a row-wise function to one tile at a time, so that XLA compiles the same arithmetic for any row count."""
+def _in_tiles(arrays: Any) -> Any:
+    return jax.tree.map(lambda each: each.reshape(-1, TILE, *each.shape[1:]), arrays)
+
+
+def _in_rows(tiles: Any) -> Any:
+    return jax.tree.map(lambda each: each.reshape(-1, *each.shape[2:]), tiles)
+
+
+def by_tile(function: Callable[..., Any], *arrays: Any, loop_above: int = MOST_WINDOW_ROWS) -> Any:
+    """Apply a row-wise function to one tile at a time, so that XLA compiles the same arithmetic for any row count.
+
+    Up to `loop_above` rows, each tile has code of its own.
+    """
     size = len(jax.tree.leaves(arrays)[0])
 
     def one_tile(tile: Any) -> Any:
         return fenced(function, *tile)
 
-    if size > MOST_WINDOW_ROWS:
-        tiles = jax.tree.map(lambda each: each.reshape(-1, TILE, *each.shape[1:]), arrays)
-        return jax.tree.map(lambda each: each.reshape(size, *each.shape[2:]), lax.map(one_tile, tiles))
+    if size > loop_above:
+        return _in_rows(lax.map(one_tile, _in_tiles(arrays)))
     results = [one_tile(jax.tree.map(lambda each, i=i: each[i : i + TILE], arrays)) for i in range(0, size, TILE)]
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
+
+
+def by_tile_if(for_cpu: bool, function: Callable[..., Any], *arrays: Any) -> Any:
+    """Apply a row-wise reference. A CPU's own arithmetic gives a chunk the bits of windows, so there it goes by tile."""
+    return by_tile(function, *arrays, loop_above=TILE) if for_cpu else function(*arrays)
+
+
+def by_window[State](
+    function: Callable[..., tuple[Array, State]], state: State, rows: Rows, *arrays: Any
+) -> tuple[Array, State]:
+    """Apply `function(state, rows, *arrays)` to a window, or with the same arithmetic to each tile of a chunk in turn.
+
+    The state must be one in which a window's rows count at once, as they do in K/V.
+    """
+
+    def one_window(state: State, window: tuple[Rows, Any]) -> tuple[State, Array]:
+        own_rows, own_arrays = lax.optimization_barrier(window)
+        result, state = function(state, own_rows, *own_arrays)
+        return state, lax.optimization_barrier(result)
+
+    def rows_from(first: Array) -> Rows:
+        count = jnp.clip(rows.count - first, 0, TILE)
+        return Rows.of(TILE, rows.first, count, rows.start + first, rows.start + first)
+
+    if not rows.chunk:
+        state, result = one_window(state, (rows, arrays))
+        return result, state
+    windows = jax.vmap(rows_from)(jnp.arange(0, len(rows.slot), TILE))
+    state, results = lax.scan(one_window, state, (windows, _in_tiles(arrays)))
+    return _in_rows(results), state

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.residual import rms
-from pallas_kernels.rows import TILE, Rows, look_back, remember
+from pallas_kernels.rows import TILE, Rows, by_tile_if, look_back, remember
 
 RING = 2 * TILE  # the last window's rows and this one's
 L2_EPS = 1e-6
@@ -50,20 +50,29 @@ class Steps(NamedTuple):
     decay: Array
 
 
-def prepare(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, rows: Rows) -> tuple[Steps, DeltaState]:
+def prepare(
+    inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, rows: Rows, *, for_cpu: bool = False
+) -> tuple[Steps, DeltaState]:
     _, heads, value_dim, key_dim = state.memory.shape
-    size, taps = len(inputs.qkv), weights.conv.shape[1]
-    terms = [look_back(state.inputs, inputs.qkv, rows, taps - 1 - j) * weights.conv[:, j] for j in range(taps)]
-    mixed = jax.nn.silu(sum(terms[1:], terms[0]))
-    both = mixed[:, : -heads * value_dim].reshape(size, -1, key_dim)
-    query, key = jnp.split(both * lax.rsqrt((both * both).sum(-1, keepdims=True) + L2_EPS), 2, axis=1)
-    value = mixed[:, -heads * value_dim :].reshape(size, heads, value_dim)
-    decay = jnp.exp(weights.rate * jax.nn.softplus(inputs.alpha + weights.bias))
-    steps = Steps(query * key_dim**-0.5, key, value, jax.nn.sigmoid(inputs.beta), decay)
+    taps = weights.conv.shape[1]
+
+    def steps_of(by_tap: list[Array], alpha: Array, beta: Array) -> Steps:
+        terms = [each * weights.conv[:, j] for j, each in enumerate(by_tap)]
+        mixed = jax.nn.silu(sum(terms[1:], terms[0]))
+        both = mixed[:, : -heads * value_dim].reshape(len(mixed), -1, key_dim)
+        query, key = jnp.split(both * lax.rsqrt((both * both).sum(-1, keepdims=True) + L2_EPS), 2, axis=1)
+        value = mixed[:, -heads * value_dim :].reshape(len(mixed), heads, value_dim)
+        decay = jnp.exp(weights.rate * jax.nn.softplus(alpha + weights.bias))
+        return Steps(query * key_dim**-0.5, key, value, jax.nn.sigmoid(beta), decay)
+
+    by_tap = [look_back(state.inputs, inputs.qkv, rows, taps - 1 - j) for j in range(taps)]
+    steps = by_tile_if(for_cpu, steps_of, by_tap, inputs.alpha, inputs.beta)
     return steps, state._replace(inputs=remember(state.inputs, inputs.qkv, rows))
 
 
-def recur(steps: Steps, state: DeltaState, rows: Rows, grouped: bool) -> tuple[Array, DeltaState]:
+def recur(
+    steps: Steps, state: DeltaState, rows: Rows, grouped: bool, *, for_cpu: bool = False
+) -> tuple[Array, DeltaState]:
     """Replayed and new rows run through one loop body, so that both round alike."""
     slots, heads, value_dim, key_dim = state.memory.shape
     key_heads = steps.key.shape[1]
@@ -85,6 +94,8 @@ def recur(steps: Steps, state: DeltaState, rows: Rows, grouped: bool) -> tuple[A
             # Without this, the compiler may round the next line differently for a replayed row.
             memory, change, key, decay = lax.optimization_barrier((memory, change, key, decay))
             memory = memory + change[:, :, None] * key[:, None]
+            if for_cpu:  # a window has one more use for it than a chunk, so XLA might fuse it otherwise
+                memory = lax.optimization_barrier(memory)
             read = read.at[row].set((memory * steps.query[row, key_head, None]).sum(-1))
             if rows.chunk:
                 return memory, kept, read, updates

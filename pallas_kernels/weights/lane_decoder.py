@@ -29,13 +29,16 @@ def _as_float(integers: Array) -> Array:
 
 
 class Runs:
-    """All runs of some strips side by side. Each method takes a column of a run, and gives [strips, runs, 1, lanes]."""
+    """All runs of some strips side by side, for vectors of `width` lanes.
 
-    def __init__(self, strips: Array, layout: Layout) -> None:
+    Each method takes a column of a run, and gives [strips, runs, vectors of a strip, 1, width].
+    """
+
+    def __init__(self, strips: Array, layout: Layout, width: int) -> None:
         self._kind = layout.format
         self._planes = lanes.planes(layout.format, layout.padded_columns)
         self._count = layout.padded_columns // RUN
-        self._vectors = strips.reshape(len(strips), -1, 1, LANES)
+        self._vectors = strips.reshape(len(strips), -1, LANES // width, 1, width)
         # Neighbouring columns share these, so each is traced once.
         self._word = functools.cache(self._read_word)
         self._item = functools.cache(self._read_item)
@@ -49,7 +52,7 @@ class Runs:
             return lax.slice_in_dim(self._vectors, first, first + self._count, axis=1)
         shared = jnp.repeat(self._vectors[:, plane.start : plane.end], columns_per_word // RUN, axis=1)
         first_items = np.arange(self._count, dtype=np.uint32) * RUN // plane.every
-        return shared[:, : self._count] >> (first_items * plane.bits % WORD_BITS)[:, None, None]
+        return shared[:, : self._count] >> (first_items * plane.bits % WORD_BITS)[:, None, None, None]
 
     def _read_item(self, field: str, index: int) -> Array:
         def bits_in(plane: Plane) -> Array:

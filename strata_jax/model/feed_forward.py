@@ -66,7 +66,8 @@ class FeedForward(Block):
             logits, shared_gate, shared_hidden = self.project(x, *parts, trim=False)
 
         logits = step.at("router", logits[:, : moe.experts])
-        routing = route(logits, step.routed or step.rows, moe.used, implementation=self.implementation)
+        routed_rows = step.routed or step.rows
+        routing = route(logits, routed_rows, moe.used, for_cpu=self.for_cpu, implementation=self.implementation)
         weights = routing.weights if moe.renormalized else softmax_over_all(logits, routing, step.rows)
 
         beside = None  # the shared expert's last product joins the routed experts' launch if it can

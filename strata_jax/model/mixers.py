@@ -5,7 +5,7 @@ nothing is cached, and the call has a gradient.
 """
 
 import functools
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array, lax
 from pallas_kernels import attention, differentiable
 from pallas_kernels.attention.heads import shape_heads
 from pallas_kernels.deltanet import DeltaInputs, DeltaState, DeltaWeights, gated_delta
-from pallas_kernels.rows import Rows
+from pallas_kernels.rows import Rows, by_window
 from strata_jax.checkpoint import ModelConfig
 from strata_jax.model.linear import Block, Linear, Projection, value_of
 from strata_jax.model.shapes import checks_shapes
@@ -108,8 +108,23 @@ class Attention(Block):
             )
             attended = self._attend_whole(projected, keys, values, blocks, step)
         else:
-            attended, state = self._attend_cached(projected, keys, values, indexed, state, step)
+            attend = self._attend_by_window if self.for_cpu else self._attend_cached
+            attended, state = attend(projected, keys, values, indexed, state, step)
         return self.project(attended, self.o_proj)[0], state
+
+    def _attend_by_window(
+        self, projected: Array, keys: Array, values: Array, indexed: list[Array], state: AttentionState, step: Step
+    ) -> tuple[Array, AttentionState]:
+        def one_window(
+            state: AttentionState,
+            rows: Rows,
+            turns: Array,
+            block_turns: Array | None,
+            inputs: tuple[Any, Any, Any, Any],
+        ) -> tuple[Array, AttentionState]:
+            return self._attend_cached(*inputs, state, Step(rows, turns, block_turns, ngram_rows=None))
+
+        return by_window(one_window, state, step.rows, step.turns, step.block_turns, (projected, keys, values, indexed))
 
     def _attend_cached(
         self, projected: Array, keys: Array, values: Array, indexed: list[Array], state: AttentionState, step: Step
@@ -174,5 +189,7 @@ class DeltaNet(Block):
             )
             read = step.by_sequence(whole, inputs)
         else:
-            read, state = gated_delta(inputs, weights, state, step.rows, **options, implementation=self.implementation)
+            read, state = gated_delta(
+                inputs, weights, state, step.rows, **options, for_cpu=self.for_cpu, implementation=self.implementation
+            )
         return self.project(read, self.out_proj)[0], state

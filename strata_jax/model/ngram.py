@@ -91,7 +91,8 @@ class NgramEmbedding(Block):
         if self.ngram.table_scale != 1:
             embedded *= self.ngram.table_scale
         operands = streams, *self.project(embedded, self.key_proj, self.value_proj)
-        in_one_piece = rows.chunk or self.implementation != "reference"
+        as_chunk = rows.chunk and not self.for_cpu  # a CPU's own arithmetic takes a chunk by tile too
+        in_one_piece = as_chunk or self.implementation != "reference"
         gated, normed = self._gate(*operands) if in_one_piece else by_tile(self._gate, *operands)
 
         def back(distance: int) -> Array:
@@ -104,7 +105,7 @@ class NgramEmbedding(Block):
             return streams + gated + jax.nn.silu(sum(terms[1:], terms[0])).reshape(streams.shape)
 
         earlier = [back((taps - 1 - j) * self.ngram.size) for j in range(taps)]
-        if rows.chunk:
+        if as_chunk:
             joined = fenced(join, streams, gated, earlier) if invariant.value else join(streams, gated, earlier)
         else:
             joined = by_tile(join, streams, gated, earlier)

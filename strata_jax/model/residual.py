@@ -9,6 +9,7 @@ from jax import Array
 
 from pallas_kernels.hyper import mix_streams
 from pallas_kernels.residual import Update, add_norm
+from pallas_kernels.rows import TILE, by_tile
 from strata_jax.checkpoint import ModelConfig
 from strata_jax.model.linear import Block, Linear, Projection, value_of
 from strata_jax.model.shapes import checks_shapes
@@ -22,6 +23,13 @@ class Residual(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.streams.shape
+
+
+def _swap_rows_and_parts(update: Update | None) -> Update | None:
+    """`inject` alone does not have its rows first."""
+    if update is None or update.inject is None:
+        return update
+    return update._replace(inject=update.inject.swapaxes(0, 1))
 
 
 class Entry(Block):
@@ -38,7 +46,17 @@ class Entry(Block):
 
     def _add_norm(self, residual: Residual) -> tuple[Array, Array]:
         eps, scale = self.config.eps, self.config.residual_scale
-        return add_norm(*residual, value_of(self.norm), eps, scale, implementation=self.implementation)
+
+        def apply(streams: Array, update: Update | None) -> tuple[Array, Array]:
+            return add_norm(streams, update, value_of(self.norm), eps, scale, implementation=self.implementation)
+
+        if not self.for_cpu:
+            return apply(*residual)
+
+        def one_tile(streams: Array, update: Update | None) -> tuple[Array, Array]:
+            return apply(streams, _swap_rows_and_parts(update))
+
+        return by_tile(one_tile, residual.streams, _swap_rows_and_parts(residual.update), loop_above=TILE)
 
     def settle(self, residual: Residual) -> Residual:
         """Add the pending update now, with the very arithmetic of the next sublayer's entry."""
@@ -47,7 +65,7 @@ class Entry(Block):
     def _mix(self, normed: Array) -> tuple[Array, Array | None]:
         streams = self.config.streams
         firsts = [self.mix_down] if self.inject is None else [self.mix_down, self.inject]
-        if self.fuses(*firsts, self.mix_up):
+        if self.fuses(*firsts, self.mix_up) and not self.for_cpu:  # its reference does not go by tile
             inject = None if self.inject is None else self.inject.matrix
             down, up = self.mix_down.matrix, self.mix_up.matrix
             return mix_streams(normed, down, up, inject, streams, implementation=self.implementation)

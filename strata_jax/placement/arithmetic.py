@@ -24,6 +24,11 @@ class Arithmetic:
     reason: str
     for_cpu: bool = False  # as in `Source`
 
+    @property
+    def has_exact_chunks(self) -> bool:
+        """Whether a chunk can have the bits of windows."""
+        return self.implementation != "reference" or self.for_cpu
+
 
 def _matrices(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {

@@ -99,8 +99,8 @@ class Plan:
 
     @property
     def prompts_in_windows(self) -> bool:
-        """Without kernels, that is the only way to give a prompt the bits of decoding."""
-        return self.invariant and self.arithmetic.implementation == "reference"
+        """With the plain references, that is the only way to give a prompt the bits of decoding."""
+        return self.invariant and not self.arithmetic.has_exact_chunks
 
     def bucket(self, count: int) -> int:
         """The rows that `count` tokens of a prompt are padded to: the chunk size, or a quarter of it, and so on."""

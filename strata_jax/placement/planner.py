@@ -28,7 +28,7 @@ _CPU_CONTEXT = 8192  # the most that `auto` gives a CPU, which would need hours 
 _SHORTEST_AUTO_CONTEXT = 4096
 _CHUNKS = (4096, 3072, 2048, 1024, 512, 256, 128, 64)
 _FAIR_CHUNK = 1024  # `auto` gives up context rather than go below it
-_CHUNK_WITHOUT_KERNELS, _CHUNK_IN_WINDOWS = 512, 128
+_CHUNK_WITHOUT_KERNELS, _CHUNK_FOR_CPU, _CHUNK_IN_WINDOWS = 512, 256, 128
 _SNAPSHOTS_OF_A_SLOT = 2  # from which the next turn may start: the end of the prompt, and of the reply
 _USEFUL_REUSE_MEMORY = 2 << 30  # even for a small model
 _CONTEXTS_IN_RAM, _SNAPSHOTS_OF_A_CONTEXT = 4, 8
@@ -189,10 +189,13 @@ def _chunks(checkpoint: Checkpoint, options: LoadOptions, main: Capability) -> l
     """The ones to try, the largest first."""
     if isinstance(options.prefill, int):
         return [options.prefill]
-    on_kernels = (
-        choose_arithmetic(checkpoint.config, checkpoint.tensors, main, options.kernels).implementation != "reference"
-    )
-    largest = _CHUNKS[0] if on_kernels else _CHUNK_IN_WINDOWS if options.invariant else _CHUNK_WITHOUT_KERNELS
+    arithmetic = choose_arithmetic(checkpoint.config, checkpoint.tensors, main, options.kernels)
+    if arithmetic.implementation != "reference":
+        largest = _CHUNKS[0]
+    elif options.invariant:
+        largest = _CHUNK_FOR_CPU if arithmetic.for_cpu else _CHUNK_IN_WINDOWS
+    else:
+        largest = _CHUNK_WITHOUT_KERNELS
     return [each for each in _CHUNKS if each <= largest]
 
 

@@ -101,7 +101,8 @@ class Stage(LayerRole):
 
     def __init__(self, device: Device, decoder: Decoder, shape: StateShape, *, invariant: bool) -> None:
         super().__init__(device, decoder, list(decoder.layers), shape)
-        self._on_kernels, self._invariant = decoder.layers[0].implementation != "reference", invariant
+        self._on_kernels = decoder.layers[0].implementation != "reference"
+        self._invariant = invariant and (self._on_kernels or decoder.layers[0].for_cpu)  # or else it reads in windows
         self._pieces = Pieces.of(decoder, _as_program)
         is_cached = decoder.layers[0].ffn.cache_layer is not None
         self._experts_ahead = ExpertsAhead(decoder, device) if is_cached and self._on_kernels else None
@@ -134,7 +135,7 @@ class Stage(LayerRole):
         rows = x.rows if isinstance(x, Batch) else x.context.rows
         is_large = copies_experts_ahead(self.weights.layers[0].config, len(rows.slot))
         ahead = self._experts_ahead if is_large and not taps else None
-        with invariant(self._invariant and self._on_kernels), _bypassing(state.pool, is_window=not rows.chunk):
+        with invariant(self._invariant), _bypassing(state.pool, is_window=not rows.chunk):
             entering = pieces.embed(x) if pieces.embed else x
             assert isinstance(entering, Activations)
             if not taps:

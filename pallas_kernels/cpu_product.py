@@ -51,25 +51,35 @@ def _shortened(x: Array, layout: Layout) -> Array:
 
 def _sums(x: Array, strips: Array, layout: Layout) -> Array:
     """float32[rows, padded columns] to float32[rows, 16 * strips]."""
+    kind = layout.format
+    group = min(
+        [RUN, *(kind.fields[name].every for name in ("scale", "step") if name in kind.fields)]
+    )  # shares a scale
     by_run = x.reshape(len(x), -1, RUN).swapaxes(0, 1)[None, :, None]  # in the order of use
+    if len(x) == 1:  # a copy for each vector, or LLVM would spill a run's activations to share them
+        by_run = jnp.repeat(by_run, LANES // _VECTOR, 2)
     # A slice that XLA fused into the loop would keep it from being vectorised.
     by_run, strips = lax.optimization_barrier((by_run, strips))
+    runs = Runs(strips, layout, _VECTOR)
     inputs = jnp.split(by_run, RUN, axis=4)  # for each column of a run: [1, runs, 1, rows, 1]
-    runs, fields = Runs(strips, layout, _VECTOR), layout.format.fields
-    group = min([RUN, *(fields[name].every for name in ("scale", "step") if name in fields)])  # shares a scale
+    in_units = (
+        jnp.split(lax.optimization_barrier(by_run * (1 / runs.units)), RUN, axis=4) if runs.units.max() > 1 else inputs
+    )
 
     def weighted(column: int) -> Array:
-        product = runs.value(column) * inputs[column]
+        product = runs.value(column) * in_units[column]
         return _rounded(product) if layout.type == "F32" else product
 
     terms = []
     for first in range(0, RUN, group):
         columns = range(first, first + group)
         total = _in_turn(_in_turn(map(weighted, columns[chain::_CHAINS])) for chain in range(_CHAINS))
-        terms.append(_rounded(total * runs.scale(first)) if "scale" in fields else total)
-        if "offset" in fields:
-            input_sum = lax.optimization_barrier(_in_turn(inputs[column] for column in columns))
-            terms.append(_rounded(input_sum * runs.minimum(first)))
+        input_sum = _in_turn(inputs[column] for column in columns)
+        if kind.zero:  # a power of two, so this product is exact too
+            total -= lax.optimization_barrier(input_sum * kind.zero)
+        terms.append(_rounded(total * runs.scale(first)) if "scale" in kind.fields else total)
+        if "offset" in kind.fields:
+            terms.append(_rounded(lax.optimization_barrier(input_sum) * runs.minimum(first)))
     run_sums = lax.optimization_barrier(_in_turn(terms))  # [strips, runs, vectors, rows, lanes]
     by_strip = lax.optimization_barrier(_in_turn(jnp.unstack(run_sums, axis=1)))  # so that it reads in memory's order
     return jnp.moveaxis(by_strip, 2, 0).reshape(len(x), -1)

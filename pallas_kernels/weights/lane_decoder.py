@@ -43,6 +43,9 @@ class Runs:
         self._word = functools.cache(self._read_word)
         self._item = functools.cache(self._read_item)
         self._entry = functools.cache(self._read_entry)
+        self._joined = functools.cache(self._join_planes)
+        self._code_planes = [plane for plane in self._planes if plane.field == "code"]
+        self._is_linear = not (self._kind.float_type or self._kind.codebook or self._kind.levels)
 
     def _read_word(self, plane: Plane, number: int) -> Array:
         """So many words into a run's items, which begin at the lowest bit."""
@@ -51,13 +54,13 @@ class Runs:
             first = plane.start + number * self._count
             return lax.slice_in_dim(self._vectors, first, first + self._count, axis=1)
         shared = jnp.repeat(self._vectors[:, plane.start : plane.end], columns_per_word // RUN, axis=1)
-        first_items = np.arange(self._count, dtype=np.uint32) * RUN // plane.every
+        first_items = jnp.arange(self._count, dtype=np.uint32) * RUN // plane.every
         return shared[:, : self._count] >> (first_items * plane.bits % WORD_BITS)[:, None, None, None]
 
     def _read_item(self, field: str, index: int) -> Array:
         def bits_in(plane: Plane) -> Array:
-            number, place = divmod(index * plane.bits, WORD_BITS)
-            return _move_bits(self._word(plane, number), place, plane.shift) & np.uint32(plane.mask << plane.shift)
+            word = self._word(plane, index // plane.items_per_word)
+            return _move_bits(word, plane.place(index), plane.shift) & np.uint32(plane.mask << plane.shift)
 
         return functools.reduce(operator.or_, (bits_in(plane) for plane in self._planes if plane.field == field))
 
@@ -70,9 +73,46 @@ class Runs:
     def _field(self, name: str, column: int) -> Array:
         return self._item(name, column // self._kind.fields[name].every)
 
+    def _join_planes(self, first: int) -> Array:
+        """The whole codes of column `first` and of every second column after it in its word, at twice their stride."""
+        low, high = self._code_planes
+        every_second = sum(1 << place for place in range(0, WORD_BITS, 2 * low.stride))
+
+        def bits_in(plane: Plane) -> Array:
+            moved = _move_bits(self._word(plane, first // plane.items_per_word), plane.place(first), plane.shift)
+            return moved & np.uint32(every_second * plane.mask << plane.shift)
+
+        return bits_in(low) | bits_in(high)
+
+    def _linear_place(self, column: int) -> int:
+        """The bit at which `_linear_code` leaves a code. One that would reach the sign bit is moved to bit 0."""
+        low = self._code_planes[0]
+        if len(self._code_planes) == 2:
+            return low.place(column - column % 2)
+        return low.place(column) if low.place(column) + low.bits < WORD_BITS else 0
+
+    def _linear_code(self, column: int) -> Array:
+        low, place = self._code_planes[0], self._linear_place(column)
+        number = column // low.items_per_word
+        if len(self._code_planes) == 2:
+            word = self._joined(number * low.items_per_word + column % 2)
+        else:
+            word = _move_bits(self._word(low, number), low.place(column), place)
+        bits = sum(plane.bits for plane in self._code_planes)
+        return word & np.uint32((1 << bits) - 1 << place)
+
+    @property
+    def units(self) -> np.ndarray:
+        """For each column, the power of two by which `value` is too large. Dividing the activations saves a shift."""
+        return np.array(
+            [1 << self._linear_place(column) if self._is_linear else 1 for column in range(RUN)], np.float32
+        )
+
     def value(self, column: int) -> Array:
-        """`sign * value(code)` of the formula in `formats`."""
+        """`(sign * value(code) + zero) * unit`, in the terms of the formula in `formats`."""
         kind = self._kind
+        if self._is_linear:
+            return _as_float(self._linear_code(column))
         if kind.float_type == "bfloat16":  # the upper half of a float32
             number, place = divmod(16 * column, WORD_BITS)
             word = self._word(self._planes[0], number)
@@ -86,11 +126,9 @@ class Runs:
         code = self._field("code", column)
         if kind.float_type:
             return from_bits(code, kind.float_type)
-        if kind.levels:  # choosing among four words is quicker than a gather
-            words = np.array(kind.levels, np.int8).view(np.uint32)
-            low, high = jnp.where(code < 4, words[0], words[1]), jnp.where(code < 12, words[2], words[3])
-            return _as_float(_signed_byte(jnp.where(code < 8, low, high), code & 3))
-        return _as_float(code.astype(jnp.int32) - kind.zero)
+        words = np.array(kind.levels, np.int8).view(np.uint32)  # choosing among these four is quicker than a gather
+        low, high = jnp.where(code < 4, words[0], words[1]), jnp.where(code < 12, words[2], words[3])
+        return _as_float(_signed_byte(jnp.where(code < 8, low, high), code & 3))
 
     def scale(self, column: int) -> Array:
         """`scale * (step - step_zero) * step_unit`, which float32 holds exactly."""

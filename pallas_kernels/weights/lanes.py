@@ -1,7 +1,8 @@
 """Weights in a CPU's memory: a lossless rearrangement of GGUF blocks in which each lane of a vector owns one row.
 
 A strip is 16 rows. It holds each bit plane of each field in turn, as [words of a row, 16 rows]. A word has consecutive
-items of its row, the first in its lowest bits. So the same shift and mask yield one column of all 16 rows.
+items of its row, the first in its lowest bits. So the same mask yields one column of all 16 rows. The high bits of a
+code are as far apart as its low bits, so that a few operations join those of many columns.
 
 Where a run of 32 columns takes several words, all runs' first words come first, and so on. A product then reads several
 streams at once, which the processor prefetches better: up to 2.5 times as fast from RAM as one stream.
@@ -31,10 +32,16 @@ class Plane(NamedTuple):
     shift: int  # of these bits within an item
     start: int  # in words of a row
     items: int  # of a row
+    stride: int  # bits from one item to the next
 
     @property
     def items_per_word(self) -> int:
         return WORD_BITS // self.bits
+
+    def place(self, item: int) -> int:
+        """An item's lowest bit in its word. Items that would pass the word's end fill the gaps between earlier ones."""
+        lap, within = divmod(item % self.items_per_word, WORD_BITS // self.stride)
+        return within * self.stride + lap * self.bits
 
     @property
     def words_per_run(self) -> int:
@@ -55,7 +62,8 @@ def planes(kind: Format, columns: int) -> list[Plane]:
     for name, field in kind.fields.items():
         for i, bits in enumerate(field.planes):
             start = listed[-1].end if listed else 0
-            listed.append(Plane(name, field.every, bits, sum(field.planes[:i]), start, columns // field.every))
+            shift, stride = sum(field.planes[:i]), field.planes[0] if field.every == 1 else bits
+            listed.append(Plane(name, field.every, bits, shift, start, columns // field.every, stride))
     return listed
 
 
@@ -64,7 +72,7 @@ def strip_words(kind: Format, columns: int) -> int:
 
 
 def _places(plane: Plane) -> np.ndarray:
-    return np.arange(0, WORD_BITS, plane.bits, dtype=np.uint32)
+    return np.array([plane.place(item) for item in range(plane.items_per_word)], np.uint32)
 
 
 def pack_fields(fields: Fields, kind: Format, columns: int) -> Array:

@@ -30,7 +30,7 @@ from strata_jax.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # of this format, and of the layout of tiles
+VERSION = 2  # of this format, and of the layout of tiles
 BLOCK = 4096  # bytes. A read that passes the page cache must begin and end at a multiple, in the file and in RAM.
 _CHECKSUM = np.dtype("<u8")
 

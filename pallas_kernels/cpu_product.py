@@ -1,6 +1,7 @@
 """Products on a CPU, in plain XLA, with weights that stay packed in `lanes`.
 
-One fused loop decodes a run of 32 columns of 16 rows, and multiplies it. A second adds the runs from left to right.
+One fused loop decodes a run of 32 columns of 16 rows, and multiplies it by up to 32 rows of activations. A second adds
+the runs from left to right.
 
 Every addition is written out, and every product that enters one is exact or is rounded first. So it does not matter
 which of them the compiler fuses into multiply-adds, and a row has the same bits alone, in a tile and in a chunk.
@@ -22,11 +23,11 @@ from pallas_kernels.weights import Layout
 from pallas_kernels.weights.lane_decoder import Runs
 from pallas_kernels.weights.lanes import LANES, RUN
 
-# Lanes that the innermost loop has. If they are one vector, LLVM decodes the weights once for all rows. No bit depends on it.
+# Lanes of the innermost loop. Only if they are one vector does LLVM decode the weights once for all rows.
 _VECTOR = LANES if __cpu_features__.get("AVX512F") else LANES // 2
-_CHUNK_ROWS_AT_ONCE = 32
 _CHAINS = 4  # independent sums within a run, which hide the latency of a multiply-add
-_ROWS_AT_ONCE = (0, 1, 4, TILE)  # a loop is compiled for each
+_ROWS_AT_ONCE = (0, 1, 2, 4, TILE)  # a loop is compiled for each
+_CHUNK_ROWS_AT_ONCE = 32
 _FEW_WEIGHTS = 1 << 17  # so small a matrix always takes the whole tile, which saves compiling the other loops
 _MOST_PRODUCTS_WHOLE = 1 << 27  # of rows and weights; the runs' sums then take 16 MiB, which malloc reuses
 _BLOCK_WEIGHTS = 1 << 20  # with their sums, they fit the cores' own caches
@@ -49,30 +50,21 @@ def _shortened(x: Array, layout: Layout) -> Array:
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23 - value_bits)
 
 
-def _sums(x: Array, strips: Array, layout: Layout) -> Array:
-    """float32[rows, padded columns] to float32[rows, 16 * strips]."""
+def _run_sums(by_run: Array, runs: Runs, layout: Layout) -> Array:
+    """float32[1, runs, 1 or vectors, rows, columns of a run] to float32[strips, runs, vectors, rows, lanes]."""
     kind = layout.format
-    group = min(
-        [RUN, *(kind.fields[name].every for name in ("scale", "step") if name in kind.fields)]
-    )  # shares a scale
-    by_run = x.reshape(len(x), -1, RUN).swapaxes(0, 1)[None, :, None]  # in the order of use
-    if len(x) == 1:  # a copy for each vector, or LLVM would spill a run's activations to share them
-        by_run = jnp.repeat(by_run, LANES // _VECTOR, 2)
-    # A slice that XLA fused into the loop would keep it from being vectorised.
-    by_run, strips = lax.optimization_barrier((by_run, strips))
-    runs = Runs(strips, layout, _VECTOR)
-    inputs = jnp.split(by_run, RUN, axis=4)  # for each column of a run: [1, runs, 1, rows, 1]
-    in_units = (
-        jnp.split(lax.optimization_barrier(by_run * (1 / runs.units)), RUN, axis=4) if runs.units.max() > 1 else inputs
-    )
+    inputs = in_units = jnp.split(by_run, RUN, axis=4)
+    if (runs.units != 1).any():
+        in_units = jnp.split(lax.optimization_barrier(by_run * (1 / runs.units)), RUN, axis=4)
+    sharing_a_scale = min([RUN, *(kind.fields[name].every for name in ("scale", "step") if name in kind.fields)])
 
     def weighted(column: int) -> Array:
         product = runs.value(column) * in_units[column]
         return _rounded(product) if layout.type == "F32" else product
 
     terms = []
-    for first in range(0, RUN, group):
-        columns = range(first, first + group)
+    for first in range(0, RUN, sharing_a_scale):
+        columns = range(first, first + sharing_a_scale)
         total = _in_turn(_in_turn(map(weighted, columns[chain::_CHAINS])) for chain in range(_CHAINS))
         input_sum = _in_turn(inputs[column] for column in columns)
         if kind.zero:  # a power of two, so this product is exact too
@@ -80,7 +72,17 @@ def _sums(x: Array, strips: Array, layout: Layout) -> Array:
         terms.append(_rounded(total * runs.scale(first)) if "scale" in kind.fields else total)
         if "offset" in kind.fields:
             terms.append(_rounded(lax.optimization_barrier(input_sum) * runs.minimum(first)))
-    run_sums = lax.optimization_barrier(_in_turn(terms))  # [strips, runs, vectors, rows, lanes]
+    return _in_turn(terms)
+
+
+def _sums(x: Array, strips: Array, layout: Layout) -> Array:
+    """float32[rows, padded columns] to float32[rows, 16 * strips]."""
+    by_run = x.reshape(len(x), -1, RUN).swapaxes(0, 1)[None, :, None]  # in the order of use
+    if len(x) == 1:  # a copy for each vector, or LLVM would spill a run's activations to share them
+        by_run = jnp.repeat(by_run, LANES // _VECTOR, 2)
+    # A slice that XLA fused into the loop would keep it from being vectorised.
+    by_run, strips = lax.optimization_barrier((by_run, strips))
+    run_sums = lax.optimization_barrier(_run_sums(by_run, Runs(strips, layout, _VECTOR), layout))
     by_strip = lax.optimization_barrier(_in_turn(jnp.unstack(run_sums, axis=1)))  # so that it reads in memory's order
     return jnp.moveaxis(by_strip, 2, 0).reshape(len(x), -1)
 
@@ -125,9 +127,8 @@ def _chunk_product(x: Array, data: Array, layout: Layout) -> Array:
         product = _in_blocks(lax.dynamic_slice_in_dim(x, number * size, size), data, layout)
         return lax.dynamic_update_slice_in_dim(out, product, number * size, 0)
 
-    return lax.fori_loop(
-        0, (live_rows + size - 1) // size, some_rows, jnp.zeros((len(x), len(data) * LANES), jnp.float32)
-    )
+    zeros = jnp.zeros((len(x), len(data) * LANES), jnp.float32)
+    return lax.fori_loop(0, (live_rows + size - 1) // size, some_rows, zeros)
 
 
 @functools.partial(jax.jit, static_argnames="layout")

@@ -20,6 +20,7 @@ from strata_jax.options import MOST_BIASES
 MOST_ALTERNATIVES = 20
 SHORTLIST = 64  # a top-k up to this is cut from a sorted list; any other cut is found by bisection
 _DIGIT_BITS = 4  # that one pass of the bisection settles
+_CPU_DIGIT_BITS = 1  # a CPU pays for each comparison, and little for a pass
 
 
 class SamplingParams(NamedTuple):
@@ -122,7 +123,7 @@ def _shortlist_floor(gaps: Array, params: SamplingParams) -> Array:
     return jnp.where(kept, values, 0).min(1)
 
 
-def _bisected_floor(gaps: Array, params: SamplingParams) -> Array:
+def _bisect(gaps: Array, params: SamplingParams, digit_bits: int) -> Array:
     depth = lax.bitcast_convert_type(jnp.abs(gaps), jnp.uint32)  # sorts like the distance from the best
     deepest = jnp.full(len(gaps), np.float32(np.inf).view(np.uint32))
 
@@ -130,12 +131,12 @@ def _bisected_floor(gaps: Array, params: SamplingParams) -> Array:
         """Up to which the weights reach `wanted`. Each pass over the vocabulary settles one digit."""
 
         def settle_digit(number: Array, found: Array) -> Array:
-            shift = (32 - _DIGIT_BITS * (number + 1)).astype(jnp.uint32)
-            trials = found[:, None] | jnp.arange(1, 1 << _DIGIT_BITS, dtype=jnp.uint32) << shift
+            shift = (32 - digit_bits * (number + 1)).astype(jnp.uint32)
+            trials = found[:, None] | jnp.arange(1, 1 << digit_bits, dtype=jnp.uint32) << shift
             reached = jnp.where(depth[:, None] < trials[..., None], weights[:, None], 0).sum(2)
             return found | (reached < wanted[:, None]).sum(1, dtype=jnp.uint32) << shift
 
-        return jnp.minimum(lax.fori_loop(0, 32 // _DIGIT_BITS, settle_digit, jnp.zeros_like(deepest)), deepest)
+        return jnp.minimum(lax.fori_loop(0, 32 // digit_bits, settle_digit, jnp.zeros_like(deepest)), deepest)
 
     def least_for_top_k() -> Array:
         return jnp.where(params.top_k > 0, least_depth(jnp.ones(gaps.shape, jnp.int32), params.top_k), deepest)
@@ -144,6 +145,23 @@ def _bisected_floor(gaps: Array, params: SamplingParams) -> Array:
     mass = jnp.where(depth <= by_count[:, None], jnp.exp(gaps), 0)
     by_mass = jnp.where(params.top_p < 1, least_depth(mass, params.top_p * mass.sum(1)), by_count)
     return -lax.bitcast_convert_type(jnp.minimum(by_count, by_mass), jnp.float32)
+
+
+def _bisect_by_row(gaps: Array, params: SamplingParams) -> Array:
+    """Skips rows that have no filter or whose logits are all equal, as those of a CPU's dead rows are."""
+
+    def one_row(row: tuple[Array, SamplingParams]) -> Array:
+        gaps, params = jax.tree.map(lambda each: each[None], row)
+        needed = params.has_filter[0] & (gaps != 0).any()
+        return lax.cond(needed, lambda: _bisect(gaps, params, _CPU_DIGIT_BITS)[0], lambda: jnp.float32(-jnp.inf))
+
+    return lax.map(one_row, (gaps, params))
+
+
+def _bisected_floor(gaps: Array, params: SamplingParams) -> Array:
+    return lax.platform_dependent(
+        cpu=lambda: _bisect_by_row(gaps, params), default=lambda: _bisect(gaps, params, _DIGIT_BITS)
+    )
 
 
 def _filter_floor(gaps: Array, params: SamplingParams) -> Array:

@@ -102,7 +102,7 @@ def by_tile(function: Callable[..., Any], *arrays: Any, loop_above: int = MOST_W
 
 
 def by_tile_if(for_cpu: bool, function: Callable[..., Any], *arrays: Any) -> Any:
-    """Apply a row-wise reference. A CPU's own arithmetic gives a chunk the bits of windows, so there it goes by tile."""
+    """Apply a row-wise reference. In a CPU's own arithmetic it goes by tile, so that chunks round as windows do."""
     return by_tile(function, *arrays, loop_above=TILE) if for_cpu else function(*arrays)
 
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from pallas_kernels import differentiable
 from pallas_kernels.invariance import invariant
 from pallas_kernels.matmul import matmul
-from pallas_kernels.rows import MOST_WINDOW_ROWS, by_tile
+from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE, by_tile
 from pallas_kernels.weights import PLAIN, Experts, Layout, Matrix, unpack
 from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.errors import StrataError
@@ -217,7 +217,9 @@ class Block(nnx.Module):
 
         return self.row_wise(apply, x.astype(jnp.float32))
 
-    def row_wise(self, function: Callable[..., Array], *arrays: Any) -> Array:
+    def row_wise[Result](self, function: Callable[..., Result], *arrays: Any) -> Result:
         """Apply plain JAX code so that a row of a window rounds alike in a batch of any size."""
+        if self.for_cpu:
+            return by_tile(function, *arrays, loop_above=TILE)
         may_be_window = not self.differentiable and len(jax.tree.leaves(arrays)[0]) <= MOST_WINDOW_ROWS
         return by_tile(function, *arrays) if may_be_window or invariant.value else function(*arrays)

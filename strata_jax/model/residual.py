@@ -9,7 +9,6 @@ from jax import Array
 
 from pallas_kernels.hyper import mix_streams
 from pallas_kernels.residual import Update, add_norm
-from pallas_kernels.rows import TILE, by_tile
 from strata_jax.checkpoint import ModelConfig
 from strata_jax.model.linear import Block, Linear, Projection, value_of
 from strata_jax.model.shapes import checks_shapes
@@ -56,7 +55,7 @@ class Entry(Block):
         def one_tile(streams: Array, update: Update | None) -> tuple[Array, Array]:
             return apply(streams, _swap_rows_and_parts(update))
 
-        return by_tile(one_tile, residual.streams, _swap_rows_and_parts(residual.update), loop_above=TILE)
+        return self.row_wise(one_tile, residual.streams, _swap_rows_and_parts(residual.update))
 
     def settle(self, residual: Residual) -> Residual:
         """Add the pending update now, with the very arithmetic of the next sublayer's entry."""

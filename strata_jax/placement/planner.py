@@ -5,18 +5,18 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from pallas_kernels.attention import PAGE
 from pallas_kernels.rows import TILE
-from strata_jax.checkpoint import Checkpoint
+from strata_jax.checkpoint import Checkpoint, ModelConfig, Tensor
 from strata_jax.errors import StrataError
 from strata_jax.model import StateShape
 from strata_jax.options import LoadOptions
 from strata_jax.placement.accounting import account
-from strata_jax.placement.arithmetic import choose_arithmetic
+from strata_jax.placement.arithmetic import Arithmetic, choose_arithmetic
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.plan import Place, Plan, StagePlan
 from strata_jax.placement.pool_planner import plan_caches, with_more_pages, with_resident_experts
@@ -124,6 +124,14 @@ def _shortage(plan: Plan, free_ram: int) -> str | None:
     return ", and ".join(short) or None
 
 
+def _arithmetic(
+    config: ModelConfig, options: LoadOptions, tensors: Mapping[str, Tensor], device: Capability
+) -> Arithmetic:
+    # A CPU's own loops round activations to 16 bits, and XLA's float32 product is quicker for a whole chunk.
+    prefer_float32 = options.kv == "f32" or not options.invariant
+    return choose_arithmetic(config, tensors, device, options.kernels, prefer_float32=prefer_float32)
+
+
 def _sized_plan(
     checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Capability], context: int, chunk: int
 ) -> Plan:
@@ -132,9 +140,7 @@ def _sized_plan(
     roles = assign_roles(options, devices, draft is not None)
     if options.spec < 2:
         roles = dataclasses.replace(roles, drafter=None)
-    # A CPU's own loops round activations to 16 bits, and XLA's float32 product is quicker for a whole chunk.
-    prefer_float32 = options.kv == "f32" or not options.invariant
-    choose = functools.partial(choose_arithmetic, config, kernels=options.kernels, prefer_float32=prefer_float32)
+    choose = functools.partial(_arithmetic, config, options)
     arithmetic = choose(checkpoint.tensors, roles.stages[0])
     draft_arithmetic = None
     if draft and roles.drafter:  # judged with the trunk, so that both hold a shared head in one form
@@ -189,7 +195,7 @@ def _chunks(checkpoint: Checkpoint, options: LoadOptions, main: Capability) -> l
     """The ones to try, the largest first."""
     if isinstance(options.prefill, int):
         return [options.prefill]
-    arithmetic = choose_arithmetic(checkpoint.config, checkpoint.tensors, main, options.kernels)
+    arithmetic = _arithmetic(checkpoint.config, options, checkpoint.tensors, main)
     if arithmetic.implementation != "reference":
         largest = _CHUNKS[0]
     elif options.invariant:

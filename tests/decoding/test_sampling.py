@@ -110,3 +110,10 @@ def test_a_mask_of_packed_bits():
     words = np.packbits(np.pad(allowed, ((0, 0), (0, -VOCAB % 32))), axis=1, bitorder="little").view(np.uint32)
     masked = jax.jit(apply_mask)(np.tile(LOGITS, (2, 1)), words)
     chex.assert_trees_all_equal(np.asarray(masked), np.where(allowed, LOGITS, -np.inf))
+
+
+def test_top_p_keeps_all_of_equal_logits():
+    logits, params = np.stack([np.zeros(VOCAB, np.float32), LOGITS]), params_for(2, temperature=0.5, top_p=0.9)
+    scores = jax.jit(sampling_scores, static_argnames="filters")(logits, np.zeros(2, np.int32), params, filters=True)
+    assert np.isfinite(scores[0]).all()
+    chex.assert_trees_all_equal(np.isfinite(scores[1]), distribution(0.5, top_p=0.9) > 0)

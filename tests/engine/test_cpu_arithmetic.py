@@ -37,6 +37,12 @@ def test_a_small_model_is_widened_only_if_it_is_tiny_or_on_request(hollow_model,
     assert (arithmetic.widen, arithmetic.for_cpu) == (not for_cpu, for_cpu)
 
 
+@pytest.mark.parametrize(("options", "rows"), [({}, 256), ({"kernels": "reference"}, 8), ({"kv": "f32"}, 8)])
+def test_only_its_own_arithmetic_reads_an_exact_prompt_in_chunks(hollow_model, options, rows):
+    plan = plan_for(hollow_model("tiny-qwen35moe", vocab=140_000), LoadOptions.of(**options, **ON_CPU))
+    assert plan.buckets[0] == rows
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_if_large")
 def test_a_served_model_gets_the_modules_that_the_file_gives(tiny_model):
@@ -69,6 +75,9 @@ def test_it_agrees_with_the_reference_and_keeps_the_promise(tiny_model, monkeypa
         logits = engine.logits(text)
         for window in (1, 3):
             np.testing.assert_array_equal(engine.logits(text, window=window), logits)
+
+    with load(model, prefill=128, **ON_CPU) as engine:  # past the rows of the largest window
+        assert bits(engine.generate(PROMPT, **REPLY)) == bits(reply)
 
     monkeypatch.undo()  # so that the reference has float32 throughout
     with load(model, kernels="reference", **PLAIN, **ON_CPU) as reference:

@@ -1,4 +1,4 @@
-"""The forms that only a CPU runs: products with weights in lanes, and attention a slot at a time."""
+"""The forms that only a CPU runs: products with weights in lanes, attention a slot at a time, and chunks as windows."""
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ from pallas_kernels.attention import PAGE, PageFormat, attend
 from pallas_kernels.attention.cache import write
 from pallas_kernels.cpu_product import cpu_product
 from pallas_kernels.matmul import matmul
+from pallas_kernels.rows import by_window
 from pallas_kernels.weights import FORMATS, Layout, Matrix, pack, rearrange, unpack
 from strata_jax.checkpoint import dequantize
 from strata_jax.runners.synth_gguf import random_blocks
@@ -56,6 +57,8 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_company(type_name):
             product(first_rows(x, 1)[np.roll(np.arange(8), count)], data, layout)[count], whole[0]
         )
     np.testing.assert_array_equal(product(x[::-1], data, layout), whole[::-1])
+    if type_name not in QUICK_TYPES:  # to spare CI one more program for each
+        np.testing.assert_array_equal(product(np.tile(x, (5, 1)), data, layout), np.tile(whole, (5, 1)))
 
 
 @pytest.mark.parametrize(
@@ -69,16 +72,18 @@ def test_lanes_lose_nothing(type_name):
     np.testing.assert_array_equal(jax.jit(rearrange, static_argnums=(1, 2))(tiled.data, tiled.layout, layout), data)
 
 
-def test_neither_a_chunk_nor_blocks_of_strips_change_a_bit(monkeypatch):
+def test_neither_a_chunk_nor_blocks_of_strips_nor_the_width_of_vectors_change_a_bit(monkeypatch):
     raw, layout, x = random_case("BF16")
     data = pack(raw, layout)
     whole = np.asarray(product(x, data, layout))
     monkeypatch.setattr(products, "_MOST_PRODUCTS_WHOLE", 0)
     two_strips = 2 * 16 * layout.padded_columns  # of 3, so the blocks overlap
     monkeypatch.setattr(products, "_BLOCK_WEIGHTS", two_strips)
-    order = np.arange(17) * 3 % 8
-    (chunk,) = matmul(x[order], Matrix(data, layout), implementation="reference")
-    np.testing.assert_array_equal(chunk, whole[order])
+    monkeypatch.setattr(products, "_VECTOR", {8: 16, 16: 8}[products._VECTOR])
+    order = np.arange(70) * 3 % 8
+    for live in (70, 33, 32):  # rows go 32 at a time
+        (chunk,) = matmul(first_rows(x[order], live), Matrix(data, layout), implementation="reference")
+        np.testing.assert_array_equal(chunk, first_rows(whole[order], live))
 
 
 def test_a_kernel_refuses_weights_in_lanes():
@@ -107,3 +112,15 @@ def test_attention_by_slot_is_right_and_a_row_ignores_the_rest_of_its_window():
     for row in range(8):
         np.testing.assert_array_equal(result_at(row, (0, 8, position - row, 0), (0, 0, 0, 0)), alone)
     np.testing.assert_array_equal(result_at(5, (4, 4, position - 1, 0), (0, 3, 7, 0)), alone)
+
+
+def test_a_chunk_is_cut_into_windows_at_its_own_positions():
+    def stamp(windows_so_far, rows, values):
+        assert not rows.chunk and values.shape == (8,)
+        return (rows.length, rows.slot, values + 100 * windows_so_far), windows_so_far + 1
+
+    chunk, row = rows_of(24, (0, 0, 0, 0), (0, 11, 40, 40), chunk=True), np.arange(24)
+    (length, slot, stamped), windows = by_window(stamp, 0, chunk, row)
+    assert length.tolist() == [*range(41, 52), *[0] * 13]
+    assert slot[:11].tolist() == [1] * 11
+    assert stamped.tolist() == (row + 100 * (row // 8)).tolist() and windows == 3

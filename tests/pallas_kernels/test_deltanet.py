@@ -1,4 +1,5 @@
 import chex
+import jax
 import numpy as np
 import pytest
 
@@ -28,7 +29,7 @@ def token_by_token(sigmoid_gate, grouped):
     return np.reshape(outputs, (TOKENS, -1)) * silu(INPUTS.gate) / (INPUTS.gate if sigmoid_gate else 1)
 
 
-def run(passes, implementation, sigmoid_gate=True, grouped=False, first=0):
+def run(passes, implementation, sigmoid_gate=True, grouped=False, first=0, **options):
     """Each pass is (rows offered, rows accepted); more than 8 make a chunk. Rejected rows hold other values."""
     state = DeltaState(*(each + 7 for each in DeltaState.empty(2, CHANNELS, HEADS, DIM, DIM)))  # an old request's
     outputs, start, settled = [], 0, 0
@@ -40,7 +41,7 @@ def run(passes, implementation, sigmoid_gate=True, grouped=False, first=0):
             given[row : row + accepted] = true[start : start + accepted]
         rows = rows_of(size, (0, 0, 0, 0), (row, offered, start, settled), chunk=chunk)
         out, state = gated_delta(
-            inputs, WEIGHTS, state, rows, 1e-6, sigmoid_gate, grouped=grouped, implementation=implementation
+            inputs, WEIGHTS, state, rows, 1e-6, sigmoid_gate, grouped=grouped, **options, implementation=implementation
         )
         outputs.append(np.asarray(out)[row : row + accepted])
         start, settled = start + accepted, start + accepted if chunk else start
@@ -59,3 +60,12 @@ def test_windows_and_chunks_follow_the_recurrence(sigmoid_gate, grouped, impleme
 def test_rejected_rows_leave_no_trace(implementation):
     plain = run([(1, 1)] * 20, implementation)
     chex.assert_trees_all_equal(run([(8, 8), (8, 1), (3, 2), (1, 1), (8, 8)], implementation, first=5), plain)
+
+
+@pytest.mark.slow
+def test_a_cpu_gives_a_chunk_the_bits_of_windows():
+    with jax.default_device(jax.devices("cpu")[0]):
+        in_windows = run([(8, 8)] * 7 + [(4, 4)], "reference", for_cpu=True)
+        in_chunks = run([(2, 2), (35, 35), (8, 5), (18, 18)], "reference", for_cpu=True)
+    assert relative_error(in_chunks, token_by_token(True, False)) < 5e-4
+    chex.assert_trees_all_equal(in_chunks, in_windows)

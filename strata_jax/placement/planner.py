@@ -5,18 +5,18 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from pallas_kernels.attention import PAGE
 from pallas_kernels.rows import TILE
-from strata_jax.checkpoint import Checkpoint
+from strata_jax.checkpoint import Checkpoint, ModelConfig, Tensor
 from strata_jax.errors import StrataError
 from strata_jax.model import StateShape
 from strata_jax.options import LoadOptions
 from strata_jax.placement.accounting import account
-from strata_jax.placement.arithmetic import choose_arithmetic
+from strata_jax.placement.arithmetic import Arithmetic, choose_arithmetic
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.plan import Place, Plan, StagePlan
 from strata_jax.placement.pool_planner import plan_caches, with_more_pages, with_resident_experts
@@ -28,7 +28,7 @@ _CPU_CONTEXT = 8192  # the most that `auto` gives a CPU, which would need hours 
 _SHORTEST_AUTO_CONTEXT = 4096
 _CHUNKS = (4096, 3072, 2048, 1024, 512, 256, 128, 64)
 _FAIR_CHUNK = 1024  # `auto` gives up context rather than go below it
-_CHUNK_WITHOUT_KERNELS, _CHUNK_IN_WINDOWS = 512, 128
+_CHUNK_WITHOUT_KERNELS, _CHUNK_FOR_CPU, _CHUNK_IN_WINDOWS = 512, 256, 128
 _SNAPSHOTS_OF_A_SLOT = 2  # from which the next turn may start: the end of the prompt, and of the reply
 _USEFUL_REUSE_MEMORY = 2 << 30  # even for a small model
 _CONTEXTS_IN_RAM, _SNAPSHOTS_OF_A_CONTEXT = 4, 8
@@ -124,6 +124,14 @@ def _shortage(plan: Plan, free_ram: int) -> str | None:
     return ", and ".join(short) or None
 
 
+def _arithmetic(
+    config: ModelConfig, options: LoadOptions, tensors: Mapping[str, Tensor], device: Capability
+) -> Arithmetic:
+    # A CPU's own loops round activations to 16 bits, and XLA's float32 product is quicker for a whole chunk.
+    prefer_float32 = options.kv == "f32" or not options.invariant
+    return choose_arithmetic(config, tensors, device, options.kernels, prefer_float32=prefer_float32)
+
+
 def _sized_plan(
     checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Capability], context: int, chunk: int
 ) -> Plan:
@@ -132,9 +140,7 @@ def _sized_plan(
     roles = assign_roles(options, devices, draft is not None)
     if options.spec < 2:
         roles = dataclasses.replace(roles, drafter=None)
-    # A CPU's own loops round activations to 16 bits, and XLA's float32 product is quicker for a whole chunk.
-    prefer_float32 = options.kv == "f32" or not options.invariant
-    choose = functools.partial(choose_arithmetic, config, kernels=options.kernels, prefer_float32=prefer_float32)
+    choose = functools.partial(_arithmetic, config, options)
     arithmetic = choose(checkpoint.tensors, roles.stages[0])
     draft_arithmetic = None
     if draft and roles.drafter:  # judged with the trunk, so that both hold a shared head in one form
@@ -189,10 +195,13 @@ def _chunks(checkpoint: Checkpoint, options: LoadOptions, main: Capability) -> l
     """The ones to try, the largest first."""
     if isinstance(options.prefill, int):
         return [options.prefill]
-    on_kernels = (
-        choose_arithmetic(checkpoint.config, checkpoint.tensors, main, options.kernels).implementation != "reference"
-    )
-    largest = _CHUNKS[0] if on_kernels else _CHUNK_IN_WINDOWS if options.invariant else _CHUNK_WITHOUT_KERNELS
+    arithmetic = _arithmetic(checkpoint.config, options, checkpoint.tensors, main)
+    if arithmetic.implementation != "reference":
+        largest = _CHUNKS[0]
+    elif options.invariant:
+        largest = _CHUNK_FOR_CPU if arithmetic.for_cpu else _CHUNK_IN_WINDOWS
+    else:
+        largest = _CHUNK_WITHOUT_KERNELS
     return [each for each in _CHUNKS if each <= largest]
 
 

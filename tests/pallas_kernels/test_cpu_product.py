@@ -10,6 +10,7 @@ from pallas_kernels.attention.cache import write
 from pallas_kernels.cpu_product import cpu_product
 from pallas_kernels.matmul import matmul
 from pallas_kernels.rows import by_window
+from pallas_kernels.strip_product import strip_product
 from pallas_kernels.weights import FORMATS, Layout, Matrix, pack, rearrange, unpack
 from strata_jax.checkpoint import dequantize
 from strata_jax.runners.synth_gguf import random_blocks
@@ -124,3 +125,9 @@ def test_a_chunk_is_cut_into_windows_at_its_own_positions():
     assert length.tolist() == [*range(41, 52), *[0] * 13]
     assert slot[:11].tolist() == [1] * 11
     assert stamped.tolist() == (row + 100 * (row // 8)).tolist() and windows == 3
+
+
+def test_some_strips_of_a_matrix_in_lanes():
+    raw, layout, x = random_case("Q5_K", rows=48)
+    some = strip_product(x[:2], Matrix(pack(raw, layout), layout), np.array([0, 2]), implementation="reference")
+    assert relative_error(some, x[:2] @ dequantize(raw, "Q5_K")[np.r_[:16, 32:48]].T) < 1e-3

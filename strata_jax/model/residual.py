@@ -1,11 +1,12 @@
 """The residual stream, and the way into each sublayer from it."""
 
+import functools
 from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.hyper import mix_streams
 from pallas_kernels.residual import Update, add_norm
@@ -70,7 +71,10 @@ class Entry(Block):
             return mix_streams(normed, down, up, inject, streams, implementation=self.implementation)
 
         def gated_mean(gates: Array, normed: Array) -> Array:
-            return (jax.nn.sigmoid(gates) * normed).reshape(len(normed), streams, -1).mean(1)
+            gated = jax.nn.sigmoid(gates) * normed
+            if self.for_cpu:  # XLA would fuse the sigmoid into its mean, and round it otherwise inside a loop
+                return functools.reduce(jnp.add, jnp.split(lax.optimization_barrier(gated), streams, 1)) / streams
+            return gated.reshape(len(normed), streams, -1).mean(1)
 
         low, *injected = self.project(normed, *firsts)
         (gates,) = self.project(jax.nn.silu(low / streams), self.mix_up)

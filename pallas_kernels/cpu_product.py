@@ -30,6 +30,7 @@ _ROWS_AT_ONCE = (0, 1, 2, 4, TILE)  # a loop is compiled for each
 _CHUNK_ROWS_AT_ONCE = 32
 _FEW_WEIGHTS = 1 << 17  # so small a matrix always takes the whole tile, which saves compiling the other loops
 _MOST_PRODUCTS_WHOLE = 1 << 27  # of rows and weights; the runs' sums then take 16 MiB, which malloc reuses
+_MOST_WEIGHTS_WHOLE_FOR_ONE_ROW = 1 << 29  # for one row, copying blocks costs more than 64 MiB of sums do
 _BLOCK_WEIGHTS = 1 << 20  # with their sums, they fit the cores' own caches
 
 
@@ -90,7 +91,7 @@ def _sums(x: Array, strips: Array, layout: Layout) -> Array:
 def _in_blocks(x: Array, data: Array, layout: Layout) -> Array:
     """`_sums`, for a large matrix some strips at a time. Each block is copied first, so that is slower."""
     weights = len(data) * LANES * layout.padded_columns
-    if len(x) * weights <= _MOST_PRODUCTS_WHOLE:
+    if len(x) * weights <= (_MOST_WEIGHTS_WHOLE_FOR_ONE_ROW if len(x) == 1 else _MOST_PRODUCTS_WHOLE):
         return _sums(x, data, layout)
     size = math.ceil(len(data) * _BLOCK_WEIGHTS / weights)
     blocks = math.ceil(len(data) / size)

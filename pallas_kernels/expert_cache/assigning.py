@@ -3,6 +3,7 @@
 Such a kernel is one block, with a thread for each expert and for each group. The link waits for it, so it loads early.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,26 +14,9 @@ from jax import Array, lax
 from pallas_kernels import simt
 from pallas_kernels.expert_cache.ranking import MOST_URGENT, LaterUrgency
 from pallas_kernels.routing import ELSEWHERE
+from pallas_kernels.simt import Implementation
 
 THREADS = 1024
-
-
-def integers(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-
-SHARED = {
-    "wanted": integers(THREADS),
-    "victims": integers(THREADS),
-    "rows": integers(THREADS, 2),
-    "scratch": integers(simt.WARP),
-    "best": integers(2, simt.WARP, 2),
-}
-
-
-def check_sizes(experts: int, groups: int) -> None:
-    if max(experts, groups) > THREADS:
-        raise ValueError(f"the kernel takes at most {THREADS} experts and groups, not {experts} and {groups}")
 
 
 class Level(NamedTuple):
@@ -186,3 +170,43 @@ def list_rows(memory: SimpleNamespace, request: Request, missed: Array, row: Arr
     simt.barrier()
     for out, found in zip(memory.by_kind, simt.load(memory.rows, expert, words=2, mask=expert >= 0), strict=True):
         simt.store(out, thread, values=[jnp.where(expert >= 0, found, -1)], mask=_is_group(memory))
+
+
+def _integers(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def launch(
+    body: Callable[[SimpleNamespace], None],
+    name: str,
+    implementation: Implementation,
+    *,
+    layer: Array,
+    experts: Array,
+    later: LaterUrgency,
+    levels: Mapping[str, Level],
+    move_lists: Sequence[str],
+    **more_inputs: Any,
+) -> SimpleNamespace:
+    """Returns the `levels` and `move_lists` by name, and `by_kind`: the hits' rows and the misses', like `experts`."""
+    if max(count := later.if_used.shape[1], experts.size) > THREADS:
+        raise ValueError(f"the kernel takes at most {THREADS} experts and groups, not {count} and {experts.size}")
+    done = simt.launch(
+        body,
+        name,
+        implementation,
+        blocks=1,
+        threads=THREADS,
+        inputs={"layer": layer.reshape(1), "experts": experts.reshape(-1), "later": later, **more_inputs},
+        state=levels,
+        outputs={"by_kind": [_integers(experts.size)] * 2, **dict.fromkeys(move_lists, _integers(experts.size + 1, 2))},
+        shared={
+            "wanted": _integers(THREADS),
+            "victims": _integers(THREADS),
+            "rows": _integers(THREADS, 2),
+            "scratch": _integers(simt.WARP),
+            "best": _integers(2, simt.WARP, 2),
+        },
+    )
+    done.by_kind = [each.reshape(experts.shape) for each in done.by_kind]
+    return done

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.expert_cache import assigning
-from pallas_kernels.expert_cache.assigning import Level, integers
+from pallas_kernels.expert_cache.assigning import Level
 from pallas_kernels.expert_cache.layout import Slots
 from pallas_kernels.expert_cache.ranking import LaterUrgency
 from pallas_kernels.routing import ELSEWHERE
@@ -119,17 +119,15 @@ def assign_slots(
     """Give each missed expert the most urgent of the `candidates` that this layer does not need now."""
     if implementation == "reference":
         return _reference(directory, urgency, later, layer, experts, slots, candidates)
-    assigning.check_sizes(directory.slot_of.shape[1], experts.size)
-    done = simt.launch(
+    done = assigning.launch(
         functools.partial(_assign_slots, slots=slots, candidates=candidates),
         "assign_slots",
         implementation,
-        blocks=1,
-        threads=assigning.THREADS,
-        inputs={"layer": layer.reshape(1), "experts": experts.reshape(-1), "later": later},
-        state={"level": Level(directory, urgency)},
-        outputs={"by_kind": [integers(experts.size)] * 2, "moves": integers(experts.size + 1, 2)},
-        shared=assigning.SHARED,
+        layer=layer,
+        experts=experts,
+        later=later,
+        levels={"level": Level(directory, urgency)},
+        move_lists=["moves"],
     )
-    hit_rows, missed_rows = (each.reshape(experts.shape) for each in done.by_kind)
+    hit_rows, missed_rows = done.by_kind
     return Assignment(done.level.directory, done.level.urgency, hit_rows, missed_rows, done.moves)

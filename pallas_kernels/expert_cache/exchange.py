@@ -9,7 +9,7 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.expert_cache import assigning, desk
-from pallas_kernels.expert_cache.assigning import Level, Taken, integers
+from pallas_kernels.expert_cache.assigning import Level, Taken
 from pallas_kernels.expert_cache.directory import Assignment
 from pallas_kernels.expert_cache.layout import Slots
 from pallas_kernels.expert_cache.ram_level import RamLevel
@@ -54,19 +54,17 @@ def exchange(
     implementation: Implementation,
 ) -> tuple[Assignment, RamLevel]:
     """The assignment's `moves` are swaps with the arena, which by then holds all missed experts."""
-    assigning.check_sizes(device.directory.slot_of.shape[1], experts.size)
-    moves = integers(experts.size + 1, 2)
-    done = simt.launch(
+    done = assigning.launch(
         functools.partial(_exchange, slots=slots, candidates=candidates, below=ram.slots_below(slots)),
         "exchange_slots",
         implementation,
-        blocks=1,
-        threads=assigning.THREADS,
-        inputs={"layer": layer.reshape(1), "experts": experts.reshape(-1), "later": later, "desk": at_desk},
-        state={"device": device, "ram": Level(ram.directory, ram.urgency)},
-        outputs={"by_kind": [integers(experts.size)] * 2, "swaps": moves, "reads": moves},
-        shared=assigning.SHARED,
+        layer=layer,
+        experts=experts,
+        later=later,
+        levels={"device": device, "ram": Level(ram.directory, ram.urgency)},
+        move_lists=["swaps", "reads"],
+        desk=at_desk,
     )
-    hit_rows, missed_rows = (each.reshape(experts.shape) for each in done.by_kind)
+    hit_rows, missed_rows = done.by_kind
     assigned = Assignment(done.device.directory, done.device.urgency, hit_rows, missed_rows, done.swaps)
     return assigned, replace(ram, directory=done.ram.directory, urgency=done.ram.urgency)

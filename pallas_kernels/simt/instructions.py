@@ -12,38 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.simt import ptx
-from pallas_kernels.simt.interpreter import Machine, Twin, twin_p
-from pallas_kernels.simt.launching import interpreting
+from pallas_kernels.simt.interpreter import Machine
 from pallas_kernels.simt.memory import Buffer
-from pallas_kernels.simt.ptx import Address
+from pallas_kernels.simt.tracing import Address, issue
 
 Scalar = Any  # a traced scalar or a Python number
 WORD, INT, FLOAT = np.dtype(np.uint32), np.dtype(np.int32), np.dtype(np.float32)
 _HALF_NAMES = {np.dtype(jnp.float16): "f16", np.dtype(jnp.bfloat16): "bf16"}
-
-
-def _instruction(
-    text: str, twin: Callable[..., Any], operands: Sequence[Any], results: Sequence[np.dtype], *, ordered: bool = False
-) -> list[Array]:
-    """The twin receives the machine and the operands, with each `Address` as a byte offset."""
-    constant_types: dict[type, Any] = {int: np.uint32, float: np.float32, bool: np.bool_}
-    operands = [constant_types[type(each)](each) if type(each) in constant_types else each for each in operands]
-    if not interpreting.get():
-        return ptx.emit(text, operands, results, ordered=ordered)
-    terms = [each.buffer.address(each.at, each.offset) if isinstance(each, Address) else None for each in operands]
-
-    def resolved(machine: Machine, *values: np.ndarray) -> Any:
-        remaining = iter(values)
-        arguments = [
-            term[0] + sum(stride * next(remaining).astype(np.int64) for stride in term[1]) if term else next(remaining)
-            for term in terms
-        ]
-        return twin(machine, *arguments) or []
-
-    flat = [value for each, term in zip(operands, terms, strict=True) for value in (term[2] if term else [each])]
-    places = [term and (each.buffer.ref, *term[:2]) for each, term in zip(operands, terms, strict=True)]
-    return twin_p.bind(*flat, twin=Twin(resolved, repr((text, ordered, places))), results=tuple(results))
 
 
 def _registers(first: int, count: int) -> str:
@@ -55,16 +30,16 @@ def _vector(count: int) -> str:
 
 
 def thread_index() -> Array:
-    return _instruction("mov.u32 $0, %tid.x;", lambda machine: [machine.thread], [], [INT])[0]
+    return issue("mov.u32 $0, %tid.x;", lambda machine: [machine.thread], [], [INT])[0]
 
 
 def block_index() -> Array:
-    return _instruction("mov.u32 $0, %ctaid.x;", lambda machine: [machine.block], [], [INT])[0]
+    return issue("mov.u32 $0, %ctaid.x;", lambda machine: [machine.block], [], [INT])[0]
 
 
 def barrier() -> None:
     """Wait for the whole block, and see what it wrote."""
-    _instruction("bar.sync 0;", Machine.barrier, [], [], ordered=True)
+    issue("bar.sync 0;", Machine.barrier, [], [], ordered=True)
 
 
 def issue_loads() -> None:
@@ -72,18 +47,18 @@ def issue_loads() -> None:
 
     The assembler does that to save registers. It moves nothing across a profiling event, which has no other effect.
     """
-    _instruction("pmevent 0;", lambda _: None, [], [], ordered=True)
+    issue("pmevent 0;", lambda _: None, [], [], ordered=True)
 
 
 def fence() -> None:
     """Order this thread's `volatile` loads and stores as the host and other cards see them."""
-    _instruction("fence.acq_rel.sys;", lambda _: None, [], [], ordered=True)
+    issue("fence.acq_rel.sys;", lambda _: None, [], [], ordered=True)
 
 
 def milliseconds() -> Array:
     """A clock that ticks every 2^20 nanoseconds, and wraps."""
     text = "{ .reg .b64 t; mov.u64 t, %globaltimer; shr.u64 t, t, 20; cvt.u32.u64 $0, t; }"
-    return _instruction(text, lambda _: [np.int32(time.monotonic_ns() >> 20 & 0x7FFFFFFF)], [], [INT], ordered=True)[0]
+    return issue(text, lambda _: [np.int32(time.monotonic_ns() >> 20 & 0x7FFFFFFF)], [], [INT], ordered=True)[0]
 
 
 def load(
@@ -122,7 +97,7 @@ def load(
     if mask is not True:
         text = "".join(f"mov.b32 ${i}, 0; " for i in range(words)) + f"@${words + 1} {text}"
         operands.append(mask)
-    return _instruction(text, twin, operands, [buffer.word_type] * words, ordered=True)
+    return issue(text, twin, operands, [buffer.word_type] * words, ordered=True)
 
 
 def load_one(buffer: Buffer, *index: Scalar, mask: Scalar = True) -> Array:
@@ -143,7 +118,7 @@ def load_transposed(buffer: Buffer, *index: Scalar, offset: int = 0) -> list[Arr
         return list(np.ascontiguousarray(columns).view(np.uint32).reshape(4, *machine.shape))
 
     text = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {_registers(0, 4)}, [$4];"
-    return _instruction(text, twin, [Address(buffer, index, offset)], [WORD] * 4, ordered=True)
+    return issue(text, twin, [Address(buffer, index, offset)], [WORD] * 4, ordered=True)
 
 
 def store(
@@ -167,7 +142,7 @@ def store(
 
     space = "volatile.global" if volatile or buffer.space == "mapped" else buffer.space
     text = f"@$1 st.{space}{_vector(len(values))} [$0], {_registers(2, len(values))};"
-    _instruction(text, twin, [Address(buffer, index, offset), mask, *values], [], ordered=True)
+    issue(text, twin, [Address(buffer, index, offset), mask, *values], [], ordered=True)
 
 
 def copy_async(target: Buffer, at: Sequence[Scalar], source: Buffer, start: Sequence[Scalar], mask: Scalar) -> None:
@@ -179,11 +154,11 @@ def copy_async(target: Buffer, at: Sequence[Scalar], source: Buffer, start: Sequ
         storage[written] = data[read]
 
     operands = [Address(target, at), Address(source, start), mask]
-    _instruction("@$2 cp.async.cg.shared.global [$0], [$1], 16;", twin, operands, [], ordered=True)
+    issue("@$2 cp.async.cg.shared.global [$0], [$1], 16;", twin, operands, [], ordered=True)
 
 
 def wait_for_copies() -> None:
-    _instruction("cp.async.wait_all;", lambda _: None, [], [], ordered=True)
+    issue("cp.async.wait_all;", lambda _: None, [], [], ordered=True)
 
 
 def atomic_increment(counters: Buffer, index: Scalar, mask: Scalar) -> None:
@@ -193,7 +168,7 @@ def atomic_increment(counters: Buffer, index: Scalar, mask: Scalar) -> None:
         storage, _, places = machine.access(counters, address, 1, wanted, writes=None)
         np.add.at(storage, places, 1)
 
-    _instruction("@$1 red.shared.add.u32 [$0], 1;", twin, [Address(counters, [index]), mask], [], ordered=True)
+    issue("@$1 red.shared.add.u32 [$0], 1;", twin, [Address(counters, [index]), mask], [], ordered=True)
 
 
 def take_ticket(counters: Buffer, index: Scalar, mask: Scalar) -> Array:
@@ -210,7 +185,7 @@ def take_ticket(counters: Buffer, index: Scalar, mask: Scalar) -> Array:
         return [tickets]
 
     text = "mov.b32 $0, 0; @$2 atom.shared.add.u32 $0, [$1], 1;"
-    return _instruction(text, twin, [Address(counters, [index]), mask], [INT], ordered=True)[0]
+    return issue(text, twin, [Address(counters, [index]), mask], [INT], ordered=True)[0]
 
 
 def _shuffle(mode: str, source: Callable[[np.ndarray], np.ndarray], value: Array, operand: Scalar) -> Array:
@@ -219,7 +194,7 @@ def _shuffle(mode: str, source: Callable[[np.ndarray], np.ndarray], value: Array
         return [np.take_along_axis(machine.warps(data), lanes, 1).reshape(machine.shape)]
 
     text = f"shfl.sync.{mode}.b32 $0, $1, $2, 31, 0xffffffff;"
-    return _instruction(text, twin, [value, operand], [value.dtype], ordered=True)[0]
+    return issue(text, twin, [value, operand], [value.dtype], ordered=True)[0]
 
 
 def shuffle(value: Array, lane: Scalar) -> Array:
@@ -235,7 +210,7 @@ def in_register(constant: int) -> Array:
     """A constant that the assembler cannot see through, and so does not set up again before every use."""
     text = f"{{ .reg .b32 a, b; and.b32 a, $1, 1; add.u32 a, a, {constant}; and.b32 b, $1, 30; "
     text += "shfl.sync.idx.b32 $0, a, b, 31, 0xffffffff; }"  # from an even lane, which added nothing
-    return _instruction(text, lambda *_: [np.uint32(constant)], [thread_index()], [WORD])[0]
+    return issue(text, lambda *_: [np.uint32(constant)], [thread_index()], [WORD])[0]
 
 
 def warp_max(value: Array) -> Array:
@@ -244,7 +219,7 @@ def warp_max(value: Array) -> Array:
     def twin(machine: Machine, data: np.ndarray) -> list[np.ndarray]:
         return [np.repeat(machine.warps(data).max(1), 32).reshape(machine.shape)]
 
-    return _instruction("redux.sync.max.s32 $0, $1, 0xffffffff;", twin, [value], [INT], ordered=True)[0]
+    return issue("redux.sync.max.s32 $0, $1, 0xffffffff;", twin, [value], [INT], ordered=True)[0]
 
 
 def as_float(word: Array) -> Array:
@@ -258,30 +233,30 @@ def as_word(value: Array) -> Array:
 def fma(a: Scalar, b: Scalar, c: Scalar) -> Array:
     """a * b + c with one rounding, whatever the compiler would have chosen."""
     text = "fma.rn.f32 $0, $1, $2, $3;"
-    return _instruction(text, lambda _, x, y, z: [x.astype(float) * y + z], [a, b, c], [FLOAT])[0]
+    return issue(text, lambda _, x, y, z: [x.astype(float) * y + z], [a, b, c], [FLOAT])[0]
 
 
 def ceil(value: Scalar) -> Array:
-    return _instruction("cvt.rpi.f32.f32 $0, $1;", lambda _, x: [np.ceil(x)], [value], [FLOAT])[0]
+    return issue("cvt.rpi.f32.f32 $0, $1;", lambda _, x: [np.ceil(x)], [value], [FLOAT])[0]
 
 
 def exp2(value: Scalar) -> Array:
-    return _instruction("ex2.approx.ftz.f32 $0, $1;", lambda _, x: [np.exp2(x)], [value], [FLOAT])[0]
+    return issue("ex2.approx.ftz.f32 $0, $1;", lambda _, x: [np.exp2(x)], [value], [FLOAT])[0]
 
 
 def log2(value: Scalar) -> Array:
-    return _instruction("lg2.approx.ftz.f32 $0, $1;", lambda _, x: [np.log2(x)], [value], [FLOAT])[0]
+    return issue("lg2.approx.ftz.f32 $0, $1;", lambda _, x: [np.log2(x)], [value], [FLOAT])[0]
 
 
 def reciprocal(value: Scalar) -> Array:
     """Good to the last bit but one. A true division branches, and no load is moved up past a branch."""
-    return _instruction("rcp.approx.ftz.f32 $0, $1;", lambda _, x: [1 / x], [value], [FLOAT])[0]
+    return issue("rcp.approx.ftz.f32 $0, $1;", lambda _, x: [1 / x], [value], [FLOAT])[0]
 
 
 def mask_into(word: Scalar, mask: Scalar, others: Scalar) -> Array:
     """word & mask | others, in one instruction."""
     text = "lop3.b32 $0, $1, $2, $3, 0xEA;"
-    return _instruction(text, lambda _, a, b, c: [a & b | c], [word, mask, others], [WORD])[0]
+    return issue(text, lambda _, a, b, c: [a & b | c], [word, mask, others], [WORD])[0]
 
 
 def permute_bytes(low: Scalar, high: Scalar, selector: Scalar) -> Array:
@@ -292,7 +267,7 @@ def permute_bytes(low: Scalar, high: Scalar, selector: Scalar) -> Array:
         chosen = [both >> 8 * (nibbles >> 4 * i & 7) & 255 for i in range(4)]
         return [sum(np.where(nibbles >> 4 * i & 8, (x >> 7) * 255, x) << 8 * i for i, x in enumerate(chosen))]
 
-    return _instruction("prmt.b32 $0, $1, $2, $3;", twin, [low, high, selector], [WORD])[0]
+    return issue("prmt.b32 $0, $1, $2, $3;", twin, [low, high, selector], [WORD])[0]
 
 
 def _split(words: np.ndarray, dtype: Any = np.float16) -> np.ndarray:
@@ -311,34 +286,34 @@ def pack_halves(first: Scalar, second: Scalar, dtype: Any = jnp.float16) -> Arra
         return _join(np.stack(np.broadcast_arrays(a, b), -1).clip(-limit, limit), dtype)
 
     text = f"cvt.rn.satfinite.{_HALF_NAMES[np.dtype(dtype)]}x2.f32 $0, $2, $1;"
-    return _instruction(text, twin, [first, second], [WORD])[0]
+    return issue(text, twin, [first, second], [WORD])[0]
 
 
 def unpack_halves(word: Array) -> list[Array]:
     """The two float16 values of a word, as float32."""
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
-    return _instruction(text, lambda _, x: list(np.moveaxis(_split(x), -1, 0)), [word], [FLOAT] * 2)
+    return issue(text, lambda _, x: list(np.moveaxis(_split(x), -1, 0)), [word], [FLOAT] * 2)
 
 
 def repeat_half(word: Array, which: int) -> Array:
     """One half of a word in both halves. It costs nothing: the assembler folds it into the arithmetic that uses it."""
     text = f"{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{which}, h{which}}}; }}"
-    return _instruction(text, lambda _, x: [(x >> 16 * which & 0xFFFF) * 0x10001], [word], [WORD])[0]
+    return issue(text, lambda _, x: [(x >> 16 * which & 0xFFFF) * 0x10001], [word], [WORD])[0]
 
 
 def half_sub(a: Scalar, b: Scalar) -> Array:
-    return _instruction("sub.rn.f16x2 $0, $1, $2;", lambda _, x, y: _join(_split(x) - _split(y)), [a, b], [WORD])[0]
+    return issue("sub.rn.f16x2 $0, $1, $2;", lambda _, x, y: _join(_split(x) - _split(y)), [a, b], [WORD])[0]
 
 
 def half_mul(a: Scalar, b: Scalar) -> Array:
-    return _instruction("mul.rn.f16x2 $0, $1, $2;", lambda _, x, y: _join(_split(x) * _split(y)), [a, b], [WORD])[0]
+    return issue("mul.rn.f16x2 $0, $1, $2;", lambda _, x, y: _join(_split(x) * _split(y)), [a, b], [WORD])[0]
 
 
 def half_fma(a: Scalar, b: Scalar, c: Scalar) -> Array:
     def twin(_: Machine, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> list[np.ndarray]:
         return _join(_split(x) * _split(y) + _split(z))
 
-    return _instruction("fma.rn.f16x2 $0, $1, $2, $3;", twin, [a, b, c], [WORD])[0]
+    return issue("fma.rn.f16x2 $0, $1, $2, $3;", twin, [a, b, c], [WORD])[0]
 
 
 def mma(sums: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar], dtype: Any = jnp.float16) -> list[jax.Array]:
@@ -359,4 +334,4 @@ def mma(sums: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar], dtype:
     name = _HALF_NAMES[np.dtype(dtype)]
     registers = ", ".join([_registers(0, 4), _registers(4, 4), _registers(8, 2), _registers(10, 4)])
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {registers};"
-    return _instruction(text, twin, [*a, *b, *sums], [FLOAT] * 4, ordered=True)
+    return issue(text, twin, [*a, *b, *sums], [FLOAT] * 4, ordered=True)

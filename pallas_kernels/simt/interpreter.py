@@ -6,29 +6,15 @@ bounds or misaligned, or shared memory that two threads use with no barrier betw
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
-from jax.extend import core
 
 from pallas_kernels.simt.memory import Buffer
+from pallas_kernels.simt.tracing import Pointer, evaluate
 
 POISON = 0x7FC17FC1  # not a number as one float32 or as two halves, and far out of range as an index
 _NOBODY, _MANY = -1, -2
-
-twin_p = core.Primitive("simt_twin")
-twin_p.multiple_results = True
-twin_p.def_abstract_eval(lambda *_, twin, results: [jax.core.ShapedArray((), dtype) for dtype in results])
-
-
-@dataclass(frozen=True)
-class Twin:
-    """An instruction in a jaxpr."""
-
-    run: Callable[..., Any] = field(repr=False)
-    spelling: str  # all that its PTX depends on, beside its operands
 
 
 class KernelFault(RuntimeError):
@@ -62,6 +48,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "convert_element_type": lambda a: a,
     "rsqrt": lambda a: 1 / np.sqrt(a),
 }
+
+
+def _byte_offset(pointer: Pointer, indices: list[np.ndarray]) -> Any:
+    terms = zip(pointer.strides, indices, strict=True)
+    return pointer.constant + sum(stride * index.astype(np.int64) for stride, index in terms)
 
 
 class Machine:
@@ -122,22 +113,20 @@ class Machine:
         record[words[by_others[int(writes)] | (record[words] != user)]] = _MANY
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[np.ndarray]:
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *arguments], strict=True))
+        return evaluate(jaxpr, arguments, np.asarray, self._apply)
 
-        def read(atom: Any) -> np.ndarray:
-            return np.asarray(atom.val if isinstance(atom, core.Literal) else values[atom], atom.aval.dtype)
-
-        for equation in jaxpr.eqns:
-            operands = [read(atom) for atom in equation.invars]
-            results = self._evaluate(equation.primitive.name, equation.params, operands)
-            for variable, result in zip(equation.outvars, results, strict=True):
-                values[variable] = np.asarray(result).astype(variable.aval.dtype, copy=False)
-        return [read(atom) for atom in jaxpr.outvars]
+    def _apply(self, equation: Any, operands: list[np.ndarray]) -> list[np.ndarray]:
+        results = self._evaluate(equation.primitive.name, equation.params, operands)
+        return [
+            np.asarray(result).astype(variable.aval.dtype, copy=False)
+            for result, variable in zip(results, equation.outvars, strict=True)
+        ]
 
     def _evaluate(self, name: str, params: Mapping[str, Any], operands: list[np.ndarray]) -> Sequence[Any]:
         match name:
-            case "simt_twin":
-                return params["twin"].run(self, *operands)
+            case "simt_instruction":
+                instruction = params["instruction"]
+                return instruction.twin(self, *instruction.operands(operands, _byte_offset)) or []
             case "jit":
                 return self.run(params["jaxpr"], operands)
             case "bitcast_convert_type":

@@ -1,6 +1,5 @@
 """Launches a kernel body on a GPU through Pallas, or on a CPU through the interpreter."""
 
-import contextvars
 import dataclasses
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.simt import lowered
+from pallas_kernels.simt import lowered, ptx
 from pallas_kernels.simt.interpreter import POISON, Machine
 from pallas_kernels.simt.mapped import Mapped, memory_of
 from pallas_kernels.simt.memory import Buffer, Space, Stacked
@@ -19,7 +18,6 @@ from pallas_kernels.simt.memory import Buffer, Space, Stacked
 # "reference" is plain jax.numpy; "cuda" is the kernel; "interpret" is the same kernel body, run in NumPy.
 Implementation = Literal["reference", "cuda", "interpret"]
 
-interpreting = contextvars.ContextVar("interpreting", default=False)
 _WARPGROUP = 128
 _H200_MULTIPROCESSORS = 132  # for the interpreter, and for compiling without a card
 _THREADS_AT_ONCE = 1 << 16
@@ -94,29 +92,18 @@ def launch(
             named |= tree.unflatten([next(remaining) for _ in range(tree.num_leaves)])
         return named
 
-    def buffers(refs: Any) -> list[Buffer]:
-        described = [(leaf, space) for group, space in zip(groups, spaces, strict=True) for leaf in group]
-        return [
-            Buffer(tuple(leaf.shape), np.dtype(leaf.dtype), "mapped" if _is_mapped(leaf) else space, ref)
-            for (leaf, space), ref in zip(described, refs, strict=True)
-        ]
-
-    def run_body(flat: list[Buffer]) -> None:
-        body(SimpleNamespace(**_map_stacked(_one_buffer, by_name(flat, trees))))
-
-    handles = buffers(range(sum(map(len, groups))))
-
-    def trace() -> Any:
-        token = interpreting.set(True)
-        try:
-            return jax.make_jaxpr(lambda: run_body(handles))()
-        finally:
-            interpreting.reset(token)
+    described = [(leaf, space) for group, space in zip(groups, spaces, strict=True) for leaf in group]
+    buffers = [
+        Buffer(tuple(leaf.shape), np.dtype(leaf.dtype), "mapped" if _is_mapped(leaf) else space, number)
+        for number, (leaf, space) in enumerate(described)
+    ]
+    memory = SimpleNamespace(**_map_stacked(_one_buffer, by_name(buffers, trees)))
+    jaxpr = jax.make_jaxpr(lambda: body(memory))()
 
     def kernel(*arrays: jax.Array) -> list[jax.Array]:
         refs = [jax.new_ref(leaf) for leaf in arrays[len(groups[0]) :]]
         produced = plgpu.kernel(
-            lambda *all_refs: run_body(buffers(all_refs)),
+            lambda *all_refs: ptx.emit(jaxpr, buffers, all_refs),
             out_type=groups[2],
             scratch_types=[plgpu.SMEM(leaf.shape, leaf.dtype) for leaf in groups[3]],
             grid=(blocks,),
@@ -131,10 +118,10 @@ def launch(
         return [*map(jax.freeze, refs), *produced]
 
     if implementation == "interpret":
-        results = _interpret(trace(), handles, blocks, threads, *groups[:3])
+        results = _interpret(jaxpr, buffers, blocks, threads, *groups[:3])
     else:
-        settings = name, blocks, threads, handles, [len(group) for group in groups]
-        results = lowered.call(kernel, [*_operands(groups[0]), *groups[1]], settings, trace)
+        settings = name, blocks, threads, buffers, [len(group) for group in groups]
+        results = lowered.call(kernel, [*_operands(groups[0]), *groups[1]], settings, jaxpr)
     named = by_name(results, trees[1:3])
     if implementation == "interpret":
         joined = {each: named[each] for each in given_state}
@@ -144,7 +131,7 @@ def launch(
 
 def _interpret(
     jaxpr: Any,
-    handles: list[Buffer],
+    buffers: list[Buffer],
     blocks: int,
     threads: int,
     inputs: list[jax.Array],
@@ -154,14 +141,14 @@ def _interpret(
     results = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in (*state, *outputs)]
 
     def run(*arrays: jax.Array) -> list[np.ndarray]:
-        own = (memory_of(x) if it.space == "mapped" else np.array(x) for x, it in zip(arrays, handles, strict=False))
+        own = (memory_of(x) if it.space == "mapped" else np.array(x) for x, it in zip(arrays, buffers, strict=False))
         words = [array.reshape(-1).view(np.uint32) for array in own]
         words += [np.full(leaf.size * leaf.dtype.itemsize // 4, POISON, np.uint32) for leaf in outputs]
         step = _THREADS_AT_ONCE // threads
         with np.errstate(all="ignore"):  # threads that are masked off compute on poison
             for first in range(0, blocks, step):
                 machine = Machine(
-                    np.arange(first, min(blocks, first + step)), threads, dict(zip(handles, words, strict=False))
+                    np.arange(first, min(blocks, first + step)), threads, dict(zip(buffers, words, strict=False))
                 )
                 machine.run(jaxpr, [])
         return [

@@ -18,7 +18,9 @@ from jax.extend import core
 
 logger = logging.getLogger(__name__)
 
-_EMITTER = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("ptx.py", "launching.py", "lowered.py"))
+_EMITTER = b"".join(
+    Path(__file__).with_name(name).read_bytes() for name in ("tracing.py", "ptx.py", "launching.py", "lowered.py")
+)
 _CHECKSUM_BYTES = 32
 
 
@@ -67,15 +69,13 @@ def write(path: Path, data: bytes) -> None:
         logger.warning("cannot keep what was lowered in %s: %s", path.parent, error.strerror)
 
 
-def call(
-    kernel: Callable[..., list[Array]], arrays: Sequence[Array], settings: Any, trace: Callable[[], Any]
-) -> list[Array]:
-    """`kernel(*arrays)`. It must follow from `settings` and from its body's jaxpr, which `trace` gives."""
+def call(kernel: Callable[..., list[Array]], arrays: Sequence[Array], settings: Any, jaxpr: Any) -> list[Array]:
+    """`kernel(*arrays)`. It must follow from `settings` and from its body's `jaxpr`."""
     kernels = folder("kernels")
     if kernels is None:
         return kernel(*arrays)
     runtime = jax.__version__, jaxlib.__version__, jax.devices()[0].device_kind
-    path = kernels / hashlib.sha256(_EMITTER + repr((runtime, settings, list(_spelled(trace())))).encode()).hexdigest()
+    path = kernels / hashlib.sha256(_EMITTER + repr((runtime, settings, list(_spelled(jaxpr)))).encode()).hexdigest()
     data = read(path)
     if data is None:
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]

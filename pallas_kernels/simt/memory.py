@@ -40,14 +40,14 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: np.dtype
     space: Space
-    ref: Any = None  # the Pallas reference, or outside Pallas the buffer's number
+    number: int  # among those of its launch
     stacked: Stacked | None = None  # the buffers that it is made of
     viewed: "Buffer | None" = None  # of a `view`
     first_row: int = 0  # likewise
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype, first_row: int) -> "Buffer":
         """Arrays of that shape, one for each row of this buffer: the one of row r begins at row `r + first_row`."""
-        return Buffer((self.shape[0], *shape), dtype, self.space, self.ref, viewed=self, first_row=first_row)
+        return Buffer((self.shape[0], *shape), dtype, self.space, self.number, viewed=self, first_row=first_row)
 
     def _stride(self, axis: int) -> int:
         whole = self.viewed if self.viewed and axis == 0 else self

@@ -1,87 +1,160 @@
-"""Emits one PTX instruction into the Mosaic GPU kernel that is being traced."""
+"""Lowers a traced kernel body into the Mosaic GPU kernel that Pallas is building.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Pallas could lower each instruction itself, but would have to trace the body again, and takes twice as long.
+"""
 
-import jax
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import arith, llvm, scf
 
-from pallas_kernels.simt.memory import Buffer, Stacked
+from pallas_kernels.simt.memory import Buffer
+from pallas_kernels.simt.tracing import Instruction, Pointer, evaluate, instructions_in
 
-# Mosaic keeps a scalar in one register of each thread. Nothing requires the threads to agree on its value.
-_PER_THREAD = plgpu.Layout.WG_SPLAT(())
 _CONSTRAINTS = {"f": "f", "i": "r", "u": "r", "b": "b"}
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # jax 0.12 needs to be told
 
-
-class Address(NamedTuple):
-    """An operand that points into a buffer: `buffer[index]`, moved on by `offset` elements."""
-
-    buffer: Buffer
-    at: Sequence[Any]
-    offset: int = 0
-
-
-def _pointer(buffer: Buffer, strides: Sequence[int], operands: Sequence[Any]) -> ir.Value:
-    """`operands` are the buffer's references and the indices. Sums are in 64 bits, as a pool of experts passes 4 GB."""
-    wide, flags = ir.IntegerType.get_signless(64), llvm.IntegerOverflowFlags.none
-    bases = [llvm.ptrtoint(wide, utils.memref_ptr(ref)) for ref in operands[: len(operands) - len(strides)]]
-    indices = [each.registers.item() for each in operands[len(bases) :]]
-    total = bases[0]
-    for base, first_row in zip(bases[1:], buffer.stacked.first_rows[1:] if buffer.stacked else (), strict=True):
-        is_earlier = llvm.icmp(llvm.ICmpPredicate.slt, indices[0], mgpu.c(first_row, indices[0].type))
-        total = llvm.select(is_earlier, total, llvm.sub(base, mgpu.c(first_row * strides[0], wide), flags))
-    for stride, index in zip(strides, indices, strict=True):
-        total = llvm.add(total, llvm.mul(llvm.sext(wide, index), mgpu.c(stride, wide), flags), flags)
-    return total
+_ON_INTEGERS: dict[str, Callable[..., ir.Value]] = {  # most of a kernel, and quicker to emit than through arrays
+    "add": arith.addi,
+    "mul": arith.muli,
+    "and": arith.andi,
+    "or": arith.ori,
+    "xor": arith.xori,
+    "shift_left": arith.shli,
+    "shift_right_arithmetic": arith.shrsi,
+    "shift_right_logical": arith.shrui,
+}
+_ON_ARRAYS: dict[str, Callable[..., mgpu.FragmentedArray]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: getattr(mgpu.FragmentedArray, name) for name in ("max", "min", "abs", "rsqrt")},
+    "div": lambda a, b: a / b if a.is_signed is None else a.trunc_div(b),
+    "rem": operator.mod,
+    "not": operator.invert,
+}
 
 
-def emit(text: str, operands: Sequence[Any], results: Sequence[np.dtype], *, ordered: bool) -> list[jax.Array]:
-    """In `text`, $0... are the results and then the operands. An `ordered` instruction is never moved or dropped."""
-    arguments: list[Any] = []
-    kinds: list[tuple[Any, ...]] = []
-    plans: list[tuple[Buffer, list[int]] | None] = []
-    constraints = ["=" + _CONSTRAINTS[dtype.kind] for dtype in results]
-    for operand in operands:
-        if isinstance(operand, Address):
-            constant, strides, indices = operand.buffer.address(operand.at, operand.offset)
-            # In the text, the constant is an immediate, and loads that differ only in it share their registers.
-            text = text.replace(f"[${len(constraints)}]", f"[${len(constraints)}+{constant}]")
-            refs = [each.ref for each in (operand.buffer.stacked or Stacked((operand.buffer,))).parts]
-            assert len(refs) == 1 or not isinstance(operand.at[0], int), "the row of a `Stacked` must be traced"
-            arguments.append((*refs, *indices))
-            is_input = operand.buffer.space in ("input", "mapped")  # as far as Pallas knows
-            ref_type = plgpu.RefType(**_READ_ONLY) if is_input else plgpu.RefType()
-            kinds.append((*[ref_type] * len(refs), *[_PER_THREAD] * len(strides)))
-            plans.append((operand.buffer, strides))
-            constraints.append("l")
-        else:
-            arguments.append((operand,))
-            kinds.append((_PER_THREAD,))
-            plans.append(None)
-            constraints.append(_CONSTRAINTS[operand.dtype.kind])
+def _as_array(value: ir.Value, dtype: np.dtype) -> mgpu.FragmentedArray:
+    """Mosaic keeps a scalar in one register of each thread. Nothing requires the threads to agree on its value."""
+    return mgpu.FragmentedArray.splat(value, (), is_signed=utils.is_signed(dtype))
 
-    def generate(_: Any, *groups: tuple[Any, ...]) -> list[mgpu.FragmentedArray] | None:
-        values = [
-            group[0].registers.item() if plan is None else _pointer(*plan, group)
-            for group, plan in zip(groups, plans, strict=True)
-        ]
-        types = [utils.dtype_to_ir_type(dtype) for dtype in results]
+
+class _Emitter:
+    def __init__(self, refs: Mapping[int, ir.Value]) -> None:
+        """`refs` are the buffers, by number."""
+        self._wide = ir.IntegerType.get_signless(64)
+        self._bases = {number: llvm.ptrtoint(self._wide, utils.memref_ptr(ref)) for number, ref in refs.items()}
+        self._beginning = ir.InsertionPoint(mgpu.c(0, self._wide).owner)
+        self._constants: dict[tuple[bytes, np.dtype], ir.Value] = {}
+
+    def _constant(self, value: Any, dtype: Any) -> ir.Value:
+        """Each is made once, where all branches can see it."""
+        number = np.asarray(value, dtype)
+        if (key := (number.tobytes(), number.dtype)) not in self._constants:
+            with self._beginning:
+                self._constants[key] = mgpu.c(number.item(), utils.dtype_to_ir_type(number.dtype))
+        return self._constants[key]
+
+    def run(self, jaxpr: Any, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+        return evaluate(jaxpr, arguments, self._constant, self._apply)
+
+    def _apply(self, equation: Any, operands: list[ir.Value]) -> Sequence[ir.Value]:
+        name, params = equation.primitive.name, equation.params
+        dtypes = [atom.aval.dtype for atom in equation.invars]
+        match name:
+            case "simt_instruction":
+                return self._instruction(params["instruction"], operands, dtypes)
+            case "jit":
+                return self.run(params["jaxpr"], operands)
+            case "cond":
+                return self._branch(params["branches"], operands[0], operands[1:], equation.outvars)
+            case "scan":
+                fixed = len(operands) - len(equation.outvars)
+                repeat = mgpu.fori(self._constant(params["length"], np.int32), operands[fixed:])
+                return repeat(lambda _, carry: self.run(params["jaxpr"], operands[:fixed] + carry)).results
+            case "while":
+                return self._loop(params, operands)
+            case "bitcast_convert_type":
+                return [arith.bitcast(utils.dtype_to_ir_type(params["new_dtype"]), operands[0])]
+            case "convert_element_type":
+                new = params["new_dtype"]
+                array = _as_array(operands[0], dtypes[0])
+                return [array.astype(utils.dtype_to_ir_type(new), is_signed=utils.is_signed(new)).registers.item()]
+            case "select_n":
+                which, no, yes = operands
+                return [arith.select(which, yes, no)]
+            case _ if name in _ON_INTEGERS and dtypes[0].kind in "iub":
+                return [_ON_INTEGERS[name](*operands)]
+        return [_ON_ARRAYS[name](*map(_as_array, operands, dtypes)).registers.item()]
+
+    def _branch(
+        self, branches: Sequence[Any], index: ir.Value, operands: list[ir.Value], results: Sequence[Any]
+    ) -> list[ir.Value]:
+        is_taken = arith.cmpi(arith.CmpIPredicate.ne, index, mgpu.c(0, index.type))
+        types = [utils.dtype_to_ir_type(each.aval.dtype) for each in results]
+        op: Any = scf.IfOp(is_taken, types, has_else=True)  # type: ignore[call-arg]
+        for branch, block in zip(branches, (op.else_block, op.then_block), strict=True):
+            with ir.InsertionPoint(block):
+                scf.yield_(self.run(branch, operands))
+        return list(op.results)
+
+    def _loop(self, params: Mapping[str, Any], operands: list[ir.Value]) -> list[ir.Value]:
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        types = [each.type for each in operands[second:]]
+        op = scf.WhileOp(types, operands[second:])
+        test, body = op.before.blocks.append(*types), op.after.blocks.append(*types)
+        with ir.InsertionPoint(test):
+            [goes_on] = self.run(params["cond_jaxpr"], [*operands[:first], *test.arguments])
+            scf.condition(goes_on, test.arguments)
+        with ir.InsertionPoint(body):
+            scf.yield_(self.run(params["body_jaxpr"], [*operands[first:second], *body.arguments]))
+        return list(op.results)
+
+    def _address(self, pointer: Pointer, indices: list[ir.Value]) -> ir.Value:
+        """Without its constant. Sums are in 64 bits, as a pool of experts passes 4 GB."""
+        flags = llvm.IntegerOverflowFlags.none
+        total, *later = (self._bases[number] for number in pointer.buffers)
+        for base, first_row in zip(later, pointer.first_rows[1:], strict=True):
+            is_earlier = llvm.icmp(llvm.ICmpPredicate.slt, indices[0], self._constant(first_row, np.int32))
+            row_zero = llvm.sub(base, self._constant(first_row * pointer.strides[0], np.int64), flags)
+            total = llvm.select(is_earlier, total, row_zero)
+        for stride, index in zip(pointer.strides, indices, strict=True):
+            offset = llvm.mul(llvm.sext(self._wide, index), self._constant(stride, np.int64), flags)
+            total = llvm.add(total, offset, flags)
+        return total
+
+    def _instruction(self, instruction: Instruction, values: list[ir.Value], dtypes: list[np.dtype]) -> list[ir.Value]:
+        text, results = instruction.text, instruction.results
+        for number, pointer in enumerate(instruction.pointers, len(results)):
+            if pointer:  # as an immediate, so that loads that differ only in it share their registers
+                text = text.replace(f"[${number}]", f"[${number}+{pointer.constant}]")
+        taken = instruction.operands([_CONSTRAINTS[dtype.kind] for dtype in dtypes], lambda *_: "l")
+        constraints = ",".join(["=" + _CONSTRAINTS[dtype.kind] for dtype in results] + taken)
+        operands = instruction.operands(values, self._address)
+
+        def assembled(result: ir.Type) -> ir.Value:
+            return llvm.inline_asm(result, operands, text, constraints, has_side_effects=instruction.ordered)
+
+        types = list(map(utils.dtype_to_ir_type, results))
         if len(types) == 1:
-            outputs = [llvm.inline_asm(types[0], values, text, ",".join(constraints), has_side_effects=ordered)]
-        else:
-            packed_type = llvm.StructType.get_literal(types) if types else ir.Type.parse("!llvm.void")
-            packed = llvm.inline_asm(packed_type, values, text, ",".join(constraints), has_side_effects=ordered)
-            outputs = [llvm.extractvalue(each, packed, [i]) for i, each in enumerate(types)]
-        return [
-            mgpu.FragmentedArray.splat(value, (), is_signed=utils.is_signed(dtype))
-            for value, dtype in zip(outputs, results, strict=True)
-        ] or None
+            return [assembled(types[0])]
+        packed = assembled(llvm.StructType.get_literal(types) if types else ir.Type.parse("!llvm.void"))
+        return [llvm.extractvalue(each, packed, [i]) for i, each in enumerate(types)]
 
-    returned = [plgpu.ShapeDtypeStruct((), dtype, layout=_PER_THREAD) for dtype in results] or None
-    return plgpu.inline_mgpu(arg_types=kinds, return_type=returned)(generate)(*arguments) or []
+
+def emit(jaxpr: Any, buffers: Sequence[Buffer], refs: Sequence[Any]) -> None:
+    """Inside a Pallas kernel, whose `refs` are those of the `buffers`."""
+    pointers = (pointer for instruction in instructions_in(jaxpr) for pointer in instruction.pointers if pointer)
+    used = sorted({number for pointer in pointers for number in pointer.buffers})
+    is_input = [buffers[number].space in ("input", "mapped") for number in used]  # as far as Pallas knows
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType(**_READ_ONLY) if each else plgpu.RefType() for each in is_input])
+    def whole_body(_: Any, *memories: ir.Value) -> None:
+        _Emitter(dict(zip(used, memories, strict=True))).run(jaxpr, [])
+
+    whole_body(*(refs[number] for number in used))

@@ -21,7 +21,7 @@ def kept(tmp_path):
 
 
 def lower(source="x", offset=0, unary=simt.exp2, factor=2.0, turns=2, threads=128, out=VECTOR):
-    """The program's text, and how many instructions had to be lowered for it."""
+    """The program's text, and how many kernels had to be lowered for it."""
 
     def body(memory):
         thread = simt.thread_index()
@@ -39,7 +39,7 @@ def lower(source="x", offset=0, unary=simt.exp2, factor=2.0, turns=2, threads=12
 
 def test_a_kept_kernel_is_not_lowered_again_and_gives_the_same_program(kept):
     (first, fresh), (second, again) = lower(), lower()
-    assert (fresh, again, len(list(kept.iterdir()))) == (4, 0, 1)
+    assert (fresh, again, len(list(kept.iterdir()))) == (1, 0, 1)
     assert first == second and "mosaic_gpu" in first
 
 
@@ -65,7 +65,7 @@ def test_a_damaged_file_is_reported_and_replaced(kept, caplog):
     [path] = kept.iterdir()
     path.write_bytes(path.read_bytes()[:-9])
     text, fresh = lower()
-    assert fresh == 4 and "damaged" in caplog.text
+    assert fresh == 1 and "damaged" in caplog.text
     assert lower() == (text, 0)
 
 
@@ -78,7 +78,7 @@ def test_a_folder_that_cannot_be_written_costs_only_time(kept, caplog):
 def test_nothing_is_kept_with_the_cache_off(kept):
     jax.config.update("jax_enable_compilation_cache", False)
     try:
-        assert lower()[1] == lower()[1] == 4
+        assert lower()[1] == lower()[1] == 1
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
     assert not kept.exists()

@@ -115,7 +115,7 @@ def apply_cached_experts(
 ) -> tuple[Array, Array | None, Pool]:
     """`apply_experts` for a window, with `experts` in host RAM. The link works while the card multiplies:
 
-    1. While the misses' gate and up matrices arrive, the hits are multiplied by theirs.
+    1. While the misses' gate and up matrices arrive, the hits are multiplied by theirs. Any from disk come last.
     2. While the misses' down matrices arrive, all else is done but for their products.
     3. Those follow.
     """
@@ -132,7 +132,7 @@ def apply_cached_experts(
     x, arriving = to_half(x), dataclasses.replace(experts, data=None)
 
     jobs = [grouped_product(x, arriving, (0, 1), hits, used)]
-    arrival = Arrival(due.source, pool.memory, due.moves, range(experts.start(2)), due.swap)
+    arrival = Arrival(due.source, pool.memory, due.moves, range(experts.start(2)), due.swap, due.awaited)
     (hits_hidden,), memory = launch_products(jobs, "experts_up", implementation, arrival=arrival)
 
     jobs = [

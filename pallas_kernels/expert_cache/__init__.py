@@ -65,6 +65,7 @@ class Fetch(NamedTuple):
     moves: Array
     words: int
     swap: bool
+    awaited: desk.Awaited | None = None
 
 
 def _after(pool: Pool, assigned: Assignment) -> Pool:
@@ -132,16 +133,16 @@ def begin_fetch(
     cache, slots = pool.cache, pool.layout.slots_for(words)
     if implementation == "reference":
         pool, assigned, reads, swaps = look_up_in_both(pool, words, layer, experts)
-        swaps += desk.ask(host.desk, layer, reads, implementation=implementation)
+        swaps, awaited = swaps + desk.ask(host.desk, layer, reads, implementation=implementation), None
     else:
         device, candidates = Level(cache.directory, cache.ranking.urgency), slots.within(len(pool.memory.parts))
         request = cache.ranking.later, layer, experts
-        assigned, ram = exchange(
+        assigned, ram, awaited = exchange(
             device, cache.ram, host.desk, *request, slots, candidates, implementation=implementation
         )
         pool, swaps = _after(pool, assigned).with_cache(ram=ram), assigned.moves
     whole_slot = slots.size.words  # the evicted expert may be larger than this layer's
-    return pool, assigned, Fetch(host.memory, swaps, whole_slot, swap=True)
+    return pool, assigned, Fetch(host.memory, swaps, whole_slot, swap=True, awaited=awaited)
 
 
 def end_window(cache: ExpertCache) -> ExpertCache:
@@ -161,7 +162,9 @@ def fetch(
     Returns their first rows in the pool. It must have room for all of them at once: none of them is then a victim.
     """
     pool, assigned, due = begin_fetch(pool, host, layer, experts, implementation=implementation)
-    memory = copy_experts(due.source, pool.memory, due.moves, due.words, swap=due.swap, implementation=implementation)
+    memory = copy_experts(
+        due.source, pool.memory, due.moves, due.words, swap=due.swap, awaited=due.awaited, implementation=implementation
+    )
     return replace(pool, memory=memory), assigned.rows
 
 

@@ -186,9 +186,10 @@ def launch(
     later: LaterUrgency,
     levels: Mapping[str, Level],
     move_lists: Sequence[str],
+    counts: Sequence[str] = (),
     **more_inputs: Any,
 ) -> SimpleNamespace:
-    """Returns the `levels` and `move_lists` by name, and `by_kind`: the hits' rows and the misses', like `experts`."""
+    """Returns the `levels`, `move_lists` and `counts` by name, and `by_kind`: the rows of hits and of misses."""
     if max(count := later.if_used.shape[1], experts.size) > THREADS:
         raise ValueError(f"the kernel takes at most {THREADS} experts and groups, not {count} and {experts.size}")
     done = simt.launch(
@@ -199,7 +200,11 @@ def launch(
         threads=THREADS,
         inputs={"layer": layer.reshape(1), "experts": experts.reshape(-1), "later": later, **more_inputs},
         state=levels,
-        outputs={"by_kind": [_integers(experts.size)] * 2, **dict.fromkeys(move_lists, _integers(experts.size + 1, 2))},
+        outputs={
+            "by_kind": [_integers(experts.size)] * 2,
+            **dict.fromkeys(move_lists, _integers(experts.size + 1, 2)),
+            **dict.fromkeys(counts, _integers(1)),
+        },
         shared={
             "wanted": _integers(THREADS),
             "victims": _integers(THREADS),

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
+from pallas_kernels.expert_cache import desk
 from pallas_kernels.expert_cache.layout import ROW_WORDS
 from pallas_kernels.simt import Implementation, Mapped, Stacked, memory_of
 from pallas_kernels.weights.tiles import read_expert
@@ -63,6 +64,7 @@ class Arrival:
     moves: Any  # as for `copy_experts`, with -1 in all rows after the last
     words: range = field(metadata={"static": True})
     swap: bool = field(default=False, metadata={"static": True})  # the evicted experts go where these came from
+    awaited: desk.Awaited | None = None
 
     @staticmethod
     def blocks(warps: int) -> int:
@@ -71,6 +73,7 @@ class Arrival:
     def copy(self, warps: int) -> None:
         """Inside the kernel."""
         pieces = _pieces(len(self.words), warps * simt.WARP)
+        first_late_piece = simt.load_one(self.awaited.ready) * pieces if self.awaited else 0
 
         def located(number: Array) -> list[Array]:
             move = jnp.minimum(simt.divide(number, pieces)[0], self.moves.shape[0] - 1)
@@ -78,6 +81,11 @@ class Arrival:
 
         def copy_one(carry: list[Array]) -> list[Array]:
             number, origin, to = carry
+            if self.awaited:
+                late_by = number - first_late_piece
+                simt.when((late_by >= 0) & (late_by < self.blocks(warps)))(
+                    functools.partial(desk.wait, self.awaited.desk)
+                )
             following, piece = located(number + self.blocks(warps)), simt.divide(number, pieces)[1]
             _copy_piece(piece, self.words, self.host, origin, self.pool, to, warps * simt.WARP, swap=self.swap)
             return following
@@ -138,6 +146,8 @@ def _copy_listed(memory: SimpleNamespace, words: int, *, swap: bool = False) -> 
 
     def copy(carry: list[Array]) -> list[Array]:
         number, origin, to = carry
+        if memory.awaited:
+            simt.when(number == simt.load_one(memory.awaited.ready))(lambda: desk.wait(memory.awaited.desk))
         _copy_piece(simt.block_index(), range(words), memory.source, origin, memory.target, to, swap=swap)
         return [number + 1, *simt.load(memory.moves, number + 1, words=2)]
 
@@ -152,6 +162,7 @@ def copy_experts(
     words: int,
     *,
     swap: bool = False,
+    awaited: desk.Awaited | None = None,
     implementation: Implementation,
 ) -> Stacked:
     """`moves` is int32[any, 2]: the first row of an expert of `words` in `source`, and in `target`, up to a -1.
@@ -167,7 +178,7 @@ def copy_experts(
         implementation,
         blocks=_pieces(words),
         threads=_THREADS,
-        inputs={"source": source, "moves": moves},
+        inputs={"source": source, "moves": moves, "awaited": awaited},
         state={"target": target},
     ).target
 
@@ -196,7 +207,7 @@ def copy_to_arena(source: Stacked, arena: Mapped, moves: Array, words: int, *, i
         implementation,
         blocks=_pieces(words),
         threads=_THREADS,
-        inputs={"source": source, "target": arena, "moves": moves},
+        inputs={"source": source, "target": arena, "moves": moves, "awaited": None},
         outputs={"token": jax.ShapeDtypeStruct((1,), jnp.int32)},
     ).token[0]
 

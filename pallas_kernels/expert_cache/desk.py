@@ -4,10 +4,9 @@ The memory is int32[1 + most experts + 1, 4]. Row 0 has the counters. Each later
 expert is -1.
 """
 
-import itertools
 import time
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,8 +53,10 @@ class Desk:
         """What a program is waiting for, if anything."""
         if self._counters[_ASKED] == self._counters[_ANSWERED]:
             return []
-        listed = (Read(*row[:3].tolist()) for row in self.memory[1:])
-        return list(itertools.takewhile(lambda read: read.expert >= 0, listed))
+        reads: list[Read] = []
+        while (row := self.memory[1 + len(reads)].tolist())[1] >= 0:
+            reads.append(Read(*row[:3]))
+        return reads
 
     def answer(self, count: int) -> None:
         self._counters.view(np.uint32)[_READS] = (self.reads + count) % 2**32
@@ -72,10 +73,16 @@ class Desk:
                 self.close()
 
 
-def ask_in_kernel(desk: simt.Buffer, layer: Array, moves: simt.Buffer, threads: int) -> None:
-    """`ask`, by all threads of a kernel's one block."""
+class Awaited(NamedTuple):
+    """A request whose answer no kernel has waited for yet, and the list of copies that depends on it."""
+
+    desk: Any
+    ready: Any  # int32[1]: how many of the copies need no read. They come first.
+
+
+def post(desk: simt.Buffer, layer: Array, moves: simt.Buffer, threads: int) -> None:
+    """The first half of `ask`, by all threads of a kernel's one block."""
     thread = simt.thread_index()
-    is_first = thread == 0
 
     @simt.when(simt.load_one(moves) >= 0)  # otherwise nothing crosses the link
     def _() -> None:
@@ -87,28 +94,35 @@ def ask_in_kernel(desk: simt.Buffer, layer: Array, moves: simt.Buffer, threads: 
 
         @simt.when(thread < simt.WARP)
         def _() -> None:
-            def look(_: object = None) -> list[Array]:
-                return simt.load(desk, 0, words=4)
-
-            asked, began = simt.load_one(desk, 0, _ASKED) ^ 1, simt.milliseconds()
-
-            def is_unanswered(counters: list[Array]) -> Array:
-                return (counters[_ANSWERED] != asked) & (counters[_CLOSED] == 0)
-
-            def keeps_waiting(counters: list[Array]) -> Array:
-                has_time = simt.milliseconds() - began < 1000 * PATIENCE_SECONDS
-                return simt.shuffle(jnp.where(is_unanswered(counters) & has_time, 1, 0), 0) == 1
-
+            asked = simt.load_one(desk, 0, _ASKED) ^ 1
             simt.fence()  # the list must be there before the counter says so
-            simt.store(desk, 0, _ASKED, values=[asked], mask=is_first)
-            counters = lax.while_loop(keeps_waiting, look, look())
-            simt.store(desk, 0, _CLOSED, values=[jnp.int32(1)], mask=is_first & is_unanswered(counters))
-            simt.fence()  # the experts are read after the answer
+            simt.store(desk, 0, _ASKED, values=[asked], mask=thread == 0)
+
+
+def wait(desk: simt.Buffer) -> None:
+    """The second half, by any whole warps."""
+    began = simt.milliseconds()
+
+    def look(_: object = None) -> list[Array]:
+        return simt.load(desk, 0, words=4)
+
+    def is_unanswered(counters: list[Array]) -> Array:
+        return (counters[_ANSWERED] != counters[_ASKED]) & (counters[_CLOSED] == 0)
+
+    def keeps_waiting(counters: list[Array]) -> Array:
+        has_time = simt.milliseconds() - began < 1000 * PATIENCE_SECONDS
+        return simt.shuffle(jnp.where(is_unanswered(counters) & has_time, 1, 0), 0) == 1
+
+    counters, is_first_lane = lax.while_loop(keeps_waiting, look, look()), simt.thread_index() & simt.WARP - 1 == 0
+    simt.store(desk, 0, _CLOSED, values=[jnp.int32(1)], mask=is_first_lane & is_unanswered(counters))
+    simt.fence()  # the experts are read after the answer
 
 
 def _ask(memory: SimpleNamespace) -> None:
     simt.store(memory.token, values=[jnp.int32(0)], mask=simt.thread_index() == 0)
-    ask_in_kernel(memory.desk, simt.load_one(memory.layer), memory.moves, _THREADS)
+    post(memory.desk, simt.load_one(memory.layer), memory.moves, _THREADS)
+    simt.barrier()
+    simt.when((simt.load_one(memory.moves) >= 0) & (simt.thread_index() < simt.WARP))(lambda: wait(memory.desk))
 
 
 def _ask_from_callback(handle: np.ndarray, layer: np.ndarray, moves: np.ndarray) -> np.ndarray:
@@ -124,10 +138,10 @@ def ask(desk: Mapped, layer: Array, moves: Array, *, implementation: Implementat
     token = jax.ShapeDtypeStruct((1,), jnp.int32)
     if implementation == "reference":
 
-        def wait() -> Array:
+        def on_the_host() -> Array:
             return jax.pure_callback(_ask_from_callback, token, desk.handle, layer, moves)
 
-        return lax.cond(moves[0, 0] >= 0, wait, lambda: jnp.zeros(1, jnp.int32))[0]
+        return lax.cond(moves[0, 0] >= 0, on_the_host, lambda: jnp.zeros(1, jnp.int32))[0]
     inputs = {"desk": desk, "layer": layer.reshape(1), "moves": moves}
     return simt.launch(
         _ask, "ask_for_experts", implementation, blocks=1, threads=_THREADS, inputs=inputs, outputs={"token": token}

@@ -1,4 +1,4 @@
-"""A window's look-up in both levels and its wait for the disk, as one kernel. `look_up_in_both` is its reference."""
+"""A window's look-up in both levels and its request to the disk, as one kernel. `look_up_in_both` is its reference."""
 
 import functools
 from dataclasses import replace
@@ -35,10 +35,13 @@ def _exchange(memory: SimpleNamespace, slots: Slots, candidates: slice, below: S
     _hand_over(memory.ram, request.layer, in_ram.slot, on_device)
 
     pool_row, arena_row = slots.row_of(on_device.slot), below.row_of(in_ram.slot)
-    assigning.list_moves(memory.swaps, on_device, arena_row, pool_row)
+    ready = on_device.misses - in_ram.misses  # their copies come first, and fill the link while the host reads
+    turn = jnp.where(in_ram.missed, ready + in_ram.turn, on_device.turn - in_ram.turn)
+    simt.store(memory.ready, values=[ready], mask=simt.thread_index() == 0)
+    assigning.list_moves(memory.swaps, on_device._replace(turn=turn), arena_row, pool_row)
     assigning.list_moves(memory.reads, in_ram, simt.thread_index(), arena_row)
     assigning.list_rows(memory, request, on_device.missed, pool_row)  # its barrier also completes `reads`
-    desk.ask_in_kernel(memory.desk, request.layer, memory.reads, assigning.THREADS)
+    desk.post(memory.desk, request.layer, memory.reads, assigning.THREADS)
 
 
 def exchange(
@@ -52,8 +55,8 @@ def exchange(
     candidates: slice,
     *,
     implementation: Implementation,
-) -> tuple[Assignment, RamLevel]:
-    """The assignment's `moves` are swaps with the arena, which by then holds all missed experts."""
+) -> tuple[Assignment, RamLevel, desk.Awaited]:
+    """The assignment's `moves` are swaps with the arena, of which the last must wait for the disk."""
     done = assigning.launch(
         functools.partial(_exchange, slots=slots, candidates=candidates, below=ram.slots_below(slots)),
         "exchange_slots",
@@ -63,8 +66,10 @@ def exchange(
         later=later,
         levels={"device": device, "ram": Level(ram.directory, ram.urgency)},
         move_lists=["swaps", "reads"],
+        counts=["ready"],
         desk=at_desk,
     )
     hit_rows, missed_rows = done.by_kind
     assigned = Assignment(done.device.directory, done.device.urgency, hit_rows, missed_rows, done.swaps)
-    return assigned, replace(ram, directory=done.ram.directory, urgency=done.ram.urgency)
+    ram = replace(ram, directory=done.ram.directory, urgency=done.ram.urgency)
+    return assigned, ram, desk.Awaited(at_desk, done.ready)

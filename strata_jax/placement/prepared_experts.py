@@ -81,26 +81,25 @@ class LayerSource(NamedTuple):
         return f"layer-{self.number}-{hashlib.sha256(repr(origin).encode()).hexdigest()[:16]}.experts"
 
 
-def _span(parts: range, words: int) -> slice:
-    """The bytes of some neighbouring parts of a record. A small record's last parts have none."""
+def _part_starts(words: int) -> list[int]:
+    """In bytes, and then the record's end. A small record's last parts are empty."""
     size = record_bytes(words)
     part_bytes = BLOCK * math.ceil(size / BLOCK / PARTS)
-    return slice(min(size, parts.start * part_bytes), min(size, parts.stop * part_bytes))
+    return [min(size, part * part_bytes) for part in range(PARTS + 1)]
 
 
-def _checksums(values: np.ndarray, name: str, expert: int, parts: range) -> list[int]:
+def _checksums(values: memoryview, starts: list[int], name: str, expert: int, parts: range) -> list[int]:
     """`values` are an expert's bytes. The seed makes a record wrong in any other place."""
     seed = xxhash.xxh3_64_intdigest(f"{name} {expert}".encode())
-    spans = (_span(range(part, part + 1), len(values) // 4) for part in parts)
-    return [xxhash.xxh3_64_intdigest(values[span].data, seed=seed) for span in spans]
+    return [xxhash.xxh3_64_intdigest(values[starts[part] : starts[part + 1]], seed=seed) for part in parts]
 
 
 def _write(file: BinaryIO, name: str, shape: tuple[int, ...], pieces: Pieces) -> None:
     count, words = shape
-    checksums = np.zeros((count, PARTS), _CHECKSUM)
+    checksums, starts = np.zeros((count, PARTS), _CHECKSUM), _part_starts(words)
     for first, piece in pieces:
         for expert, values in enumerate(np.ascontiguousarray(piece), first):
-            checksums[expert] = _checksums(values.view(np.uint8), name, expert, range(PARTS))
+            checksums[expert] = _checksums(values.view(np.uint8).data, starts, name, expert, range(PARTS))
             file.seek(expert * record_bytes(words))
             file.write(values.data)
     file.seek(count * record_bytes(words))
@@ -115,10 +114,11 @@ class PreparedLayer:
 
     def __init__(self, file: BinaryIO, path: Path, shape: tuple[int, ...]) -> None:
         self.path, (count, self._words) = path, shape
+        self._name, self._starts = path.name, _part_starts(self._words)
         self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
         listed = os.pread(self._descriptor, count * PARTS * _CHECKSUM.itemsize, count * record_bytes(self._words))
-        self._checksums = np.frombuffer(listed, _CHECKSUM).reshape(count, PARTS)
+        self._checksums = np.frombuffer(listed, _CHECKSUM).reshape(count, PARTS).tolist()
         self.is_direct = self._pass_page_cache()
 
     def _pass_page_cache(self) -> bool:
@@ -134,20 +134,22 @@ class PreparedLayer:
             return False
         return True
 
-    def read(self, expert: int, memory: np.ndarray, parts: range = range(PARTS)) -> None:
-        """`memory` is bytes from a multiple of `BLOCK` on, where the record is to begin. Thread-safe."""
-        span, record_start = _span(parts, self._words), expert * record_bytes(self._words)
-        done = span.start
+    def read(self, expert: int, memory: memoryview, parts: range = range(PARTS)) -> None:
+        """`memory` is bytes from a multiple of `BLOCK` on, where the record is to begin. Thread-safe.
+
+        A step waits for this, and threads take turns to run its Python. So it makes no NumPy calls.
+        """
+        done, end, record_start = self._starts[parts.start], self._starts[parts.stop], expert * self._starts[PARTS]
         try:
-            while done < span.stop:
-                arrived = os.preadv(self._descriptor, [memory[done : span.stop].data], record_start + done)
+            while done < end:
+                arrived = os.preadv(self._descriptor, [memory[done:end]], record_start + done)
                 if arrived < BLOCK:
                     raise self._damaged("was cut off")
                 done += arrived - arrived % BLOCK
         except OSError as error:
             raise StrataError(f"cannot read {self.path}: {error.strerror}; load the model again") from error
-        wanted = self._checksums[expert, parts.start : parts.stop].tolist()
-        if _checksums(memory[: 4 * self._words], self.path.name, expert, parts) != wanted:
+        found = _checksums(memory[: 4 * self._words], self._starts, self._name, expert, parts)
+        if found != self._checksums[expert][parts.start : parts.stop]:
             raise self._damaged("is damaged")
 
     def _damaged(self, how: str) -> StrataError:

@@ -14,10 +14,13 @@ import pytest
 
 from pallas_kernels.expert_cache import Arena, PoolLayout, RamLevel, SizeClass, desk, fetch, giving_way, stage
 from pallas_kernels.expert_cache.desk import DESK_SHAPE, Desk
+from pallas_kernels.experts import apply_cached_experts, apply_experts
+from pallas_kernels.routing import route
 from pallas_kernels.simt import Stacked
+from pallas_kernels.weights import Experts
 from strata_jax.placement.expert_policies import POLICIES
 from strata_jax.placement.host_memory import HostMemory, anonymous_memory
-from tests.pallas_kernels.support import BOTH, empty_pool
+from tests.pallas_kernels.support import BOTH, KERNEL, empty_pool, normal, random_matrix, rows_of
 from tests.pallas_kernels.test_expert_cache import after_window, held, words_at
 
 EXPERTS = 8
@@ -27,10 +30,10 @@ ARENA = PoolLayout((SizeClass(1024, kept=9), SizeClass(5120, kept=8)))
 
 
 class Rig:
-    def __init__(self, implementation, pool, arena, words, policy="lru"):
+    def __init__(self, implementation, pool, arena, words, policy="lru", weights=None):
         self.implementation, self.reads, self._host = implementation, [], HostMemory()
         rng = np.random.default_rng(0)
-        self.weights = [rng.integers(2**32, size=(EXPERTS, each), dtype=np.uint32) for each in words]
+        self.weights = weights or [rng.integers(2**32, size=(EXPERTS, each), dtype=np.uint32) for each in words]
         self.rows = anonymous_memory(arena.nbytes).view(np.uint32).reshape(-1, 32)
         self.desk = Desk(anonymous_memory(4 * np.prod(DESK_SHAPE)).view(np.int32).reshape(DESK_SHAPE))
         self.memory, at_desk = (
@@ -42,10 +45,11 @@ class Rig:
         self.pool = empty_pool(pool, len(words), EXPERTS, POLICIES[policy]).with_cache(ram=level)
 
     @contextlib.contextmanager
-    def serving(self):
+    def serving(self, before_a_read=lambda: None):
         def serve():
             while not self.desk.is_closed:
                 if reads := self.desk.request():
+                    before_a_read()
                     for layer, expert, row in reads:
                         self.rows.reshape(-1)[32 * row :][: self.weights[layer].shape[1]] = self.weights[layer][expert]
                         self.reads.append(layer * EXPERTS + expert)
@@ -171,3 +175,39 @@ def test_the_kernel_keeps_both_directories_as_the_reference_does():
             for rig in rigs:
                 rig.pool = after_window(rig.pool)
     assert rigs[0].reads == rigs[1].reads and rigs[0].in_ram()
+
+
+def test_experts_in_ram_are_copied_while_the_disk_reads_the_others():
+    rng, used = np.random.default_rng(0), 2
+    shapes = [(256, 512)] * 2 + [(512, 256)]  # work for all copying blocks, which the interpreter runs in lockstep
+    made = [[random_matrix(rng, "Q8_0", *shape)[0] for shape in shapes] for _ in range(EXPERTS)]
+    data = np.stack([np.concatenate([np.ravel(matrix.data) for matrix in expert]) for expert in made])
+    layouts, words = tuple(matrix.layout for matrix in made[0]), data.shape[1]
+    pool, arena = (PoolLayout((SizeClass(words, kept=slots),)) for slots in (2, 4))
+    rig, x = Rig(KERNEL, pool, arena, (words,), weights=[data]), normal(rng, 8, 512)
+    arena_before, has_overlapped = [], []
+
+    def wait_for_a_swap():
+        for before in arena_before:
+            deadline = time.monotonic() + 60
+            while np.array_equal(rig.rows, before) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            has_overlapped.append(not np.array_equal(rig.rows, before))
+            time.sleep(0.5)  # in which a kernel that does not wait would go on
+
+    with rig.serving(wait_for_a_swap):
+        rig.window(0, [5, 6])
+        rig.window(0, [0, 1])
+        assert rig.in_ram() == {5, 6}
+        arena_before.append(rig.rows.copy())
+        picked = np.isin(np.arange(EXPERTS), [2, 6])  # the one on disk has the lower number
+        logits = np.tile(np.float32(picked), (8, 1))
+        groups = route(logits, rows_of(8, (0, 8, 0, 0)), used, implementation=KERNEL).groups
+        routed, _, rig.pool = apply_cached_experts(
+            x, Experts(rig.arenas[0], layouts), groups, used, None, rig.pool, np.int32(0), implementation=KERNEL
+        )
+        np.testing.assert_array_equal(
+            routed, apply_experts(x, Experts(data, layouts), groups, used, implementation=KERNEL)[0]
+        )
+        assert rig.in_ram() == {0, 1, 5}
+    assert has_overlapped == [True]

@@ -41,7 +41,7 @@ def opened(folder, pieces=((0, VALUES[:2]), (1, VALUES[1:]))):
 def read_all(layer):
     memory = anonymous_memory(EXPERTS * RECORD).reshape(EXPERTS, RECORD)
     for expert in range(EXPERTS):
-        layer.read(expert, memory[expert])
+        layer.read(expert, memory[expert].data)
     return memory.view(np.uint32)[:, :WORDS]
 
 

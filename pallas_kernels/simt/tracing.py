@@ -3,6 +3,7 @@
 Beside JAX's own arithmetic and control flow, the jaxpr has one primitive of ours: a PTX instruction.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ class Pointer(NamedTuple):
     strides: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Instruction:
     """In `text`, $0... are the results and then the operands. An `ordered` instruction is never moved or dropped."""
 
@@ -53,9 +54,8 @@ class Instruction:
 
 instruction_p = core.Primitive("simt_instruction")
 instruction_p.multiple_results = True
-instruction_p.def_abstract_eval(
-    lambda *_, instruction: [jax.core.ShapedArray((), dtype) for dtype in instruction.results]
-)
+_scalar = functools.cache(lambda dtype: jax.core.ShapedArray((), dtype))
+instruction_p.def_abstract_eval(lambda *_, instruction: list(map(_scalar, instruction.results)))
 
 _CONSTANT_TYPES: dict[type, Any] = {int: np.uint32, float: np.float32, bool: np.bool_}
 

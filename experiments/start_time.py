@@ -47,13 +47,15 @@ def timed_start(serve_flags: Sequence[str], prompt: list[int]) -> Start:
 def main(serve_flags: Sequence[str]) -> bool:
     model = flags.FLAGS.model
     with listing_files() as opened:
-        vocab = open_checkpoint(model).config.vocab
+        checkpoint = open_checkpoint(model)
     files = list({Path(each.path) for each in opened})
-    prompt = [number % vocab for number in range(flags.FLAGS.tokens)]
+    expert_bytes = sum(tensor.nbytes for name, tensor in checkpoint.tensors.items() if name.endswith("_exps"))
+    expert_share = expert_bytes / sum(each.stat().st_size for each in files)
+    prompt = [number % checkpoint.config.vocab for number in range(flags.FLAGS.tokens)]
     with tempfile.TemporaryDirectory() as cache:
         serve_flags = ["--model", model, "--compilation-cache", cache, *serve_flags]
         cold, warm = timed_start(serve_flags, prompt), timed_start(serve_flags, prompt)
-        disk_seconds = seconds_to_read(files)  # which also takes them out of the page cache
+        disk_seconds = expert_share * seconds_to_read(files)  # which also takes them out of the page cache
         from_disk = timed_start(serve_flags, prompt)
     allowed = _MOST_SECONDS + disk_seconds
     checks = [
@@ -61,7 +63,7 @@ def main(serve_flags: Sequence[str]) -> bool:
         Check(
             "First token, from a cold disk",
             found=f"{from_disk.first_token:.1f} s",
-            target=f"{allowed:.1f} s, of which the disk's are {disk_seconds:.1f}",
+            target=f"{allowed:.1f} s, of which the experts take the disk {disk_seconds:.1f}",
             met=from_disk.first_token <= allowed,
         ),
     ]

@@ -11,6 +11,7 @@ from strata_jax.cli.flags import Given, chosen
 from strata_jax.engine.engine import Engine
 from strata_jax.errors import StrataError
 from strata_jax.server import access
+from strata_jax.server.memory import making_lasting_objects
 from strata_jax.server.options import DEFAULT_BATCH, RESERVED_VARIABLES, ServerOptions
 from strata_jax.text.template_files import TemplateSources, read_template_file
 
@@ -73,5 +74,6 @@ def _serve(given: Given) -> None:
                 server = Server(engine, options, sampling, variables)
                 logger.info("compiling what requests need")
                 loading.stage = "compiling"
-                engine.warm_up(time_drafts=False)
+                with making_lasting_objects():
+                    engine.warm_up(time_drafts=False)
             server.serve_on(listener)

@@ -17,6 +17,7 @@ import numpy as np
 from strata_jax import Engine, Result, StrataError
 from strata_jax.placement.host_memory import array_at
 from strata_jax.runners.disk_speed import seconds_to_read
+from strata_jax.runners.few_multiprocessors import RTX_5070, few_multiprocessors
 from strata_jax.runners.profile_round import steady_rounds
 from strata_jax.runners.traces import device_events
 
@@ -28,6 +29,7 @@ _UNTIL_IDLE_SECONDS = 0.3
 _TURNS_AT = 28000
 TURN_LENGTHS = (40, 300, 2000)
 _FILES_TO_TIME = 4
+_SECONDS_ON_FEW = 5  # a reply must end within them
 ROOM = 1024  # for the replies
 _RECORD = {
     "type": "object",
@@ -108,6 +110,15 @@ def short_only(runner: Runner) -> Figures:
 
 def rounds(runner: Runner) -> Figures:
     return decoding(runner, runner.short) | decoding(runner, runner.short, temperature=1)
+
+
+def on_few_multiprocessors(runner: Runner) -> Figures:
+    def run() -> dict[str, float]:
+        with few_multiprocessors(RTX_5070, _SECONDS_ON_FEW):
+            result = runner.generate(runner.prompt(runner.short))
+        return {"prompt_tok_s": runner.short / result.prompt_seconds, "round_ms": _round_ms(result)}
+
+    return runner.medians(run)
 
 
 def top_p(runner: Runner) -> Figures:
@@ -381,6 +392,7 @@ _SERVED = _SMALL | {"batch": 2, "reuse": True}  # as `serve` loads it
 CASES = {
     "step": Case(_PLAIN, steps),
     "round": Case({}, rounds),
+    "round-on-48": Case({}, on_few_multiprocessors, warm_up=short_only),
     "top-p": Case({}, top_p),
     "schema": Case({}, under_schema),
     "hook": Case({}, hooked),

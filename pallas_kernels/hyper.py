@@ -78,7 +78,7 @@ def _gate_and_mix(memory: SimpleNamespace, layout: Layout, members: int, strips:
         def hidden(run: int, segment: Any = segment) -> list[list[Array]]:
             return [simt.load(memory.hidden, g, segment * length + 8 * t, words=4, offset=RUN * run)]
 
-        tiles = [[Tile(layout, each, memory.table, patterns) for each in of_strip] for of_strip in held]
+        tiles = [[Tile.of(layout, each, memory.table, patterns) for each in of_strip] for of_strip in held]
         for i, (quad,) in enumerate(add_columns(tiles, hidden, [[ZEROS]] * strips)):
             simt.store(memory.partial, i, stream, segment, 4 * lane, values=quad[::2] + quad[1::2])
     simt.barrier()

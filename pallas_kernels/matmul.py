@@ -55,7 +55,7 @@ def dequantize(matrix: Matrix, *, implementation: Implementation) -> Array:
         strip, tile = simt.divide(simt.block_index() * 4 + warp, tiles)
         g, t = simt.divide(lane, 4)
         weights = Strip(layout, memory.data, strip, 0, memory.table)
-        held = Tile(layout, load_tile(weights, tile, 0, lane, strip < strips), memory.table, bit_patterns([layout]))
+        held = Tile.of(layout, load_tile(weights, tile, 0, lane, strip < strips), memory.table, bit_patterns([layout]))
         column = tile * layout.span + 8 * t
         for run in range(layout.span // 32):
             for i, words in enumerate(held.weights(run)):

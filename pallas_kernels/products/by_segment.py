@@ -52,7 +52,7 @@ def _multiply_items(share: Share, partial: simt.Buffer, strips: Any) -> None:
 
     def multiply(item: Array, weights: list[list[Words]], activations: Callable[[int], Activations]) -> None:
         tiles = [
-            [Tile(layout, words, table, patterns) for words in own]
+            [Tile.of(layout, words, table, patterns) for words in own]
             for layout, table, own in zip(job.layouts, job.tables, weights, strict=True)
         ]
         sums = add_columns(tiles, activations, [[ZEROS] * row_tiles for _ in tiles])

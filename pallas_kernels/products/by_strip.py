@@ -78,7 +78,7 @@ def multiply(share: Share, staging: simt.Buffer) -> None:
         weights = load_columns(strips, segment, job.segment, lane)
         activations_of = activations.begin(segment)
         tiles = [
-            [Tile(strip.layout, words, strip.table, patterns) for words in own]
+            [Tile.of(strip.layout, words, strip.table, patterns) for words in own]
             for strip, own in zip(strips, weights, strict=True)
         ]
         if not tiling.in_order:

@@ -8,10 +8,12 @@ The weights are the 16-row operand of `mma` and 8 activation rows are the other.
 no row's sum depends on its neighbours.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -63,18 +65,18 @@ def _add_scaled(terms: list[Quad], scales: Sequence[Array], sums: list[Quad]) ->
     return [[simt.fma(new[i], scales[i // 2], old[i]) for i in range(4)] for new, old in zip(terms, sums, strict=True)]
 
 
-def _add_runs(tiles: Sequence[Tile], first: int, activations: Sequence[Activations], sums: list[Quad]) -> list[Quad]:
-    """Continue one strip's chain by some runs of its tiles, from run `first` on.
+@functools.partial(jax.jit, static_argnames="first")  # most of every product's instructions, so they are traced once
+def _add_runs(tile: Tile, first: int, activations: Sequence[Activations], sums: list[Quad]) -> list[Quad]:
+    """Continue one strip's chain by some runs of a tile, from run `first` on.
 
     Given two runs of a type that `scales_sums`, the four sums are scaled in place of each pair of weights.
     """
-    number, within = divmod(first, tiles[0].runs)
-    tile, zeros = tiles[number], [ZEROS] * len(sums)
+    zeros = [ZEROS] * len(sums)
     if tile.kind.only_scaled and len(activations) == 2:
-        terms = _add_run(tile.values(within), activations[0], zeros)
-        terms = _add_run(tile.values(within + 1), activations[1], terms)
-        return _add_scaled(terms, tile.row_scales(within), sums)
-    for run, each in enumerate(activations, within):
+        terms = _add_run(tile.values(first), activations[0], zeros)
+        terms = _add_run(tile.values(first + 1), activations[1], terms)
+        return _add_scaled(terms, tile.row_scales(first), sums)
+    for run, each in enumerate(activations, first):
         if tile.kind.signed_runs and len(activations) == 2:
             scales = [scale * (1 / SUBNORMAL) for scale in tile.row_scales(run)]
             sums = _add_scaled(_add_run(tile.subnormals(run), each, zeros), scales, sums)
@@ -95,5 +97,8 @@ def add_columns(
     for runs, following in itertools.pairwise([*turns, ()]):
         activations, ahead = ahead, list(map(activations_of, following))
         simt.issue_loads()
-        sums = [_add_runs(tiles, runs[0], activations, own) for tiles, own in zip(strips, sums, strict=True)]
+        sums = [
+            _add_runs(tiles[runs[0] // tiles[0].runs], runs[0] % tiles[0].runs, activations, own)
+            for tiles, own in zip(strips, sums, strict=True)
+        ]
     return sums

@@ -7,6 +7,7 @@ is most of its time. A kernel is found here by the instructions that its body tr
 import hashlib
 import logging
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _EMITTER = b"".join(
     Path(__file__).with_name(name).read_bytes() for name in ("tracing.py", "ptx.py", "launching.py", "lowered.py")
 )
 _CHECKSUM_BYTES = 32
+_DIGESTS = weakref.WeakKeyDictionary[Any, bytes]()
 
 
 def _spelled(jaxpr: Any) -> Iterator[Any]:
@@ -36,10 +38,17 @@ def _spelled(jaxpr: Any) -> Iterator[Any]:
         yield equation.primitive.name, atoms(equation.invars)
         for name, value in equation.params.items():
             for part in value if name == "branches" else [value]:
-                yield name, list(_spelled(part)) if hasattr(part, "eqns") else part
+                yield name, _digest(part) if hasattr(part, "eqns") else part
         for variable in equation.outvars:
             names[variable] = len(names)
     yield atoms(jaxpr.outvars)
+
+
+def _digest(jaxpr: Any) -> bytes:
+    """Kernels call the same inner jaxprs over and over."""
+    if jaxpr not in _DIGESTS:
+        _DIGESTS[jaxpr] = hashlib.sha256(repr(list(_spelled(jaxpr))).encode()).digest()
+    return _DIGESTS[jaxpr]
 
 
 def folder(name: str) -> Path | None:
@@ -75,7 +84,7 @@ def call(kernel: Callable[..., list[Array]], arrays: Sequence[Array], settings: 
     if kernels is None:
         return kernel(*arrays)
     runtime = jax.__version__, jaxlib.__version__, jax.devices()[0].device_kind
-    path = kernels / hashlib.sha256(_EMITTER + repr((runtime, settings, list(_spelled(jaxpr)))).encode()).hexdigest()
+    path = kernels / hashlib.sha256(_EMITTER + repr((runtime, settings, _digest(jaxpr))).encode()).hexdigest()
     data = read(path)
     if data is None:
         shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays]

@@ -33,7 +33,7 @@ class Stacked(NamedTuple):
         return list(itertools.accumulate((part.shape[0] for part in self.parts[:-1]), initial=0))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Buffer:
     """An array in GPU memory, read and written in 32-bit words."""
 

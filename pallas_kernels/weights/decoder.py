@@ -1,8 +1,10 @@
 """Turns a tile into float16 inside a kernel. One decoder serves every type, driven by its `Format`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,7 +12,7 @@ from jax import Array
 from pallas_kernels import simt
 from pallas_kernels.weights import trits
 from pallas_kernels.weights.formats import Format, codebook
-from pallas_kernels.weights.tiles import Layout, Plane
+from pallas_kernels.weights.tiles import TILE_ROWS, Layout, Plane
 
 _BOTH = 0x00010001
 _MANTISSA_BITS = 10
@@ -86,20 +88,37 @@ def load_tile(strip: Strip, first: Any, ahead: int, lane: Array, mask: Any = Tru
     return planes
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Tile:
     """Decodes one lane's share of one tile, 32 columns at a time."""
 
-    def __init__(self, layout: Layout, words: Words, table: simt.Buffer | None, patterns: Mapping[int, Array]) -> None:
-        self.kind, self._table, self._patterns = layout.format, table, patterns
-        self.runs = layout.span // 32
-        self._planes: dict[str, list[tuple[Plane, list[Array]]]] = {}
-        for plane, own in zip(layout.planes, words, strict=True):
-            self._planes.setdefault(plane.field, []).append((plane, trits.expand(own) if plane.squeezed else own))
+    words: Words
+    patterns: Mapping[int, Array]
+    layout: Layout = field(metadata={"static": True})  # of the tile alone, so that all of one type share their traces
+    table: simt.Buffer | None = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, layout: Layout, words: Words, table: simt.Buffer | None, patterns: Mapping[int, Array]) -> Self:
+        """From the words that `load_tile` gives."""
+        words = [trits.expand(own) if plane.squeezed else own for plane, own in zip(layout.planes, words, strict=True)]
+        return cls(words, patterns, Layout(layout.type, TILE_ROWS, layout.span), table)
+
+    @property
+    def kind(self) -> Format:
+        return self.layout.format
+
+    @property
+    def runs(self) -> int:
+        return self.layout.span // 32
+
+    def _planes(self, name: str) -> list[tuple[Plane, list[Array]]]:
+        return [(plane, own) for plane, own in zip(self.layout.planes, self.words, strict=True) if plane.field == name]
 
     def _bits(self, name: str, pair: int, position: int, fill: Array | None = None) -> Array:
         """A pair of a field's items at bit `position` of each half, among the bits of `fill`."""
         total: Any = fill
-        for plane, words in self._planes[name]:
+        for plane, words in self._planes(name):
             part = _moved(words[pair // plane.pairs_per_word], position + plane.shift - plane.place(pair))
             mask = np.uint32(((1 << plane.bits) - 1 << position + plane.shift) * _BOTH)
             total = part & mask if total is None else simt.mask_into(part, mask, total)
@@ -107,11 +126,11 @@ class Tile:
 
     def _number(self, name: str, pair: int, zero: float) -> Array:
         """A pair of integer items less `zero`, as float16. Most are read where they lie, with no shift."""
-        planes = [plane for plane, _ in self._planes[name]]
+        planes = [plane for plane, _ in self._planes(name)]
         position = pair % planes[0].pairs_per_word * planes[0].bits % 8
         if position + sum(plane.bits for plane in planes) > _MANTISSA_BITS:
             position = 0
-        bits = self._bits(name, pair, position, self._patterns[_exponent(position)])
+        bits = self._bits(name, pair, position, self.patterns[_exponent(position)])
         return simt.half_sub(bits, both_halves((1 << _MANTISSA_BITS - position) + zero))
 
     def _item(self, name: str, run: int) -> int:
@@ -132,7 +151,7 @@ class Tile:
         return scale, offset
 
     def _floats(self, pair: int) -> Array:
-        low, *high = (words[pair] for _, words in self._planes["code"])
+        low, *high = (words[pair] for _, words in self._planes("code"))
         if self.kind.float_type == "float16":
             return low
         if high:
@@ -146,7 +165,7 @@ class Tile:
 
         Each half of the levels has one sign and magnitudes under 128, so an index into the other half finds zero.
         """
-        table = [self._patterns[each] for each in _magnitudes(levels)]
+        table = [self.patterns[each] for each in _magnitudes(levels)]
         indices = word, word ^ np.uint32(0x88888888)
         found = []
         for shift in (0, 16):
@@ -157,23 +176,23 @@ class Tile:
         return self._from_bytes(found)
 
     def _from_bytes(self, words: list[Array]) -> list[Array]:
-        exponent, zero = self._patterns[_BYTE_EXPONENT], _byte_zero(self.kind)
+        exponent, zero = self.patterns[_BYTE_EXPONENT], _byte_zero(self.kind)
         return [pair for word in words for pair in bytes_to_halves(word, exponent, zero)]
 
     def _looked_up(self, run: int) -> list[list[Array]]:
         """For each of the lane's two rows, its eight values from the codebook, as two words of bytes."""
-        assert self._table is not None
+        assert self.table is not None
         per_row = 8 // self.kind.fields["code"].every
         codes = [self._bits("code", run * per_row + i, 0) for i in range(per_row)]
         by_row = [code & 0xFFFF for code in codes], [code >> 16 for code in codes]
-        return [[word for code in row for word in simt.load(self._table, code, words=2 // per_row)] for row in by_row]
+        return [[word for code in row for word in simt.load(self.table, code, words=2 // per_row)] for row in by_row]
 
     def subnormals(self, run: int) -> list[list[Array]]:
         """A codebook's values with their signs, in units of `SUBNORMAL`.
 
         Such a half is a byte of magnitude under a byte that holds only the sign, so it takes no arithmetic.
         """
-        [(_, sign_words)] = self._planes["sign"]
+        [(_, sign_words)] = self._planes("sign")
         word, side = divmod(run, 2)  # two runs share a word, and so its shifts
         selectors = 0x6140 + 0x1010 * side, 0x6342 + 0x1010 * side
 
@@ -188,10 +207,10 @@ class Tile:
     def values(self, run: int) -> list[list[Array]]:
         """As `weights`, before signs, scales and offsets."""
         kind = self.kind
-        if self._table is not None:
+        if self.table is not None:
             return [self._from_bytes(row) for row in self._looked_up(run)]
         if kind.levels:
-            return [self._levels(kind.levels, self._planes["code"][0][1][2 * run + row]) for row in range(2)]
+            return [self._levels(kind.levels, self._planes("code")[0][1][2 * run + row]) for row in range(2)]
         pairs = [[8 * run + 4 * row + i for i in range(4)] for row in range(2)]
         if kind.float_type:
             return [[self._floats(pair) for pair in row] for row in pairs]
@@ -211,7 +230,7 @@ class Tile:
             scale = simt.repeat_half(scales, row)
             offset = None if offsets is None else simt.repeat_half(offsets, row)
             for i, value in enumerate(values[row]):
-                if "sign" in self._planes:
+                if "sign" in self.kind.fields:
                     value ^= self._bits("sign", 8 * run + 4 * row + i, 15)
                 values[row][i] = simt.half_mul(value, scale) if offset is None else simt.half_fma(value, scale, offset)
         return values

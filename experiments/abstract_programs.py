@@ -186,7 +186,8 @@ def of_plan(
 
     if arena:
         lost = _array(pool.layout.slots, dtype=bool)
-        yield Program("write back", lowering(resources.write_back_program, pool, arena, lost, implementation="cuda"), 0)
+        arguments = pool.cache.ram, pool.with_cache(ram=None), arena, lost
+        yield Program("write back", lowering(resources.write_back_program, *arguments, implementation="cuda"), rows=0)
 
     layer_states = states[stage_role(0)].value
     for tokens in plan.picture_buckets if all_buckets else plan.picture_buckets[-1:]:

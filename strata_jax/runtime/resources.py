@@ -3,14 +3,15 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from pallas_kernels.expert_cache import Pool, giving_way
+from pallas_kernels.expert_cache import Pool, RamLevel, giving_way
 from pallas_kernels.expert_cache.desk import DESK_SHAPE
 from pallas_kernels.mailbox import Mailbox, Port
-from pallas_kernels.simt import Implementation, Stacked
+from pallas_kernels.simt import Implementation, Mapped, Stacked
 from strata_jax.checkpoint import Checkpoint, Tensor
 from strata_jax.decoding.proposers import MtpProposer
 from strata_jax.decoding.state import Held
@@ -38,8 +39,14 @@ from strata_jax.runtime.shared_memory import SharedAddress, SharedArray
 
 logger = logging.getLogger(__name__)
 
+
+def _write_back(level: RamLevel, pool: Pool, arena: Mapped, lost: jax.Array, *, implementation: Implementation) -> Any:
+    """The level comes apart from the pool, to be donated. New arrays could land in a step's workspace and split it."""
+    return giving_way.write_back(pool.with_cache(ram=level), arena, lost, implementation=implementation)
+
+
 lend_program = program(giving_way.lend, donate=(0,), static=("implementation",))
-write_back_program = program(giving_way.write_back, static=("implementation",))
+write_back_program = program(_write_back, donate=(0,), static=("implementation",))
 
 
 class Resources:
@@ -129,7 +136,8 @@ class Resources:
         """The slots that are `lost` lie in the pool's first so many arrays."""
         assert self._arena is not None
         pool = dataclasses.replace(held.value, memory=Stacked(held.value.memory.parts[:arrays]))
-        level, _ = write_back_program(pool, self._arena.memory, lost, implementation=self._implementation)
+        level, others = pool.cache.ram, pool.with_cache(ram=None)
+        level, _ = write_back_program(level, others, self._arena.memory, lost, implementation=self._implementation)
         held.value = held.value.with_cache(ram=level)
 
     def yield_slots(self, held: Held[Pool], frames: frozenset[int]) -> None:

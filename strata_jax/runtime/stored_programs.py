@@ -98,6 +98,8 @@ class _Lowered(NamedTuple):
 
 def stored(function: Callable[..., Any], identity: object, device: Any) -> Callable[..., Any]:
     """`function`, to be given to `jax.jit` for that device. `identity` is all that it has closed over."""
+    if device.platform == "cpu" != jax.default_backend():  # beside a GPU, JAX cannot lower its callbacks for export
+        return function
 
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:

@@ -47,9 +47,12 @@ def program(
     static: tuple[str, ...] = (),
     one_graph: bool = False,
     for_cpu: bool = False,
+    keep_unused: bool = False,
 ) -> Any:
     options = COMPILER_OPTIONS | ({**ONE_GRAPH, **_OWN_SORT} if one_graph else {}) | (FOR_CPU if for_cpu else {})
-    return jax.jit(function, donate_argnums=donate, static_argnames=static, compiler_options=options)
+    return jax.jit(
+        function, donate_argnums=donate, static_argnames=static, keep_unused=keep_unused, compiler_options=options
+    )
 
 
 def _is_for_cpu(weights: object) -> bool:

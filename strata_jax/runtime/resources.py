@@ -1,6 +1,7 @@
 """What one place holds, in its own process: the weights of its roles, its pool, and its ends of the mailboxes."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -41,12 +42,15 @@ logger = logging.getLogger(__name__)
 
 
 def _write_back(level: RamLevel, pool: Pool, arena: Mapped, lost: jax.Array, *, implementation: Implementation) -> Any:
-    """The level comes apart from the pool, to be donated. New arrays could land in a step's workspace and split it."""
+    """The level comes apart from the pool, as it alone is donated."""
     return giving_way.write_back(pool.with_cache(ram=level), arena, lost, implementation=implementation)
 
 
-lend_program = program(giving_way.lend, donate=(0,), static=("implementation",))
-write_back_program = program(_write_back, donate=(0,), static=("implementation",))
+# On a full card, the only free memory is a step's workspace. A new array of the state could land in its middle and
+# split it. So even an array that is made anew, without reading the old one, must take the old one's place.
+_in_place = functools.partial(program, donate=(0,), keep_unused=True)
+lend_program = _in_place(giving_way.lend, static=("implementation",))
+write_back_program = _in_place(_write_back, static=("implementation",))
 
 
 class Resources:
@@ -145,7 +149,7 @@ class Resources:
         under_pages = held.value.layout.slots_under(frames)
         if self._arena:
             self._write_back(held, under_pages, arrays=1)
-        cache = program(giving_way.yield_to_pages, donate=(0,))(held.value.cache, under_pages)
+        cache = _in_place(giving_way.yield_to_pages)(held.value.cache, under_pages)
         held.value = dataclasses.replace(held.value, cache=cache)
 
     def keep_arrays(self, held: Held[Pool], count: int) -> None:

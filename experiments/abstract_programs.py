@@ -186,8 +186,9 @@ def of_plan(
 
     if arena:
         lost = _array(pool.layout.slots, dtype=bool)
-        arguments = pool.cache.ram, pool.with_cache(ram=None), arena, lost
-        yield Program("write back", lowering(resources.write_back_program, *arguments, implementation="cuda"), rows=0)
+        level, others = pool.cache.ram, pool.with_cache(ram=None)
+        lower = lowering(resources.write_back_program, level, others, arena, lost, implementation="cuda")
+        yield Program("write back", lower, rows=0)
 
     layer_states = states[stage_role(0)].value
     for tokens in plan.picture_buckets if all_buckets else plan.picture_buckets[-1:]:

@@ -9,6 +9,8 @@ import pytest
 from tests import hub, program_cache
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes may share one GPU
+# The count is part of a program's key, so child processes get it too, and find what the tests have compiled.
+os.environ["JAX_NUM_CPU_DEVICES"] = "3"
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes inherit it
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(program_cache.prepare())
@@ -18,13 +20,26 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.runners.synth_gguf import generate
 
-jax.config.update("jax_num_cpu_devices", 3)
+program_cache.share_between_cpu_devices()
 drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted run may have left one
+gc.set_threshold(50_000, 20, 100)  # tracing makes objects by the million, and few of them are garbage in cycles
+
+CACHE_SETTINGS = [
+    "jax_compilation_cache_dir",
+    "jax_enable_compilation_cache",
+    "jax_persistent_cache_min_compile_time_secs",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """The notebooks take long and would come late. They go first, so that the workers end together on short ones."""
+    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
 
 
 @pytest.hookimpl(tryfirst=True)  # before a fixture tries to download
@@ -38,6 +53,18 @@ def spare_the_collector():
     """JAX's caches grow to millions of objects, which every full collection would walk, as closing an engine does."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def keep_the_compilation_cache():
+    """Its settings are the process's. After a test that turns it off or moves it, the others would compile all anew."""
+    before = {name: getattr(jax.config, name) for name in CACHE_SETTINGS}
+    yield
+    changed = {name: value for name, value in before.items() if getattr(jax.config, name) != value}
+    for name, value in changed.items():
+        jax.config.update(name, value)
+    if changed:
+        compilation_cache.reset_cache()  # JAX reads them once
 
 
 @pytest.fixture(scope="session")

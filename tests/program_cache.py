@@ -1,5 +1,6 @@
 """Where the tests keep compiled programs between runs. A second run spends its time on tracing alone."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import platform
@@ -20,5 +21,21 @@ def prepare(root=ROOT):
     if sum(each.stat().st_size for each in root.rglob("*")) > MOST_BYTES:
         shutil.rmtree(root)
     root.mkdir(mode=0o700, exist_ok=True)  # whoever can write there can run code here
-    folder.mkdir(exist_ok=True)
+    # A worker process has a folder for its kind of device. A CPU's programs are the same as its parent's.
+    (folder / "workers").mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / "workers" / "cpu").symlink_to("..")
     return folder
+
+
+def share_between_cpu_devices():
+    """A program for one device is then compiled once, whichever it runs on. JAX itself does this only for GPUs."""
+    from jax._src import cache_key  # not before `prepare` has named the folder, as JAX reads that when it is imported
+
+    hash_options = cache_key._hash_serialized_compile_options
+
+    def without_the_device(digest, options, strip_device_assignment=False):
+        is_on_one_device = options.num_replicas == options.num_partitions == 1
+        return hash_options(digest, options, strip_device_assignment or is_on_one_device)
+
+    cache_key._hash_serialized_compile_options = without_the_device

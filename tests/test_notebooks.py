@@ -28,7 +28,9 @@ def pictures(notebook):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks) for name, marks in NOTEBOOKS.items()])
-def test_a_notebook_runs_and_draws_its_plots(name):
+def test_a_notebook_runs_and_draws_its_plots(name, monkeypatch):
+    if name == "placement.ipynb":
+        monkeypatch.delenv("JAX_NUM_CPU_DEVICES")  # it must make its own devices
     notebook = nbformat.read(DOCS / name, as_version=4)
     stored = pictures(notebook)
     nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": DOCS}}).execute()

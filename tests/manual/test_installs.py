@@ -18,10 +18,11 @@ pytestmark = [
     pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout"),
 ]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+OF_THE_TESTS = ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")  # variables that a user would not have
 
 
 def output(*command, folder):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {name: value for name, value in os.environ.items() if name not in OF_THE_TESTS}
     environment["JAX_PLATFORMS"] = "cpu"
     ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr

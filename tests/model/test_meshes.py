@@ -83,6 +83,7 @@ def train(folder, processes):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
     environment |= {"PYTHONPATH": str(GOLDEN.parents[1]), "no_proxy": "127.0.0.1"}
+    del environment["JAX_NUM_CPU_DEVICES"]  # each process is a host with one device
     command = [sys.executable, "train.py", GOLDEN / "hf-qwen3moe", address, str(processes)]
     started = [
         subprocess.Popen([*command, str(number)], cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)

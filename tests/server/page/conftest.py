@@ -1,6 +1,7 @@
 """The page at /, in headless Chromium."""
 
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -16,8 +17,9 @@ CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 def browser():
     if CHROMIUM is None:
         pytest.skip("needs Chromium on PATH")
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # it has its own malloc
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, env=environment)
 
 
 @pytest.fixture

@@ -1,12 +1,11 @@
 import pytest
 
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, load
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, load, narrow_flash
 
 
 @pytest.fixture(scope="session")
 def flash(tiny_model):
-    """The tiny model that has every kind of state."""
-    return tiny_model("tiny-qwen4exp")
+    return narrow_flash(tiny_model)
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from strata_jax import Engine
+from tests.checkpoint.files import SMALL
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 PRESETS = ["tiny-qwen4exp", "tiny-qwen35moe", "tiny-qwen35"]
@@ -19,6 +20,15 @@ SPLIT = {"layer_split": 2, "split_device": SECOND}
 PLAIN = {"spec": 1, "suffix_draft": 0}
 GREEDY = {"ignore_eos": True}
 SAMPLED = {"ignore_eos": True, "temperature": 1.0, "seed": 7}
+
+
+def narrow_flash(tiny_model):
+    """It has every kind of state, and half the preset's cost a step. On a GPU the kernels need the preset's sizes."""
+    if jax.default_backend() != "cpu":
+        return tiny_model("tiny-qwen4exp")
+    sizes = SMALL | {"vocab": 1024, "experts": 16, "used": 4, "index_heads": 8}
+    types = dict.fromkeys(["embd", "out", "qkv", "gate", "o", "shared"], "Q8_0")  # the preset's need rows of 256
+    return tiny_model("tiny-qwen4exp", **sizes, **types)
 
 
 def load(model, **options):

@@ -32,9 +32,14 @@ def run(engine, mode, prompt=PROMPT, **options):
 
 
 @pytest.fixture(scope="module")
-def engines(tiny_model):
+def engines(tiny_model, flash):
     """engines(preset, **options): the last few stay loaded."""
-    return functools.lru_cache(4)(lambda preset, **options: load(tiny_model(preset), **options))
+
+    @functools.lru_cache(4)
+    def engine(preset, **options):
+        return load(flash if preset == FLASH else tiny_model(preset), **options)
+
+    return engine
 
 
 @pytest.fixture(scope="module")

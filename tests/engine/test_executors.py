@@ -95,14 +95,15 @@ def test_the_fused_loop_has_its_next_step_before_a_token_is_recorded(engines, fr
 
 
 @pytest.mark.slow
-def test_warming_up_compiles_each_loop_once_and_beside_the_prompts(flash):
+def test_warming_up_compiles_each_loop_once_and_beside_the_prompts(tiny_model):
+    """No other test has this shape, so that nothing is compiled yet."""
     compiled_on = []
 
     def note(event, _, fun_name="", **__):
         if event.endswith("backend_compile_duration") and "decode_loop" in fun_name:
             compiled_on.append(threading.current_thread().name)
 
-    with load(flash, batch=2, max_context=100) as engine:
+    with load(tiny_model("tiny-qwen35", layers=1), batch=2, max_context=100) as engine:
         jax.monitoring.register_event_duration_secs_listener(note)
         try:
             as_on_a_gpu(engine, fused=True).warm_up(time_drafts=False)

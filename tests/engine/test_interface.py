@@ -18,10 +18,11 @@ def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 
-def test_scores_are_those_of_the_golden_logits(engine):
+def test_scores_are_those_of_the_golden_logits(tiny_model):
     golden = np.load(GOLDEN / "tiny-qwen4exp.npz")
     ids, logprobs = golden["ids"], log_softmax(golden["exact_logits"][:-1])
-    wanted, score = logprobs[range(95), ids[1:]], engine.score(ids, logprobs=3)
+    with load(tiny_model("tiny-qwen4exp"), suffix_draft=0) as engine:
+        wanted, score = logprobs[range(95), ids[1:]], engine.score(ids, logprobs=3)
     chex.assert_trees_all_close(np.float64(score.logprobs), wanted, atol=1e-4, rtol=0)
     assert score.perplexity == pytest.approx(np.exp(-wanted.mean()), rel=1e-4)
     assert [[id for id, _ in row] for row in score.top_logprobs] == np.argsort(-logprobs)[:, :3].tolist()
@@ -111,7 +112,7 @@ def test_close_gives_the_memory_back_though_a_traceback_and_a_stream_remain(flas
     stream = engine.stream(PROMPT, **SAMPLED)
     with pytest.raises(ZeroDivisionError) as kept:
         engine.generate(PROMPT, drafter=lambda _: 1 / 0, **SAMPLED)
-    assert live_bytes() - before > 50 << 20
+    assert live_bytes() - before > flash.stat().st_size
     engine.close()
     engine.close()
     assert live_bytes() - before < 1 << 16, kept
@@ -130,9 +131,9 @@ def test_running_out_of_memory_while_loading_is_explained(flash, monkeypatch):
         load(flash)
 
 
-def test_debugging_shows_the_head_as_bound(flash, monkeypatch, caplog):
+def test_debugging_shows_the_head_as_bound(tiny_model, monkeypatch, caplog):
     monkeypatch.setenv("STRATA_DEBUG_MTP", "1")
-    with caplog.at_level(logging.INFO), load(flash) as engine:
+    with caplog.at_level(logging.INFO), load(tiny_model("tiny-qwen4exp")) as engine:
         first, second = np.argsort(-engine.draft_logits([0, 1])[0])[:2]
     assert f"type Q5_K, vocabulary of 1024 tokens, no token map, on {engine.plan.draft_device.name}" in caplog.text
     assert f": {first} (logit" in caplog.text and f", {second} (logit" in caplog.text

@@ -10,7 +10,7 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.placement.expert_profile import read_profile, write_profile
 from strata_jax.runners import synth_gguf, synth_model
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, caches_of, load
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, caches_of, load, narrow_flash
 
 SLOTS = 44
 LRU = {"expert_cache": SLOTS, "expert_policy": "lru", "mtp": "none", "suffix_draft": 1}
@@ -91,8 +91,8 @@ def test_each_stage_takes_its_own_layers_from_a_version_1_profile(model):
     assert [np.argwhere(each >= 0).tolist() for each in tables] == [[[0, 2], [0, 9], [1, 7]], [[2, 0], [3, 4], [3, 15]]]
 
 
-def test_the_drafters_experts_pass_through_the_cache_too(model):
-    with load(model, suffix_draft=0, expert_cache=SLOTS) as engine:
+def test_the_drafters_experts_pass_through_the_cache_too(tiny_model):
+    with load(narrow_flash(tiny_model), suffix_draft=0, expert_cache=16) as engine:
         result = engine.generate(PROMPT, **REQUEST)
         uses = np.array(caches_of(engine).pools[0].value.cache.directory.uses)
     assert sum(use.bytes for use in engine.plan.uses if use.what == "experts" and use.place != "host") == 0

@@ -82,9 +82,13 @@ def test_two_requests_at_once_continue_one_conversation(reusing, engine):
 
 
 @pytest.mark.slow
-def test_short_requests_do_not_evict_the_main_chat_when_memory_is_short(flash, engine):
+def test_short_requests_do_not_evict_the_main_chat_when_memory_is_short(tiny_model):
+    model = tiny_model("tiny-qwen4exp")
     memory, side_requests = 15 << 20, SIDE_REQUESTS[:4]  # seven snapshots, and their pages
-    with load(flash, suffix_draft=0, batch=2, reuse=True, reuse_memory=memory) as reusing:
+    with (
+        load(model, suffix_draft=0, batch=2, reuse=True, reuse_memory=memory) as reusing,
+        load(model, suffix_draft=0) as engine,
+    ):
         history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
         reusing.generate_batch(side_requests, **TURN)
         eventually(lambda: reusing._loop._thread is None)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,9 @@ program_cache.share_between_cpu_devices()
 drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted run may have left one
 gc.set_threshold(50_000, 20, 100)  # tracing makes objects by the million, and few of them are garbage in cycles
 
+# Each loaded program maps memory of its own. At Linux's limit of 65,530 mappings, LLVM "cannot allocate memory".
+# Programs are dropped only between files, so that must leave room for all of one file's.
+MAPPINGS, MOST_MAPPINGS = Path("/proc/self/maps"), 20_000
 CACHE_SETTINGS = [
     "jax_compilation_cache_dir",
     "jax_enable_compilation_cache",
@@ -51,6 +55,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="module", autouse=True)
 def spare_the_collector():
     """JAX's caches grow to millions of objects, which every full collection would walk, as closing an engine does."""
+    if MAPPINGS.exists() and MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.unfreeze()
     gc.collect()
     gc.freeze()
 

@@ -212,7 +212,9 @@ def traced_slots(runner: Runner) -> Figures:
 
 
 def link(runner: Runner) -> Figures:
-    """How fast a kernel that does nothing else reads the experts in host RAM."""
+    """How fast a kernel that does nothing else reads the experts in host RAM. A CPU has no link."""
+    if runner.engine.plan.stages[-1].device.device.platform != "gpu":
+        return {}
     resources = runner.engine._loop.runner.deployment.beside_logits.target  # noqa: SLF001
     arrays = [
         array_at(host.unsafe_buffer_pointer(), (count, host.shape[1]), host.dtype, host.device)

@@ -98,7 +98,8 @@ class _Lowered(NamedTuple):
 
 def stored(function: Callable[..., Any], identity: object, device: Any) -> Callable[..., Any]:
     """`function`, to be given to `jax.jit` for that device. `identity` is all that it has closed over."""
-    if device.platform == "cpu" != jax.default_backend():  # beside a GPU, JAX cannot lower its callbacks for export
+    is_cpu_beside_gpu = device.platform == "cpu" and jax.default_backend() != "cpu"
+    if is_cpu_beside_gpu:  # JAX cannot lower its callbacks for export there
         return function
 
     @functools.wraps(function)

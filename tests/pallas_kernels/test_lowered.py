@@ -14,10 +14,8 @@ VECTOR = jax.ShapeDtypeStruct((512,), np.float32)
 
 @pytest.fixture
 def kept(tmp_path):
-    before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    yield tmp_path / "kernels"
-    jax.config.update("jax_compilation_cache_dir", before)
+    return tmp_path / "kernels"
 
 
 def lower(source="x", offset=0, unary=simt.exp2, factor=2.0, turns=2, threads=128, out=VECTOR):
@@ -77,8 +75,5 @@ def test_a_folder_that_cannot_be_written_costs_only_time(kept, caplog):
 
 def test_nothing_is_kept_with_the_cache_off(kept):
     jax.config.update("jax_enable_compilation_cache", False)
-    try:
-        assert lower()[1] == lower()[1] == 1
-    finally:
-        jax.config.update("jax_enable_compilation_cache", True)
+    assert lower()[1] == lower()[1] == 1
     assert not kept.exists()

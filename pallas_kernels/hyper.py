@@ -2,28 +2,42 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.invariance import invariant
 from pallas_kernels.matmul import dense_products, matmul, to_half
 from pallas_kernels.products import launch_products
-from pallas_kernels.products.segments import RUN, ZEROS, add_columns, load_columns, segment_columns
+from pallas_kernels.products.segments import (
+    RUN,
+    ZEROS,
+    Activations,
+    Quad,
+    add_columns,
+    add_turn,
+    load_columns,
+    segment_columns,
+    turns_of,
+)
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
 from pallas_kernels.simt import Implementation
 from pallas_kernels.weights import TILE_ROWS, Layout, Matrix
-from pallas_kernels.weights.decoder import Strip, Tile, bit_patterns, codebook_words
+from pallas_kernels.weights.decoder import Strip, Tile, Words, bit_patterns, codebook_words
 
 KERNEL_STREAMS = 4
 _PARTS = 5  # the down matrix has too few rows to fill a card, so blocks share them
 _MOST_WARPS_PER_STREAM = 5
 _STRIPS = 2  # of a block, which share the activation of the down product
+_CHUNK_ROWS, _CHUNK_THREADS = 64, 128  # of a block
+
+type Pair = list[Any]  # of floats, for two neighbouring columns of a row
+
+_NOTHING: Pair = ZEROS[:2]
 
 
 def _load_low(low: simt.Buffer, row: Any, column: Any, mask: Any) -> list[list[Array]]:
@@ -36,12 +50,13 @@ def _activated(parts: list[list[Array]]) -> list[Array]:
     return [x * simt.sigmoid(x) for x in sums]
 
 
-def _mixed(gates: Sequence[Sequence[Array]], normed: Sequence[Array]) -> list[Array]:
-    """Two neighbouring columns, from each stream's two gates and its word of two normalised values."""
-    totals: list[Any] = [0.0, 0.0]
-    for pair, word in zip(gates, normed, strict=True):
-        terms = zip(pair, simt.unpack_halves(word), totals, strict=True)
-        totals = [simt.fma(simt.sigmoid(gate), x, total) for gate, x, total in terms]
+def _add_gated(totals: Pair, gates: Pair, normed: Array) -> Pair:
+    """One stream's term. `normed` is a word of two halves."""
+    terms = zip(gates, simt.unpack_halves(normed), totals, strict=True)
+    return [simt.fma(simt.sigmoid(gate), x, total) for gate, x, total in terms]
+
+
+def _mean(totals: Pair) -> Pair:
     return [total * (1 / KERNEL_STREAMS) for total in totals]
 
 
@@ -89,7 +104,10 @@ def _gate_and_mix(memory: SimpleNamespace, layout: Layout, members: int, strips:
             terms = [simt.load(memory.partial, strip, stream, segment, 2 * pair, words=2) for segment in segments]
             return [functools.reduce(jnp.add, each) for each in zip(*terms, strict=True)]
 
-        simt.store_floats(memory.mixed, row, column, values=_mixed(list(map(gates_of, range(KERNEL_STREAMS))), normed))
+        totals = _NOTHING
+        for gates, word in zip(list(map(gates_of, range(KERNEL_STREAMS))), normed, strict=True):
+            totals = _add_gated(totals, gates, word)
+        simt.store_floats(memory.mixed, row, column, values=_mean(totals))
 
 
 def _mix_window(low: Array, normed: Array, up: Matrix, implementation: Implementation) -> Array:
@@ -111,31 +129,83 @@ def _mix_window(low: Array, normed: Array, up: Matrix, implementation: Implement
     ).mixed
 
 
+def _activate_chunk(memory: SimpleNamespace) -> None:
+    row, quad = simt.divide(simt.block_index() * _CHUNK_THREADS + simt.thread_index(), memory.hidden.shape[1] // 4)
+    simt.store_floats(memory.hidden, row, 4 * quad, values=_activated(_load_low(memory.low, row, 4 * quad, True)))
+
+
+def _stage_hidden(memory: SimpleNamespace, first_row: Array) -> None:
+    """Copy the block's rows into shared memory. Eight threads copy a row."""
+    (size, rank), (own_row, own_part) = memory.hidden.shape, simt.divide(simt.thread_index(), 8)
+    for place in (first + own_row for first in range(0, _CHUNK_ROWS, _CHUNK_THREADS // 8)):
+        row = jnp.minimum(first_row + place, size - 1)
+        for column in (first + 8 * own_part for first in range(0, rank, 64)):
+            simt.copy_async(memory.staged, (place, column), memory.hidden, (row, column), True)
+    simt.wait_for_copies()
+    simt.barrier()
+
+
+def _gate_and_mix_chunk(memory: SimpleNamespace, layout: Layout) -> None:
+    """A warp makes one strip of 16 columns for the block's rows, a stream at a time. The gates stay in registers."""
+    (size, width), length = memory.mixed.shape, segment_columns([layout])
+    warps, strips = _CHUNK_THREADS // simt.WARP, width // TILE_ROWS
+    group, across = simt.divide(simt.block_index(), strips // warps)
+    warp, lane = simt.divide(simt.thread_index(), simt.WARP)
+    g, t = simt.divide(lane, 4)
+    strip, tiles = across * warps + warp, range(0, _CHUNK_ROWS, TILE)
+    column = strip * TILE_ROWS + 2 * g
+    rows = [group * _CHUNK_ROWS + tile + 2 * t + side for tile in tiles for side in range(2)]
+    patterns = bit_patterns([layout])
+    _stage_hidden(memory, group * _CHUNK_ROWS)
+
+    def hidden(segment: int, run: int) -> Activations:
+        offsets = (tile * memory.staged.shape[1] + segment * length + RUN * run for tile in tiles)
+        return [simt.load(memory.staged, g, 8 * t, words=4, offset=offset) for offset in offsets]
+
+    def segment_sums(segment: int, words: list[Words]) -> list[Quad]:
+        held, sums = [[Tile.of(layout, each, memory.table, patterns) for each in words]], [[ZEROS] * len(tiles)]
+        for runs in turns_of(held):
+            sums = add_turn(held, runs, [hidden(segment, run) for run in runs], sums)
+        return sums[0]
+
+    def add_stream(stream: Array, totals: list[Pair]) -> list[Pair]:
+        weights = Strip(layout, memory.up, stream * strips + strip, 0, memory.table)
+        words = [load_columns([weights], segment, length, lane)[0] for segment in range(layout.columns // length)]
+        simt.issue_loads()
+        gates = segment_sums(0, words[0])
+        for segment, own in enumerate(words[1:], 1):
+            gates = jax.tree.map(jnp.add, gates, segment_sums(segment, own))
+        normed = [simt.load_one(memory.normed, row, stream * width + column, mask=row < size) for row in rows]
+        by_row = [quad[side::2] for quad in gates for side in range(2)]
+        return list(map(_add_gated, totals, by_row, normed))
+
+    streams = simt.in_register(KERNEL_STREAMS).astype(jnp.int32)  # opaque, or the loop is unrolled
+    for row, totals in zip(rows, lax.fori_loop(0, streams, add_stream, [_NOTHING] * len(rows)), strict=True):
+        simt.store_floats(memory.mixed, row, column, values=_mean(totals), mask=row < size)
+
+
 def _mix_chunk(low: Array, normed: Array, up: Matrix, implementation: Implementation) -> Array:
-    """The window's arithmetic in three launches, of which none repeats another block's work."""
-
-    def by_fours(body: Any, name: str, columns: int, **inputs: Array) -> Array:
-        def located(memory: SimpleNamespace) -> None:
-            row, quad = simt.divide(simt.block_index() * 128 + simt.thread_index(), columns // 4)
-            simt.store_floats(memory.out, row, 4 * quad, values=body(memory, row, 4 * quad))
-
-        out = {"out": jax.ShapeDtypeStruct((len(normed), columns), jnp.float16)}
-        blocks = math.ceil(len(normed) * columns / 512)  # exactly, with rows in 8s and columns in 64s
-        return simt.launch(located, name, implementation, blocks=blocks, threads=128, inputs=inputs, outputs=out).out
-
-    def activate(memory: SimpleNamespace, row: Array, column: Array) -> list[Array]:
-        return _activated(_load_low(memory.low, row, column, True))
-
-    def mix(memory: SimpleNamespace, row: Array, column: Array) -> list[Array]:
-        starts = range(0, up.layout.rows, width)
-        gates = [simt.load(memory.gates, row, column, words=4, offset=start) for start in starts]
-        words = [simt.load(memory.normed, row, column, words=2, offset=start) for start in starts]
-        return [x for i in range(2) for x in _mixed([own[2 * i :][:2] for own in gates], [own[i] for own in words])]
-
-    width = up.layout.rows // KERNEL_STREAMS
-    hidden = by_fours(activate, "mix_activate", up.layout.columns, low=low)
-    (gates,) = matmul(hidden, up, implementation=implementation)
-    return by_fours(mix, "mix_mean", width, gates=gates, normed=normed)
+    """The window's arithmetic in two launches, so that no block repeats another's activation."""
+    size, width, rank = len(normed), up.layout.rows // KERNEL_STREAMS, up.layout.columns
+    hidden = simt.launch(
+        _activate_chunk,
+        "mix_activate",
+        implementation,
+        blocks=size * rank // (4 * _CHUNK_THREADS),  # exactly, with rows in 8s and a rank in 64s
+        threads=_CHUNK_THREADS,
+        inputs={"low": low},
+        outputs={"hidden": jax.ShapeDtypeStruct((size, rank), jnp.float16)},
+    ).hidden
+    return simt.launch(
+        functools.partial(_gate_and_mix_chunk, layout=up.layout),
+        "mix_up",
+        implementation,
+        blocks=math.ceil(size / _CHUNK_ROWS) * (width // TILE_ROWS // (_CHUNK_THREADS // simt.WARP)),
+        threads=_CHUNK_THREADS,
+        inputs={"hidden": hidden, "normed": normed, "up": up.data, "table": codebook_words(up.layout)},
+        outputs={"mixed": jax.ShapeDtypeStruct((size, width), jnp.float16)},
+        shared={"staged": jax.ShapeDtypeStruct((_CHUNK_ROWS, rank + RUN), jnp.float16)},  # padded across the banks
+    ).mixed
 
 
 @functools.partial(jax.jit, static_argnames=("streams", "implementation"))
@@ -153,9 +223,11 @@ def mix_streams(
         gated = jax.nn.sigmoid(gates) * normed
         mixed = functools.reduce(jnp.add, jnp.split(gated, streams, axis=1)) / streams
         return mixed if implementation == "reference" else to_half(mixed), injected[0][None] if injected else None
-    if streams != KERNEL_STREAMS or up.layout.columns % 64:
+    width, rank = up.layout.rows // streams, up.layout.columns
+    if streams != KERNEL_STREAMS or width % 64 or rank % 64:
         raise ValueError(
-            f"the kernel mixes {KERNEL_STREAMS} streams at a rank in 64s, not {streams} at {up.layout.columns}"
+            f"the kernel mixes {KERNEL_STREAMS} streams with a width and a rank in 64s, "
+            f"not {streams} with {width} and {rank}"
         )
     low, *injected = launch_products(dense_products(normed, firsts, _PARTS), "mix_down", implementation).outputs
     mixed = (_mix_window if is_window else _mix_chunk)(low, to_half(normed), up, implementation)

@@ -1,9 +1,9 @@
-"""DeltaNet's kernels. A head's state stays in registers: each thread holds 2 values by 16 keys of it."""
+"""DeltaNet's kernels. A head's state stays in registers: each thread holds a few values by 16 keys of it."""
 
 import functools
 import math
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +17,42 @@ from pallas_kernels.rows import TILE, Rows
 from pallas_kernels.simt import Implementation
 
 _LANES = 8  # that share a value
-_CHUNK_VALUES = 32  # per block; a chunk's head is spread over four blocks to use more of the card
+_WINDOW_VALUES, _CHUNK_VALUES = 2, 4  # of a thread
+_CHUNK_THREADS = 128
+_ROWS_AT_ONCE = 4  # in a chunk's loop. Eight take twice as long a row.
 
 Patch = list[list[Array]]
 
 
+def _key_lane() -> Array:
+    """Which of the lanes that share its values this one is."""
+    return simt.thread_index() & _LANES - 1
+
+
+def _first_value(count: int) -> Array:
+    """Within the block, if each thread has so many."""
+    return simt.divide(simt.thread_index(), _LANES)[0] * count
+
+
 def _own_keys(buffer: simt.Buffer, *index: Any, mask: Any = True) -> list[Array]:
-    first = 4 * (simt.thread_index() & _LANES - 1)
+    first = 4 * _key_lane()
     return [x for j in range(4) for x in simt.load(buffer, *index, first, words=4, offset=32 * j, mask=mask)]
 
 
 def _store_patch(memory: simt.Buffer, slot: Any, head: Any, value: Array, patch: Patch) -> None:
-    first = 4 * (simt.thread_index() & _LANES - 1)
+    first = 4 * _key_lane()
     for i, held in enumerate(patch):
         for j in range(4):
             simt.store(memory, slot, head, value + i, first, values=held[4 * j : 4 * j + 4], offset=32 * j)
+
+
+def _look_up(patch: Patch, *vectors: list[Array]) -> list[list[Array]]:
+    """What the state gives for each vector. Their sums cross the lanes side by side, so the waits overlap."""
+    sums = [[dot(held, vector, lanes=1) for held in patch] for vector in vectors]
+    for step in range(_LANES.bit_length() - 1):
+        others = jax.tree.map(functools.partial(simt.shuffle_xor, bits=1 << step), sums)
+        sums = jax.tree.map(jnp.add, sums, others)
+    return sums
 
 
 def _write(patch: Patch, key: list[Array], changes: list[Array], decay: Array) -> Patch:
@@ -41,20 +62,31 @@ def _write(patch: Patch, key: list[Array], changes: list[Array], decay: Array) -
     ]
 
 
-def _advance(
-    patch: Patch, query: list[Array], key: list[Array], values: list[Array], beta: Array, decay: Array
-) -> tuple[Patch, list[Array], list[Array]]:
-    """One token. Returns the state, the changes that were written to it, and what the query reads."""
-    changes = [beta * simt.fma(-decay, dot(held, key, _LANES), x) for held, x in zip(patch, values, strict=True)]
-    patch = _write(patch, key, changes, decay)
-    return patch, changes, [dot(held, query, _LANES) for held in patch]
+class _Token(NamedTuple):
+    """A thread's share of one row."""
+
+    query: list[Array]
+    key: list[Array]
+    values: list[Array]
+    beta: Array
+    decay: Array
+
+    @classmethod
+    def staged(cls, memory: SimpleNamespace, index: tuple[Any, ...], values: int) -> "_Token":
+        query, key = _own_keys(memory.query, *index), _own_keys(memory.key, *index)
+        own = simt.load(memory.value, *index, _first_value(values), words=values)
+        return cls(query, key, own, *simt.load(memory.rates, *index, words=2))
+
+    def changes(self, recalled: list[Array]) -> list[Array]:
+        """That it writes to the state, which gives `recalled` for its key."""
+        return [self.beta * simt.fma(-self.decay, old, new) for old, new in zip(recalled, self.values, strict=True)]
 
 
 def _replay(patch: Patch, updates: simt.Buffer, index: Any, value: Array, first: Array, end: Array) -> Patch:
     """Apply the noted updates of the positions from `first` to `end`; `index(position)` locates one."""
 
     def one_row(position: Array, patch: Patch) -> Patch:
-        changes = simt.load(updates, *index(position), value, words=2, offset=KERNEL_DIM)
+        changes = simt.load(updates, *index(position), value, words=len(patch), offset=KERNEL_DIM)
         decay = simt.load_one(updates, *index(position), 2 * KERNEL_DIM)
         return _write(patch, _own_keys(updates, *index(position)), changes, decay)
 
@@ -122,11 +154,11 @@ def _window(memory: SimpleNamespace, eps: float, sigmoid_gate: bool, grouped: bo
     slot, head = simt.divide(simt.block_index(), state.memory.shape[1])
     first, count, start, settled = (simt.load_one(each, slot) for each in memory.spans)
     warp, lane = simt.divide(thread, simt.WARP)
-    value, leader = 2 * (thread >> 3), thread & _LANES - 1 == 0
+    value, leader = _first_value(_WINDOW_VALUES), _key_lane() == 0
 
     @simt.when(count > 0)
     def _() -> None:
-        patch = [_own_keys(state.memory, slot, head, value + i, mask=settled > 0) for i in range(2)]
+        patch = [_own_keys(state.memory, slot, head, value + i, mask=settled > 0) for i in range(_WINDOW_VALUES)]
         column = head * KERNEL_DIM + 4 * lane
         gates = simt.load(memory.inputs.gate, first + warp, column, words=4, mask=warp < count)
         gains = simt.load(memory.weights.norm, 4 * lane, words=4)
@@ -135,9 +167,10 @@ def _window(memory: SimpleNamespace, eps: float, sigmoid_gate: bool, grouped: bo
         _store_patch(state.memory, slot, head, value, patch)
 
         def one_row(offset: Array, patch: Patch) -> Patch:
-            query, key = _own_keys(memory.query, offset), _own_keys(memory.key, offset)
-            values, rates = simt.load(memory.value, offset, value, words=2), simt.load(memory.rates, offset, words=2)
-            patch, changes, read = _advance(patch, query, key, values, *rates)
+            token = _Token.staged(memory, (offset,), _WINDOW_VALUES)
+            changes = token.changes(*_look_up(patch, token.key))
+            patch = _write(patch, token.key, changes, token.decay)
+            (read,) = _look_up(patch, token.query)
             cell = start + offset & RING - 1
             simt.store(state.updates, slot, cell, head, value, values=changes, offset=KERNEL_DIM, mask=leader)
             simt.store(memory.read, offset, value, values=read, mask=leader)
@@ -173,7 +206,7 @@ def window(
         "delta_window",
         implementation,
         blocks=math.prod(state.memory.shape[:2]),
-        threads=KERNEL_DIM // 2 * _LANES,
+        threads=KERNEL_DIM // _WINDOW_VALUES * _LANES,
         inputs={"inputs": inputs, "weights": weights, "spans": (rows.first, rows.count, rows.start, rows.settled)},
         state={"state": state},
         outputs={"out": jax.ShapeDtypeStruct(inputs.gate.shape, jnp.float16)},
@@ -186,23 +219,22 @@ def window(
 def _chunk(memory: SimpleNamespace, grouped: bool) -> None:
     (heads, rates), thread = memory.prepared, simt.thread_index()
     key_heads = (heads.shape[1] - rates.shape[0]) // 2
-    head, quarter = simt.divide(simt.block_index(), KERNEL_DIM // _CHUNK_VALUES)
+    block_values = memory.value.shape[2]
+    head, part = simt.divide(simt.block_index(), KERNEL_DIM // block_values)
     key_head, _ = _key_head(head, rates.shape[0], key_heads, grouped)
     slot = simt.load_one(memory.slot)
     count, start, settled = (simt.load_one(each, slot) for each in memory.spans)
-    own = 2 * (thread >> 3)
-    value = quarter * _CHUNK_VALUES + own
+    value, leader = part * block_values + _first_value(_CHUNK_VALUES), _key_lane() == 0
 
     def copy_ahead(batch: Any) -> None:
         side, first = batch & 1, batch * STAGED
-        for part in range(STAGED // 4):
-            offset, quad = simt.divide(thread + 128 * part, simt.WARP)
-            for target, source in ((memory.query, key_head), (memory.key, key_heads + key_head)):
+        copies = [(memory.query, key_head, 0), (memory.key, key_heads + key_head, 0)]
+        for target, source, column in [*copies, (memory.value, 2 * key_heads + head, part * block_values)]:
+            quads = target.shape[2] // 4
+            for earlier in range(0, STAGED * quads, _CHUNK_THREADS):
+                offset, quad = simt.divide(earlier + thread, quads)
                 row = first + offset
-                simt.copy_async(target, (side, offset, 4 * quad), heads, (row, source, 4 * quad), row < count)
-        offset, quad = simt.divide(thread, _CHUNK_VALUES // 4)
-        row, column = first + offset, quarter * _CHUNK_VALUES + 4 * quad
-        simt.copy_async(memory.value, (side, offset, 4 * quad), heads, (row, 2 * key_heads + head, column), row < count)
+                simt.copy_async(target, (side, offset, 4 * quad), heads, (row, source, column + 4 * quad), row < count)
         simt.copy_async(
             memory.rates,
             (side, 2 * thread),
@@ -211,23 +243,34 @@ def _chunk(memory: SimpleNamespace, grouped: bool) -> None:
             (2 * thread < STAGED) & (first < count),
         )
 
+    def advance(batch: Array, number: Array, patch: Patch, *, rows: int) -> Patch:
+        """By the `number`-th run of so many rows. One row's query and the next one's key see the same state."""
+        first = number * rows
+        token = _Token.staged(memory, (batch & 1, first), _CHUNK_VALUES)
+        (recalled,) = _look_up(patch, token.key)
+        for offset in range(rows):
+            is_last = offset + 1 == rows
+            following = token if is_last else _Token.staged(memory, (batch & 1, first + offset + 1), _CHUNK_VALUES)
+            patch = _write(patch, token.key, token.changes(recalled), token.decay)
+            if is_last:
+                (read,) = _look_up(patch, token.query)
+            else:
+                recalled, read = _look_up(patch, following.key, token.query)
+            simt.store(memory.read, batch * STAGED + first + offset, head, value, values=read, mask=leader)
+            token = following
+        return patch
+
     def one_batch(batch: Array, patch: Patch) -> Patch:
         simt.wait_for_copies()
         simt.barrier()
         copy_ahead(batch + 1)
-        side = batch & 1
-
-        def one_row(offset: Array, patch: Patch) -> Patch:
-            query, key = _own_keys(memory.query, side, offset), _own_keys(memory.key, side, offset)
-            values = simt.load(memory.value, side, offset, own, words=2)
-            patch, _, read = _advance(patch, query, key, values, *simt.load(memory.rates, side, offset, words=2))
-            simt.store(memory.read, batch * STAGED + offset, head, value, values=read, mask=thread & _LANES - 1 == 0)
-            return patch
-
-        return lax.fori_loop(0, jnp.minimum(count - batch * STAGED, STAGED), one_row, patch)
+        rows = jnp.minimum(count - batch * STAGED, STAGED)
+        runs, left = simt.divide(rows, _ROWS_AT_ONCE)
+        patch = lax.fori_loop(0, runs, functools.partial(advance, batch, rows=_ROWS_AT_ONCE), patch)
+        return lax.fori_loop(rows - left, rows, functools.partial(advance, batch, rows=1), patch)
 
     copy_ahead(0)
-    patch = [_own_keys(memory.memory, slot, head, value + i, mask=settled > 0) for i in range(2)]
+    patch = [_own_keys(memory.memory, slot, head, value + i, mask=settled > 0) for i in range(_CHUNK_VALUES)]
     patch = _replay(patch, memory.updates, lambda position: [slot, position & RING - 1, head], value, settled, start)
     patch = lax.fori_loop(0, simt.divide(count + STAGED - 1, STAGED)[0], one_batch, patch)
     _store_patch(memory.memory, slot, head, value, patch)
@@ -237,12 +280,13 @@ def recur_chunk(
     prepared: Prepared, state: DeltaState, rows: Rows, grouped: bool, implementation: Implementation
 ) -> tuple[Array, DeltaState]:
     """The recurrence over a prompt chunk, token by token, so that where a chunk ends has no effect on it."""
+    block_values = _CHUNK_THREADS // _LANES * _CHUNK_VALUES
     done = simt.launch(
         functools.partial(_chunk, grouped=grouped),
         "delta_chunk",
         implementation,
-        blocks=state.memory.shape[1] * KERNEL_DIM // _CHUNK_VALUES,
-        threads=_CHUNK_VALUES // 2 * _LANES,
+        blocks=state.memory.shape[1] * KERNEL_DIM // block_values,
+        threads=_CHUNK_THREADS,
         inputs={
             "prepared": prepared,
             "updates": state.updates,
@@ -252,6 +296,6 @@ def recur_chunk(
         state={"memory": state.memory},
         outputs={"read": _floats(len(prepared.heads), *state.memory.shape[1:3])},
         shared={name: _floats(2, STAGED, KERNEL_DIM) for name in ("query", "key")}
-        | {"value": _floats(2, STAGED, _CHUNK_VALUES), "rates": _floats(2, STAGED, 2)},
+        | {"value": _floats(2, STAGED, block_values), "rates": _floats(2, STAGED, 2)},
     )
     return done.read, state._replace(memory=done.memory)

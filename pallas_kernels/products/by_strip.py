@@ -10,10 +10,23 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.products.job import ByStrip, Product, Share
-from pallas_kernels.products.segments import RUN, ZEROS, Activations, Sums, add_columns, load_columns
+from pallas_kernels.products.segments import (
+    RUN,
+    ZEROS,
+    Activations,
+    Sums,
+    add_columns,
+    add_turn,
+    load_columns,
+    turns_of,
+)
 from pallas_kernels.rows import TILE
 from pallas_kernels.weights import TILE_ROWS
-from pallas_kernels.weights.decoder import Tile, bit_patterns
+from pallas_kernels.weights.decoder import Tile, Words, bit_patterns
+
+_LAST_RUNS = 2  # of a segment, during which the next one's weights load. Most of its own have left their registers.
+
+type Weights = list[list[Words]]  # of one segment: [strip][tile]
 
 
 def staging_shape(job: Product) -> tuple[int, int, int]:
@@ -73,20 +86,32 @@ def multiply(share: Share, staging: simt.Buffer) -> None:
     patterns, zeros = bit_patterns(job.layouts), [[ZEROS] * tiling.row_tiles for _ in strips]
     runs_at_once = 2 if tiling.in_order and any(layout.format.scales_sums for layout in job.layouts) else 1
 
-    def add_segment(number: Array, totals: Sums) -> Sums:
-        segment = share.part * job.segments + number
-        weights = load_columns(strips, segment, job.segment, lane)
-        activations_of = activations.begin(segment)
+    def load_weights(number: Any) -> Weights:
+        return load_columns(strips, share.part * job.segments + number, job.segment, lane)
+
+    def add_segment(number: Array, carry: tuple[Sums, Weights | None]) -> tuple[Sums, Weights | None]:
+        totals, loaded = carry
+        weights, following = loaded or load_weights(number), None
+        activations_of = activations.begin(share.part * job.segments + number)
         tiles = [
             [Tile.of(strip.layout, words, strip.table, patterns) for words in own]
             for strip, own in zip(strips, weights, strict=True)
         ]
-        if not tiling.in_order:
-            return add_columns(tiles, activations_of, totals, runs_at_once)
-        return jax.tree.map(jnp.add, totals, add_columns(tiles, activations_of, zeros, runs_at_once))
+        sums = zeros if tiling.in_order else totals
+        if tiling.loads_ahead == "activations":
+            sums = add_columns(tiles, activations_of, sums, runs_at_once)
+        else:
+            for runs in turns_of(tiles, runs_at_once):
+                if loaded and runs[0] == job.segment // RUN - _LAST_RUNS:
+                    following = load_weights(jnp.minimum(number + 1, job.segments - 1))
+                    simt.issue_loads()
+                sums = add_turn(tiles, runs, list(map(activations_of, runs)), sums)
+        return jax.tree.map(jnp.add, totals, sums) if tiling.in_order else sums, following
 
     count = simt.in_register(job.segments).astype(jnp.int32)  # opaque, or the loop is unrolled
-    totals = lax.fori_loop(0, count, add_segment, jax.tree.map(np.negative, zeros))  # -0 + x is x, even for x = -0
+    nothing = jax.tree.map(np.negative, zeros)  # -0 + x is x, even for x = -0
+    first_weights = load_weights(0) if tiling.loads_ahead == "weights" else None
+    totals, _ = lax.fori_loop(0, count, add_segment, (nothing, first_weights))
     for tile in range(tiling.row_tiles):
         for side in range(2):
             row = share.row_at(tile * TILE + 2 * t + side)

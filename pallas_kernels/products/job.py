@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,7 @@ class ByStrip(NamedTuple):
     row_tiles: int
     in_order: bool = True  # of the segments. Otherwise a strip is one chain, which needs half the registers.
     staged: bool = True  # the activations come through shared memory
+    loads_ahead: Literal["activations", "weights", "nothing"] = "activations"  # either takes registers
 
 
 @jax.tree_util.register_dataclass

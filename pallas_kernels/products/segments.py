@@ -85,20 +85,35 @@ def _add_runs(tile: Tile, first: int, activations: Sequence[Activations], sums: 
     return sums
 
 
-def add_columns(
-    strips: Sequence[Sequence[Tile]], activations_of: Callable[[int], Activations], sums: Sums, runs_at_once: int = 2
-) -> Sums:
-    """Continue each strip's chain through all its tiles. Activations are asked for one turn before their use.
+def turns_of(strips: Sequence[Sequence[Tile]], runs_at_once: int = 2) -> list[tuple[int, ...]]:
+    """The runs of the strips' tiles, in the groups that `add_turn` takes.
 
     With one run at a time, which takes fewer registers, a type that `scales_sums` leaves the segments' order.
     """
-    turns = list(itertools.batched(range(len(strips[0]) * strips[0][0].runs), runs_at_once))
+    tiles = strips[0]
+    return list(itertools.batched(range(len(tiles) * tiles[0].runs), runs_at_once))
+
+
+def add_turn(
+    strips: Sequence[Sequence[Tile]], runs: Sequence[int], activations: Sequence[Activations], sums: Sums
+) -> Sums:
+    """Continue each strip's chain by those runs."""
+
+    def continued(tiles: Sequence[Tile], chain: list[Quad]) -> list[Quad]:
+        tile, first_run = divmod(runs[0], tiles[0].runs)
+        return _add_runs(tiles[tile], first_run, activations, chain)
+
+    return [continued(tiles, chain) for tiles, chain in zip(strips, sums, strict=True)]
+
+
+def add_columns(
+    strips: Sequence[Sequence[Tile]], activations_of: Callable[[int], Activations], sums: Sums, runs_at_once: int = 2
+) -> Sums:
+    """Continue each strip's chain through all its tiles. Activations are asked for one turn before their use."""
+    turns = turns_of(strips, runs_at_once)
     ahead = list(map(activations_of, turns[0]))
     for runs, following in itertools.pairwise([*turns, ()]):
         activations, ahead = ahead, list(map(activations_of, following))
         simt.issue_loads()
-        sums = [
-            _add_runs(tiles[runs[0] // tiles[0].runs], runs[0] % tiles[0].runs, activations, own)
-            for tiles, own in zip(strips, sums, strict=True)
-        ]
+        sums = add_turn(strips, runs, activations, sums)
     return sums

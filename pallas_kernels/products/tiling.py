@@ -49,6 +49,11 @@ def _by_strip(shape: Shape, row_tiles: int, *, at_once: int = 2, in_order: bool 
     return ByStrip(warps=4, strips=at_once // len(shape.layouts), row_tiles=row_tiles, in_order=in_order)
 
 
+def _for_chunk(shape: Shape, row_tiles: int) -> ByStrip:
+    """The sums of eight tiles of rows leave no registers for loading ahead."""
+    return _by_strip(shape, row_tiles)._replace(loads_ahead="weights" if row_tiles < 8 else "nothing")
+
+
 def _fitted(shape: Shape, wish: BySegment, most_quads: int) -> Tiling:
     """With fewer strips and tiles of rows where their sums would not fit."""
     if shape.quads > _MOST_QUADS:
@@ -62,7 +67,7 @@ def for_dense(shapes: Sequence[Shape], rows: int) -> list[Tiling]:
     """For the products of one launch."""
     if rows > MOST_WINDOW_ROWS:
         has_codebook = any(layout.format.codebook for shape in shapes for layout in shape.layouts)
-        return [_by_strip(shape, 4 if has_codebook else 8) for shape in shapes]  # a codebook takes shared memory too
+        return [_for_chunk(shape, 4 if has_codebook else 8) for shape in shapes]  # a codebook takes shared memory too
     row_tiles = math.gcd(rows // TILE, 4)
     crowding = sum(shape.strips for shape in shapes) / simt.multiprocessors()
     largest = max(shapes, key=lambda shape: shape.strips)
@@ -107,4 +112,5 @@ def groups_at_once(groups: int, used: int) -> int:
 
 
 def for_chunk_experts(shape: Shape, group_rows: int) -> Tiling:
-    return _by_strip(shape, group_rows // TILE, at_once=2 if invariant.value else 4, in_order=invariant.value)
+    row_tiles = group_rows // TILE
+    return _for_chunk(shape, row_tiles) if invariant.value else _by_strip(shape, row_tiles, at_once=4, in_order=False)

@@ -6,18 +6,17 @@ Each start is a new process. The conversations lie in a temporary folder under -
 measured. The exit status is 1 if a reused reply differs from the cold one, or if a target in the report is missed.
 """
 
-import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from absl import flags
 
+from experiments.engine_process import after_a_start
 from strata_jax import Engine, Result
 from strata_jax.runners import runner
 from strata_jax.runners.disk_speed import seconds_to_read
@@ -79,17 +78,6 @@ def next_turn(engine: Engine, prompt: list[int]) -> tuple[Result, float, str]:
     times, began = [], time.perf_counter()
     result = engine.submit(prompt, on_event=lambda _: times.append(time.perf_counter()), **_REPLY).result
     return result, times[0] - began, runner.describe_setup(engine)
-
-
-def _with_an_engine[T](model: str, load: runner.Load, use: Callable[..., T], *arguments: Any) -> T:
-    with Engine.load(model, **load) as engine:
-        engine.warm_up(time_drafts=False)
-        return use(engine, *arguments)
-
-
-def after_a_start[T](model: str, load: runner.Load, use: Callable[..., T], *arguments: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_with_an_engine, model, load, use, *arguments).result()
 
 
 def _has_cold_bits(way: str, result: Result, cold: Result, tokens: int) -> Check:

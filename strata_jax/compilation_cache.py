@@ -4,11 +4,13 @@ JAX writes an entry in place and never writes it again, so one that a full disk 
 """
 
 import contextlib
+import functools
 import logging
 import os
 import stat
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -78,17 +80,21 @@ def drop_damaged_entries(folder: str | Path) -> None:
     checked_until = stamp.stat().st_mtime_ns if stamp.exists() else 0
     with contextlib.suppress(OSError):  # without a stamp, the next start only checks more
         started.touch()
-    for entry in Path(folder).glob("*-cache"):
-        try:
-            if entry.stat().st_ctime_ns >= checked_until and _is_damaged(entry):
-                entry.unlink()
-                logger.warning("%s was cut off or damaged; compiling that program again", entry)
-        except FileNotFoundError:
-            continue  # another process was quicker
-        except OSError as error:
-            logger.warning("cannot check or replace %s: %s", entry, error.strerror)
+    with ThreadPoolExecutor() as checkers:  # a start waits for this
+        list(checkers.map(functools.partial(_drop_if_damaged, since=checked_until), Path(folder).glob("*-cache")))
     with contextlib.suppress(OSError):
         started.replace(stamp)
+
+
+def _drop_if_damaged(entry: Path, since: int) -> None:
+    try:
+        if entry.stat().st_ctime_ns >= since and _is_damaged(entry):
+            entry.unlink()
+            logger.warning("%s was cut off or damaged; compiling that program again", entry)
+    except FileNotFoundError:
+        pass  # another process was quicker
+    except OSError as error:
+        logger.warning("cannot check or replace %s: %s", entry, error.strerror)
 
 
 def _is_damaged(entry: Path) -> bool:

@@ -67,13 +67,12 @@ def _serve(given: Given) -> None:
         except ModuleNotFoundError as error:
             raise StrataError(f"the server needs {error.name}: pip install 'strata-jax[server]'") from error
         with contextlib.ExitStack() as stack:
-            with while_loading.answering(listener, options) as loading:
+            with making_lasting_objects(), while_loading.answering(listener, options) as loading:
                 logger.info("%s/health shows the progress of loading", access.url_of(listener))
                 engine = stack.enter_context(session.loaded(given))
                 _set_up_template(engine, template_sources, variables)
                 server = Server(engine, options, sampling, variables)
                 logger.info("compiling what requests need")
                 loading.stage = "compiling"
-                with making_lasting_objects():
-                    engine.warm_up(time_drafts=False)
+                engine.warm_up(time_drafts=False)
             server.serve_on(listener)

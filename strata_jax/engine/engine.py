@@ -32,6 +32,7 @@ from strata_jax.model.points import Hook, Points, point_shape, point_type
 from strata_jax.options import LoadOptions, RequestOptions, is_proposer
 from strata_jax.placement.expert_profile import write_profile
 from strata_jax.placement.plan import Plan, PoolPlan
+from strata_jax.placement.ram import return_free_memory
 from strata_jax.runtime import warm_up
 from strata_jax.runtime.attachments import Attachment
 from strata_jax.runtime.programs import drop_graphs
@@ -333,6 +334,7 @@ class Engine:
         """
         for task in warm_up.tasks(self._loop.runner, self._options, time_drafts=time_drafts):
             self._run([Errand(task)])
+        return_free_memory()
 
     def stats(self) -> Stats:
         scheduler, runner = self._loop.scheduler, self._loop.runner

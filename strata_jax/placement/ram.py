@@ -1,5 +1,6 @@
-"""How much host memory this process can still take."""
+"""How much host memory this process can still take, and giving back what it no longer uses."""
 
+import ctypes
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,3 +43,9 @@ def free_ram() -> int:
             if version.controller in controllers.split(","):
                 rooms += [_room_in(_GROUPS / version.controller / each, version) for each in (own, *own.parents)]
     return min(room for room in rooms if room is not None)
+
+
+def return_free_memory() -> None:
+    """That between the allocations. It is tens of megabytes after a long prompt, and hundreds after compiling."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)

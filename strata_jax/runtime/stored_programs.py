@@ -28,6 +28,7 @@ from strata_jax.model.patches import code_digest, is_known
 
 # Whoever turns these on to watch a start should see the usual one.
 _ONLY_LOGGING = {"jax_log_compiles", "jax_explain_cache_misses", "jax_logging_level", "jax_debug_log_modules"}
+_KNOWN_STRUCTURES = 4096
 
 
 class _Unknown(Exception):
@@ -44,7 +45,7 @@ def _spelled(value: Any) -> Any:
         case type() | FunctionType() if is_known(value) and "<" not in value.__qualname__:
             return value.__module__, value.__qualname__
         case PyTreeDef():
-            return _spelled(value.node_data()), _spelled(value.children())
+            return _digest_of_structure(value)
         case tuple() | list():
             parts = value
         case Mapping():
@@ -54,6 +55,13 @@ def _spelled(value: Any) -> Any:
         case _:
             raise _Unknown(type(value))
     return _spelled(type(value)), [_spelled(part) for part in parts]
+
+
+@functools.lru_cache(_KNOWN_STRUCTURES)
+def _digest_of_structure(structure: PyTreeDef) -> bytes:
+    """A model's layers repeat a few structures, and each is in several programs."""
+    spelled = _spelled(structure.node_data()), _spelled(structure.children())
+    return hashlib.sha256(repr(spelled).encode()).digest()
 
 
 def _key(subject: object, device: Any) -> str | None:

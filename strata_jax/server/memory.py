@@ -16,11 +16,6 @@ def limit_spare_memory() -> None:
     _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # where glibc would take it, had the other not stopped it adapting
 
 
-def return_free_memory() -> None:
-    """That between the allocations, which after a long prompt is tens of megabytes."""
-    _LIBC.malloc_trim(0)
-
-
 @contextlib.contextmanager
 def making_lasting_objects() -> Iterator[None]:
     """No full collection walks what is made within, now or later.

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from strata_jax import Engine, Finished, Handle, Result, Token
 from strata_jax.engine.results import Progress
 from strata_jax.errors import StrataError
+from strata_jax.placement.ram import return_free_memory
 from strata_jax.server.errors import ApiError
-from strata_jax.server.memory import return_free_memory
 from strata_jax.server.meter import Meter
 
 type Submit = Callable[..., Handle[Any]]  # as `Engine.submit`, with all but `on_event` and `on_progress` given

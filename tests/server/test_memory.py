@@ -6,6 +6,7 @@ import pytest
 # Prints the MiB that a thread's finished work leaves resident. The first large block teaches glibc to keep them.
 PROGRAM = """
 import sys, threading, psutil
+from strata_jax.placement import ram
 from strata_jax.server import memory
 
 def work():
@@ -18,7 +19,7 @@ before = psutil.Process().memory_info().rss
 thread = threading.Thread(target=work)
 thread.start()
 thread.join()
-memory.return_free_memory()
+ram.return_free_memory()
 print((psutil.Process().memory_info().rss - before) >> 20)
 """
 

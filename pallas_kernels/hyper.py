@@ -164,18 +164,20 @@ def _gate_and_mix_chunk(memory: SimpleNamespace, layout: Layout) -> None:
 
     def segment_sums(segment: int, words: list[Words]) -> list[Quad]:
         held, sums = [[Tile.of(layout, each, memory.table, patterns) for each in words]], [[ZEROS] * len(tiles)]
-        for runs in turns_of(held):
+        for runs in turns_of(held, runs_at_once=2 if layout.format.scales_sums else 1):
             sums = add_turn(held, runs, [hidden(segment, run) for run in runs], sums)
         return sums[0]
 
     def add_stream(stream: Array, totals: list[Pair]) -> list[Pair]:
         weights = Strip(layout, memory.up, stream * strips + strip, 0, memory.table)
         words = [load_columns([weights], segment, length, lane)[0] for segment in range(layout.columns // length)]
-        simt.issue_loads()
-        gates = segment_sums(0, words[0])
-        for segment, own in enumerate(words[1:], 1):
-            gates = jax.tree.map(jnp.add, gates, segment_sums(segment, own))
-        normed = [simt.load_one(memory.normed, row, stream * width + column, mask=row < size) for row in rows]
+        gates: list[Quad] = []
+        for segment, own in enumerate(words):
+            if segment == len(words) - 1:  # by now the earlier weights have left room for these
+                normed = [simt.load_one(memory.normed, row, stream * width + column, mask=row < size) for row in rows]
+            simt.issue_loads()
+            sums = segment_sums(segment, own)
+            gates = jax.tree.map(jnp.add, gates, sums) if gates else sums
         by_row = [quad[side::2] for quad in gates for side in range(2)]
         return list(map(_add_gated, totals, by_row, normed))
 

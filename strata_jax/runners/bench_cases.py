@@ -87,12 +87,18 @@ def _round_ms(result: Result) -> float:
 
 def decoding(runner: Runner, length: int, **options: Any) -> Figures:
     def run() -> dict[str, float]:
-        result = runner.generate(runner.prompt(length), **options)
+        reads = [runner.engine.stats().expert_disk_reads]  # so far: before the prompt, and after each of its chunks
+
+        def note_reads(_: object) -> None:
+            reads.append(runner.engine.stats().expert_disk_reads)
+
+        result = runner.generate(runner.prompt(length), on_progress=note_reads, **options)
         figures = {"prompt_tok_s": length / result.prompt_seconds, "round_ms": _round_ms(result)}
         if "temperature" in options:  # only then are random weights' drafts accepted
             figures["tok_s"] = result.tokens_per_second
         if result.expert_disk_reads:
-            figures["disk_reads"] = result.expert_disk_reads / result.rounds
+            figures["prompt_disk_reads"] = reads[-1] - reads[0]
+            figures["disk_reads"] = (result.expert_disk_reads - figures["prompt_disk_reads"]) / result.rounds
         if result.expert_misses:
             figures["missed_mb"] = result.expert_bytes_moved / result.rounds / 1e6
             figures["rows"] = 1 + result.drafts_offered / result.rounds

@@ -58,6 +58,9 @@ def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(
         monkeypatch.setattr(bench_cases, "TURN_LENGTHS", (20,))
         monkeypatch.setattr(bench_cases.Runner.generate, "__defaults__", (4,))
         figures = bench_cases.from_disk(bench_cases.Runner(engine, repeats=1, trace=tmp_path, short=20))
+        assert all(
+            figures[f"{name} at 20, temperature 1"]["median"] > 0 for name in ("prompt_disk_reads", "disk_reads")
+        )
         assert figures["reads of 20"]["median"] > 0 and figures["read_mb"] * 1e6 >= 3 * 128 * 128 // 32 * 18
     eventually(lambda: all("experts" not in each.name for each in threading.enumerate()))
 

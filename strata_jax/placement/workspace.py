@@ -7,7 +7,7 @@ from pallas_kernels.attention.selection import SCORES_AT_ONCE
 from pallas_kernels.rows import MOST_WINDOW_ROWS
 from strata_jax.checkpoint import ModelConfig
 
-GPU_RUNTIME = 768 << 20  # the CUDA context, loaded programs and cuBLAS
+GPU_RUNTIME = 832 << 20  # the CUDA context, loaded programs and cuBLAS. With an encoder, 779 MiB have been seen.
 GPU_GAPS = 96 << 20  # that the allocator leaves between weights and state
 HOST_RUNTIME = 5 << 30  # at full size, a warm-up with nothing compiled yet takes the process to 4.8 GiB
 PAGES_AT_ONCE = 4  # on their way between a device and RAM

@@ -12,7 +12,7 @@ import pytest
 from strata_jax.placement import allocator, cuda, devices
 from tests.placement.rigs import GIB
 
-RESERVE = 768 << 20
+RESERVE = 832 << 20
 
 
 @pytest.fixture

@@ -278,7 +278,7 @@ def test_a_worker_on_the_same_card_has_its_own_head_and_context(hollow_model):
     model = hollow_model("35b", layers=4)
     one, two = (make_plan(model, LoadOptions.of(device_processes=each), [gpu(0), cpu()]) for each in ("auto", "always"))
     copies = model.tensors["output"].nbytes + model.tensors["token_embd"].nbytes
-    assert two.total("gpu:0") - one.total("gpu:0") > copies + (768 << 20)
+    assert two.total("gpu:0") - one.total("gpu:0") > copies + (832 << 20)
 
 
 def test_pages_on_their_way_take_slots_only_where_they_outgrow_the_idle_workspace(flash_next, hollow_model):

@@ -30,6 +30,7 @@ from pallas_kernels.weights import TILE_ROWS, Layout, Matrix
 from pallas_kernels.weights.decoder import Strip, Tile, Words, bit_patterns, codebook_words
 
 KERNEL_STREAMS = 4
+MOST_KERNEL_RANK = 704  # a chunk's block holds its rows of that in shared memory
 _PARTS = 5  # the down matrix has too few rows to fill a card, so blocks share them
 _MOST_WARPS_PER_STREAM = 5
 _STRIPS = 2  # of a block, which share the activation of the down product

@@ -50,6 +50,7 @@ def _kernel_gap(config: ModelConfig, matrices: Mapping[str, Tensor]) -> str | No
         "this indexer": not indexer
         or (indexer.dim in attention.KERNEL_HEAD_DIMS and indexer.heads <= 16 and indexer.budget < 16384),
         "this number of streams": config.streams in (1, hyper.KERNEL_STREAMS),
+        "a stream mixer of this rank": not config.hyper or config.hyper.rank <= hyper.MOST_KERNEL_RANK,
         "so many experts": not config.moe or (config.moe.experts <= 1024 and config.moe.used <= 16),
     }
     return next((gap for gap, holds in fits.items() if not holds), None)

@@ -103,6 +103,19 @@ def test_the_norm_the_mixer_and_the_ngram_gate():
     assert_invariant(operation, [normal(rng, TOKENS, streams, width), normal(rng, TOKENS, width)])
 
 
+def test_the_mixer_with_a_type_whose_scale_multiplies_the_sums():
+    rng, streams, width, rank = np.random.default_rng(2), 4, 64, 128
+    (down, _), (up, _) = (
+        random_matrix(rng, "BF16", rank, streams * width),
+        random_matrix(rng, "Q2_0", streams * width, rank),
+    )
+
+    def operation(_, state, normed):
+        return mix_streams(normed, down, up, None, streams, implementation=KERNEL)[0], state
+
+    assert_invariant(operation, [normal(rng, TOKENS, streams * width)])
+
+
 def test_deltanet():
     rng, heads, dim = np.random.default_rng(3), 2, 128
     channels = (2 + heads) * dim

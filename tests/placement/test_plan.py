@@ -314,6 +314,13 @@ def test_a_pc_gets_its_context_with_no_flags(hollow_model, cards, ram, preset, c
     assert plan.reuse_memory > (0 if from_disk else 2 * GIB)
 
 
+def test_a_plan_leaves_what_the_process_has_been_seen_to_take_beside_its_arrays(hollow_model):
+    """The peaks of full-size runs on an H200: with pictures, and in a warm-up with nothing compiled."""
+    plan = plan_for(hollow_model("flash-next"), [gpu(0, 11.4), cpu(free=26)], batch=2, ngram_table="disk")
+    assert size(plan, "CUDA context") > 779 << 20
+    assert size(plan, "Python, JAX", "host") > 4.83 * GIB
+
+
 @pytest.mark.parametrize(("preset", "published"), [("mixed", 50_292_326_400), ("q4-xl", 77_017_907_200)])
 def test_the_presets_of_real_packs_have_their_experts_bytes(hollow_model, preset, published):
     tensors = hollow_model(preset, ple_size=20_000_003).tensors

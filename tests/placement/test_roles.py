@@ -81,6 +81,13 @@ def test_the_arithmetic_of_a_large_model(hollow_model, preset, device, kernels, 
     assert reason in arithmetic.reason
 
 
+@pytest.mark.parametrize(("rank", "chosen"), [(704, "cuda"), (768, "reference")])
+def test_the_mixers_rows_must_fit_an_rtx_cards_shared_memory(hollow_model, rank, chosen):
+    """64 rows of float16, padded by 32 columns, in 99 KiB."""
+    model = hollow_model("flash-next", layers=4, rank=rank)
+    assert choose_arithmetic(model.config, model.tensors, gpu(0), "auto").implementation == chosen
+
+
 def test_a_shape_that_the_kernels_do_not_take_is_named():
     model = open_checkpoint(GOLDEN / "hf-qwen35", quantize="q8_0")
     assert choose_arithmetic(model.config, model.tensors, gpu(0), "auto").reason.endswith("not a multiple of 64")

@@ -104,7 +104,7 @@ def test_the_norm_the_mixer_and_the_ngram_gate():
 
 
 def test_the_mixer_with_a_type_whose_scale_multiplies_the_sums():
-    rng, streams, width, rank = np.random.default_rng(2), 4, 64, 128
+    rng, streams, width, rank = np.random.default_rng(2), 4, 256, 128
     (down, _), (up, _) = (
         random_matrix(rng, "BF16", rank, streams * width),
         random_matrix(rng, "Q2_0", streams * width, rank),
@@ -113,7 +113,7 @@ def test_the_mixer_with_a_type_whose_scale_multiplies_the_sums():
     def operation(_, state, normed):
         return mix_streams(normed, down, up, None, streams, implementation=KERNEL)[0], state
 
-    assert_invariant(operation, [normal(rng, TOKENS, streams * width)])
+    assert_invariant(operation, [16 * normal(rng, TOKENS, streams * width)])
 
 
 def test_deltanet():

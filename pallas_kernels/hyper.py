@@ -20,6 +20,7 @@ from pallas_kernels.products.segments import (
     Quad,
     add_columns,
     add_turn,
+    fewest_runs_at_once,
     load_columns,
     segment_columns,
     turns_of,
@@ -165,7 +166,7 @@ def _gate_and_mix_chunk(memory: SimpleNamespace, layout: Layout) -> None:
 
     def segment_sums(segment: int, words: list[Words]) -> list[Quad]:
         held, sums = [[Tile.of(layout, each, memory.table, patterns) for each in words]], [[ZEROS] * len(tiles)]
-        for runs in turns_of(held, runs_at_once=2 if layout.format.scales_sums else 1):
+        for runs in turns_of(held, fewest_runs_at_once([layout])):
             sums = add_turn(held, runs, [hidden(segment, run) for run in runs], sums)
         return sums[0]
 

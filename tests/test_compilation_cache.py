@@ -10,16 +10,6 @@ from jax.experimental.compilation_cache import compilation_cache
 from strata_jax.compilation_cache import use_compilation_cache
 
 
-@pytest.fixture(autouse=True)
-def settings_restored():
-    names = ["jax_compilation_cache_dir", "jax_enable_compilation_cache", "jax_persistent_cache_min_compile_time_secs"]
-    before = {name: getattr(jax.config, name) for name in names}
-    yield
-    for name, value in before.items():
-        jax.config.update(name, value)
-    compilation_cache.reset_cache()
-
-
 def programs_kept(folder):
     jax.jit(lambda x: x + 1)(1.0)
     return len(list(folder.glob("*-cache")))

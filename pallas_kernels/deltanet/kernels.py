@@ -47,12 +47,9 @@ def _store_patch(memory: simt.Buffer, slot: Any, head: Any, value: Array, patch:
 
 
 def _look_up(patch: Patch, *vectors: list[Array]) -> list[list[Array]]:
-    """What the state gives for each vector. Their sums cross the lanes side by side, so the waits overlap."""
-    sums = [[dot(held, vector, lanes=1) for held in patch] for vector in vectors]
-    for step in range(_LANES.bit_length() - 1):
-        others = jax.tree.map(functools.partial(simt.shuffle_xor, bits=1 << step), sums)
-        sums = jax.tree.map(jnp.add, sums, others)
-    return sums
+    """What the state gives for each vector."""
+    own_sums = [[dot(held, vector, lanes=1) for held in patch] for vector in vectors]
+    return simt.lane_reduce(own_sums, _LANES, jnp.add)
 
 
 def _write(patch: Patch, key: list[Array], changes: list[Array], decay: Array) -> Patch:

@@ -17,6 +17,7 @@ from pallas_kernels.products.segments import (
     Sums,
     add_columns,
     add_turn,
+    fewest_runs_at_once,
     load_columns,
     turns_of,
 )
@@ -84,7 +85,7 @@ def multiply(share: Share, staging: simt.Buffer) -> None:
     strips = [strip for number in numbers for strip in share.strips(jnp.minimum(number, job.strip_count - 1))]
     activations = _StagedActivations(share, staging) if tiling.staged else _DirectActivations(share)
     patterns, zeros = bit_patterns(job.layouts), [[ZEROS] * tiling.row_tiles for _ in strips]
-    runs_at_once = 2 if tiling.in_order and any(layout.format.scales_sums for layout in job.layouts) else 1
+    runs_at_once = fewest_runs_at_once(job.layouts) if tiling.in_order else 1
 
     def load_weights(number: Any) -> Weights:
         return load_columns(strips, share.part * job.segments + number, job.segment, lane)

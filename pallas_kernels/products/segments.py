@@ -85,11 +85,13 @@ def _add_runs(tile: Tile, first: int, activations: Sequence[Activations], sums: 
     return sums
 
 
-def turns_of(strips: Sequence[Sequence[Tile]], runs_at_once: int = 2) -> list[tuple[int, ...]]:
-    """The runs of the strips' tiles, in the groups that `add_turn` takes.
+def fewest_runs_at_once(layouts: Sequence[Layout]) -> int:
+    """One at a time takes fewer registers, but a type that `scales_sums` would then leave the segments' order."""
+    return 2 if any(layout.format.scales_sums for layout in layouts) else 1
 
-    With one run at a time, which takes fewer registers, a type that `scales_sums` leaves the segments' order.
-    """
+
+def turns_of(strips: Sequence[Sequence[Tile]], runs_at_once: int) -> list[tuple[int, ...]]:
+    """The runs of the strips' tiles, in the groups that `add_turn` takes."""
     tiles = strips[0]
     return list(itertools.batched(range(len(tiles) * tiles[0].runs), runs_at_once))
 

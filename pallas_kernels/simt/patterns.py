@@ -1,10 +1,12 @@
 """Small idioms built from the instructions. Every reduction has a fixed order."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -34,11 +36,15 @@ def sigmoid(value: Array) -> Array:
     return op.reciprocal(1.0 + op.exp2(value * -math.log2(math.e)))
 
 
-def lane_reduce(value: Array, lanes: int = WARP, combine: Callable[[Array, Array], Array] = operator.add) -> Array:
-    """Combine over each aligned run of `lanes` lanes; all of them get the same bits."""
+def lane_reduce[T](values: T, lanes: int = WARP, combine: Callable[[Array, Array], Array] = operator.add) -> T:
+    """Combine over each aligned run of `lanes` lanes; all of them get the same bits.
+
+    The values of a pytree cross the lanes side by side, so that their waits overlap.
+    """
     for step in range(lanes.bit_length() - 1):
-        value = combine(value, op.shuffle_xor(value, 1 << step))
-    return value
+        others = jax.tree.map(functools.partial(op.shuffle_xor, bits=1 << step), values)
+        values = jax.tree.map(combine, values, others)
+    return values
 
 
 def _per_warp(value: Array, scratch: Buffer) -> Array:

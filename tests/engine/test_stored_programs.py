@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from pallas_kernels import matmul
 from pallas_kernels.invariance import invariant
@@ -20,7 +19,6 @@ X = np.arange(4, dtype=np.float32)
 @pytest.fixture
 def start(tmp_path):
     """start(*arguments) is a new process's first call. It gives the result, and whether the function was traced."""
-    before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
 
     def run(*arguments, identity="scale", factor=2, callback=False):
@@ -33,9 +31,7 @@ def start(tmp_path):
         program = jax.jit(stored(scale, identity, jax.devices()[0]), static_argnames="factor")
         return program(*arguments, factor=factor), bool(traces)
 
-    yield run
-    jax.config.update("jax_compilation_cache_dir", before)
-    compilation_cache.reset_cache()
+    return run
 
 
 def test_the_second_start_traces_nothing_and_gives_the_same_tree(start):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pallas_kernels.desk import DESK_SHAPE
 from pallas_kernels.expert_cache import Arena, Directory, ExpertCache, Pool, RamLevel
-from pallas_kernels.expert_cache.desk import DESK_SHAPE
 from pallas_kernels.expert_cache.layout import ROW_WORDS
 from pallas_kernels.expert_cache.ranking import rank
 from pallas_kernels.invariance import invariant
@@ -38,7 +38,7 @@ from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
 from strata_jax.model.serving import engine_encoder
 from strata_jax.options import LoadOptions
 from strata_jax.placement.host_memory import by_address
-from strata_jax.placement.plan import Plan, adapts_width, draft_module, stage_module
+from strata_jax.placement.plan import Plan, adapts_width, draft_module, landing_shape, stage_module
 from strata_jax.placement.workspace import copies_experts_ahead
 from strata_jax.runtime import messages, resources, staging
 from strata_jax.runtime.executors import HOST_LINK, Launched, decode_loop
@@ -145,10 +145,11 @@ def of_plan(
     )
     pool = _pool([layer for own in layers.values() for layer in own], plan)
     (planned,) = plan.pools
-    arena = _mapped(planned.arena.array_rows[0], ROW_WORDS, np.uint32) if planned.arena else None
-    if arena:
+    if planned.arena:
+        arena, desk = _mapped(planned.arena.array_rows[0], ROW_WORDS, np.uint32), _mapped(*DESK_SHAPE, np.int32)
+        landing = _mapped(*landing_shape(config, plan, planned.arena), np.uint32)
         for experts in (layer.ffn.experts for own in layers.values() for layer in own):
-            experts.weight.set_value(Arena(arena, _mapped(*DESK_SHAPE, np.int32), experts.data.shape))
+            experts.weight.set_value(Arena(arena, desk, landing, experts.data.shape))
     modules: list[Decoder | DraftHead] = [decoder, head] if head else [decoder]
     for module in modules:
         by_address(module, lambda pending: pending.on_host, lambda it: _array(1, *it.shape[1:], dtype=it.dtype))

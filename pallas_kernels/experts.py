@@ -140,7 +140,7 @@ def apply_cached_experts(
         grouped_product(hits_hidden[0], arriving, (2,), hits, used),
         *([_shared_product(*beside)] if beside else []),
     ]
-    arrival = Arrival(due.source, memory, due.moves, range(experts.start(2), due.words), due.swap)
+    arrival = Arrival(due.source, memory, due.moves, range(experts.start(2), due.words), due.swap, due.awaited)
     (misses_hidden, routed, *dense), memory = launch_products(jobs, "experts_between", implementation, arrival=arrival)
 
     jobs = [grouped_product(misses_hidden[0], dataclasses.replace(experts, data=memory), (2,), misses, used)]

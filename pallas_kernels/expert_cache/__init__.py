@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.expert_cache import desk
+from pallas_kernels.expert_cache import asking
 from pallas_kernels.expert_cache.assigning import Level
 from pallas_kernels.expert_cache.copies import copy_experts, gather_experts
 from pallas_kernels.expert_cache.directory import Assignment, Directory, assign_slots, wanted_mask
@@ -65,7 +65,7 @@ class Fetch(NamedTuple):
     moves: Array
     words: int
     swap: bool
-    awaited: desk.Awaited | None = None
+    awaited: asking.Awaited | None = None
 
 
 def _after(pool: Pool, assigned: Assignment) -> Pool:
@@ -103,7 +103,7 @@ def _look_up_in_ram(
 class Exchange(NamedTuple):
     pool: Pool
     assigned: Assignment  # on the device
-    reads: Array  # from disk, as `desk.ask` takes them. They come first.
+    reads: Array  # from disk, as `asking.post` takes them. They come first.
     swaps: Array  # between the arena and the pool, as `copy_experts` takes them
 
 
@@ -133,12 +133,12 @@ def begin_fetch(
     cache, slots = pool.cache, pool.layout.slots_for(words)
     if implementation == "reference":
         pool, assigned, reads, swaps = look_up_in_both(pool, words, layer, experts)
-        swaps, awaited = swaps + desk.ask(host.desk, layer, reads, implementation=implementation), None
+        swaps, awaited = swaps + asking.ask_reference(host, layer, reads, of_step=True), None
     else:
         device, candidates = Level(cache.directory, cache.ranking.urgency), slots.within(len(pool.memory.parts))
         request = cache.ranking.later, layer, experts
         assigned, ram, awaited = exchange(
-            device, cache.ram, host.desk, *request, slots, candidates, implementation=implementation
+            device, cache.ram, host, *request, slots, candidates, implementation=implementation
         )
         pool, swaps = _after(pool, assigned).with_cache(ram=ram), assigned.moves
     whole_slot = slots.size.words  # the evicted expert may be larger than this layer's
@@ -180,7 +180,7 @@ def locate(
         unused = pool.cache.ranking.later.if_unused
         experts, later = jnp.where(wanted, numbers, -1), LaterUrgency(unused, unused)
         pool, reads, rows = _look_up_in_ram(pool, host.shape[1], layer, experts, later, implementation=implementation)
-        in_host = rows[: len(wanted)] + desk.ask(host.desk, layer, reads, implementation=implementation)
+        in_host = rows[: len(wanted)] + asking.ask(host, layer, reads, implementation=implementation)
     sources = jnp.stack([in_pool, jnp.where(wanted & (slot_of < 0), in_host, -1)], 1)
     return pool, host.memory if isinstance(host, Arena) else host, sources
 

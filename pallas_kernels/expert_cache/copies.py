@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.expert_cache import desk
+from pallas_kernels.expert_cache import asking
 from pallas_kernels.expert_cache.layout import ROW_WORDS
 from pallas_kernels.simt import Implementation, Mapped, Stacked, memory_of
 from pallas_kernels.weights.tiles import read_expert
@@ -26,32 +26,79 @@ def _pieces(words: int, threads: int = _THREADS) -> int:
     return math.ceil(words / (4 * threads * _VECTORS))
 
 
+class _Place(NamedTuple):
+    """Where an expert begins."""
+
+    buffer: simt.Buffer
+    row: Array
+
+
 def _copy_piece(
-    piece: Any,
-    words: range,
-    source: simt.Buffer,
-    origin: Array,
-    target: simt.Buffer,
-    to: Array,
-    threads: int = _THREADS,
-    *,
-    swap: bool = False,
+    piece: Any, words: range, source: _Place, target: _Place, threads: int = _THREADS, evicted: _Place | None = None
 ) -> None:
-    """To `swap`, what the target held takes the place of the source."""
+    """What the target held goes to `evicted`, if that is given."""
     places = [words.start + 4 * ((piece * _VECTORS + i) * threads + simt.thread_index()) for i in range(_VECTORS)]
 
-    def load(buffer: simt.Buffer, row: Array) -> list[list[Array]]:
-        return [simt.load(buffer, row, place, words=4, mask=place < words.stop, once=True) for place in places]
+    def load(where: _Place) -> list[list[Array]]:
+        return [simt.load(*where, place, words=4, mask=place < words.stop, once=True) for place in places]
 
-    def store(buffer: simt.Buffer, row: Array, held: list[list[Array]]) -> None:
+    def store(where: _Place, held: list[list[Array]]) -> None:
         for place, values in zip(places, held, strict=True):
-            simt.store(buffer, row, place, values=values, mask=place < words.stop)
+            simt.store(*where, place, values=values, mask=place < words.stop)
 
-    arriving = load(source, origin)
-    leaving = load(target, to) if swap else None
-    store(target, to, arriving)
-    if leaving:
-        store(source, origin, leaving)
+    arriving = load(source)
+    leaving = load(target) if evicted else []
+    store(target, arriving)
+    if evicted:
+        store(evicted, leaving)
+
+
+class _Turn(NamedTuple):
+    """A block's next piece."""
+
+    number: Array  # among the pieces of all moves
+    source_row: Array  # -1 after the last
+    target_row: Array
+
+
+def _copy_listed(
+    source: simt.Buffer,
+    target: simt.Buffer,
+    moves: simt.Buffer,
+    words: range,
+    *,
+    blocks: int,
+    threads: int = _THREADS,
+    swap: bool = False,
+    awaited: asking.Awaited | None = None,
+) -> None:
+    """Inside a kernel, whose first so many `blocks` take the experts' pieces in turn."""
+    pieces = _pieces(len(words), threads)
+    ready = simt.load_one(awaited.ready) if awaited else 0
+
+    def turn_at(number: Array) -> _Turn:
+        move = jnp.minimum(simt.divide(number, pieces)[0], moves.shape[0] - 1)
+        return _Turn(number, *simt.load(moves, move, words=2))
+
+    def copy(turn: _Turn, landing: simt.Buffer | None = None) -> _Turn:
+        following, (move, piece) = turn_at(turn.number + blocks), simt.divide(turn.number, pieces)
+        slot = _Place(source, turn.source_row)
+        origin = slot if landing is None else _Place(landing, move - ready)
+        _copy_piece(piece, words, origin, _Place(target, turn.target_row), threads, slot if swap else None)
+        return following
+
+    def exists(turn: _Turn) -> Array:
+        return turn.source_row >= 0
+
+    if not awaited:
+        lax.while_loop(exists, copy, turn_at(simt.block_index()))
+        return
+    first_late = lax.while_loop(lambda turn: turn.number < ready * pieces, copy, turn_at(simt.block_index()))
+
+    @simt.when(exists(first_late))
+    def _() -> None:
+        asking.wait(awaited.desk)
+        lax.while_loop(exists, functools.partial(copy, landing=awaited.landing), first_late)
 
 
 @jax.tree_util.register_dataclass
@@ -63,8 +110,8 @@ class Arrival:
     pool: Any
     moves: Any  # as for `copy_experts`, with -1 in all rows after the last
     words: range = field(metadata={"static": True})
-    swap: bool = field(default=False, metadata={"static": True})  # the evicted experts go where these came from
-    awaited: desk.Awaited | None = None
+    swap: bool = field(default=False, metadata={"static": True})  # the evicted experts take these ones' slots in RAM
+    awaited: asking.Awaited | None = None
 
     @staticmethod
     def blocks(warps: int) -> int:
@@ -72,25 +119,16 @@ class Arrival:
 
     def copy(self, warps: int) -> None:
         """Inside the kernel."""
-        pieces = _pieces(len(self.words), warps * simt.WARP)
-        first_late_piece = simt.load_one(self.awaited.ready) * pieces if self.awaited else 0
-
-        def located(number: Array) -> list[Array]:
-            move = jnp.minimum(simt.divide(number, pieces)[0], self.moves.shape[0] - 1)
-            return [number, *simt.load(self.moves, move, words=2)]
-
-        def copy_one(carry: list[Array]) -> list[Array]:
-            number, origin, to = carry
-            if self.awaited:
-                late_by = number - first_late_piece
-                simt.when((late_by >= 0) & (late_by < self.blocks(warps)))(
-                    functools.partial(desk.wait, self.awaited.desk)
-                )
-            following, piece = located(number + self.blocks(warps)), simt.divide(number, pieces)[1]
-            _copy_piece(piece, self.words, self.host, origin, self.pool, to, warps * simt.WARP, swap=self.swap)
-            return following
-
-        lax.while_loop(lambda carry: carry[1] >= 0, copy_one, located(simt.block_index()))
+        _copy_listed(
+            self.host,
+            self.pool,
+            self.moves,
+            self.words,
+            blocks=self.blocks(warps),
+            threads=warps * simt.WARP,
+            swap=self.swap,
+            awaited=self.awaited,
+        )
 
 
 def _in_arena(handle: np.ndarray, row: np.ndarray, words: int) -> np.ndarray:
@@ -141,19 +179,6 @@ def _reference(source: Array | Mapped, target: Array, moves: Array, words: int, 
     return lax.fori_loop(0, lands.sum(), copy, target)
 
 
-def _copy_listed(memory: SimpleNamespace, words: int, *, swap: bool = False) -> None:
-    """A kernel in which each block copies one piece of every expert."""
-
-    def copy(carry: list[Array]) -> list[Array]:
-        number, origin, to = carry
-        if memory.awaited:
-            simt.when(number == simt.load_one(memory.awaited.ready))(lambda: desk.wait(memory.awaited.desk))
-        _copy_piece(simt.block_index(), range(words), memory.source, origin, memory.target, to, swap=swap)
-        return [number + 1, *simt.load(memory.moves, number + 1, words=2)]
-
-    lax.while_loop(lambda carry: carry[1] >= 0, copy, [jnp.int32(0), *simt.load(memory.moves, words=2)])
-
-
 @functools.partial(jax.jit, static_argnames=("words", "swap", "implementation"))
 def copy_experts(
     source: Array | Mapped,
@@ -162,7 +187,7 @@ def copy_experts(
     words: int,
     *,
     swap: bool = False,
-    awaited: desk.Awaited | None = None,
+    awaited: asking.Awaited | None = None,
     implementation: Implementation,
 ) -> Stacked:
     """`moves` is int32[any, 2]: the first row of an expert of `words` in `source`, and in `target`, up to a -1.
@@ -172,11 +197,17 @@ def copy_experts(
     if implementation == "reference":
         parts = zip(target.parts, target.first_rows, strict=True)
         return Stacked(tuple(_reference(source, part, moves, words, first_row, swap) for part, first_row in parts))
+    blocks = _pieces(words)  # so each copies one piece of every expert
+
+    def body(memory: SimpleNamespace) -> None:
+        rows = memory.source, memory.target, memory.moves
+        _copy_listed(*rows, range(words), blocks=blocks, swap=swap, awaited=memory.awaited)
+
     return simt.launch(
-        functools.partial(_copy_listed, words=words, swap=swap),
+        body,
         "expert_fetch",
         implementation,
-        blocks=_pieces(words),
+        blocks=blocks,
         threads=_THREADS,
         inputs={"source": source, "moves": moves, "awaited": awaited},
         state={"target": target},
@@ -198,7 +229,7 @@ def copy_to_arena(source: Stacked, arena: Mapped, moves: Array, words: int, *, i
         return lax.fori_loop(0, (moves[:, 0] >= 0).sum(), copy, jnp.int32(0))
 
     def body(memory: SimpleNamespace) -> None:
-        _copy_listed(memory, words)
+        _copy_listed(memory.source, memory.target, memory.moves, range(words), blocks=_pieces(words))
         simt.store(memory.token, values=[jnp.int32(0)], mask=(simt.block_index() == 0) & (simt.thread_index() == 0))
 
     return simt.launch(
@@ -207,7 +238,7 @@ def copy_to_arena(source: Stacked, arena: Mapped, moves: Array, words: int, *, i
         implementation,
         blocks=_pieces(words),
         threads=_THREADS,
-        inputs={"source": source, "target": arena, "moves": moves, "awaited": None},
+        inputs={"source": source, "target": arena, "moves": moves},
         outputs={"token": jax.ShapeDtypeStruct((1,), jnp.int32)},
     ).token[0]
 
@@ -239,8 +270,8 @@ def gather_experts(
             expert, piece = simt.divide(number, _pieces(words))
             for source, row in zip((memory.pool, memory.host), simt.load(memory.sources, expert, words=2), strict=True):
                 if source is not None:
-                    copy = functools.partial(_copy_piece, piece, range(words), source, row, memory.out, expert)
-                    simt.when(row >= 0)(copy)
+                    origin, target = _Place(source, row), _Place(memory.out, expert)
+                    simt.when(row >= 0)(functools.partial(_copy_piece, piece, range(words), origin, target))
             return number + blocks
 
         lax.while_loop(lambda number: number < pieces, copy_one, simt.block_index())

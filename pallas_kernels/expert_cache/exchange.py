@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import simt
-from pallas_kernels.expert_cache import assigning, desk
+from pallas_kernels.expert_cache import asking, assigning
 from pallas_kernels.expert_cache.assigning import Level, Taken
 from pallas_kernels.expert_cache.directory import Assignment
 from pallas_kernels.expert_cache.layout import Slots
-from pallas_kernels.expert_cache.ram_level import RamLevel
+from pallas_kernels.expert_cache.ram_level import Arena, RamLevel
 from pallas_kernels.expert_cache.ranking import LaterUrgency
-from pallas_kernels.simt import Implementation, Mapped
+from pallas_kernels.simt import Implementation
 
 
 def _hand_over(ram: Level, layer: Array, slot: Array, on_device: Taken) -> None:
@@ -41,13 +41,13 @@ def _exchange(memory: SimpleNamespace, slots: Slots, candidates: slice, below: S
     assigning.list_moves(memory.swaps, on_device._replace(turn=turn), arena_row, pool_row)
     assigning.list_moves(memory.reads, in_ram, simt.thread_index(), arena_row)
     assigning.list_rows(memory, request, on_device.missed, pool_row)  # its barrier also completes `reads`
-    desk.post(memory.desk, request.layer, memory.reads, assigning.THREADS)
+    asking.post(memory.desk, request.layer, memory.reads, assigning.THREADS, of_step=True)
 
 
 def exchange(
     device: Level,
     ram: RamLevel,
-    at_desk: Mapped,
+    arena: Arena,
     later: LaterUrgency,
     layer: Array,
     experts: Array,
@@ -55,7 +55,7 @@ def exchange(
     candidates: slice,
     *,
     implementation: Implementation,
-) -> tuple[Assignment, RamLevel, desk.Awaited]:
+) -> tuple[Assignment, RamLevel, asking.Awaited]:
     """The assignment's `moves` are swaps with the arena, of which the last must wait for the disk."""
     done = assigning.launch(
         functools.partial(_exchange, slots=slots, candidates=candidates, below=ram.slots_below(slots)),
@@ -67,9 +67,9 @@ def exchange(
         levels={"device": device, "ram": Level(ram.directory, ram.urgency)},
         move_lists=["swaps", "reads"],
         counts=["ready"],
-        desk=at_desk,
+        desk=arena.desk,
     )
     hit_rows, missed_rows = done.by_kind
     assigned = Assignment(done.device.directory, done.device.urgency, hit_rows, missed_rows, done.swaps)
     ram = replace(ram, directory=done.ram.directory, urgency=done.ram.urgency)
-    return assigned, ram, desk.Awaited(at_desk, done.ready)
+    return assigned, ram, asking.Awaited(arena.desk, arena.landing, done.ready)

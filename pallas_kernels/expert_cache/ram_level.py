@@ -23,6 +23,7 @@ class Arena:
 
     memory: Mapped  # rows like a pool's
     desk: Mapped
+    landing: Mapped  # a row for each expert that one window can want from disk
     shape: tuple[int, int] = field(metadata={"static": True})  # the layer's experts, and the words of each
 
 

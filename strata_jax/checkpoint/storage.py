@@ -95,16 +95,19 @@ class LocalFile:
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def read(self, offset: int, count: int) -> np.ndarray:
-        """Plain reads: the pages of a memory map would count as this process's memory."""
         out = np.empty(count, np.uint8)
+        self.read_into(offset, out)
+        return out
+
+    def read_into(self, offset: int, out: np.ndarray) -> None:
+        """`out` is uint8[any]. Plain reads: the pages of a memory map would count as this process's memory."""
         done = 0
         try:
-            while done < count and (got := os.preadv(self._descriptor, [out[done:].data], offset + done)):
+            while done < len(out) and (got := os.preadv(self._descriptor, [out[done:].data], offset + done)):
                 done += got
         except OSError as error:
             raise StrataError(f"cannot read {self.path}: {error.strerror}") from error
-        self._check(complete=done == count)
-        return out
+        self._check(complete=done == len(out))
 
     def gather(self, offsets: np.ndarray, count: int) -> np.ndarray:
         out = np.empty((len(offsets), count), np.uint8)

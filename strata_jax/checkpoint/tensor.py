@@ -20,6 +20,7 @@ class Tensor:
     read_rows: Callable[[int, int], np.ndarray] = field(repr=False)  # start, stop -> uint8[stop - start, row_bytes]
     take_rows: Callable[[np.ndarray], np.ndarray] = field(repr=False)  # int64[n] -> uint8[n, row_bytes]
     files: tuple[StoredFile, ...] = field(default=(), repr=False)  # from which its values follow, if that is known
+    offset: int | None = None  # in its one file, if the rows lie there as they are
 
     @property
     def rows(self) -> int:
@@ -33,15 +34,22 @@ class Tensor:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
-    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """The bytes of `tensor[start:stop]` in a fresh array; all of them for a vector. Thread-safe."""
+    def read(self, start: int = 0, stop: int | None = None, room: np.ndarray | None = None) -> np.ndarray:
+        """The bytes of `tensor[start:stop]`; all of them for a vector. Thread-safe.
+
+        They are in a fresh array, or else at the start of `room` (uint8[any]), if they fit and can be read there as is.
+        """
         if len(self.shape) == 1:
             return self.read_rows(0, 1)[0]
         span, inner = range(self.shape[0])[start:stop], math.prod(self.shape[1:-1])
         shape = (len(span), *self.shape[1:-1], self.row_bytes)
         if not span:
             return np.empty(shape, np.uint8)
-        return self.read_rows(span.start * inner, span.stop * inner).reshape(shape)
+        size = math.prod(shape)
+        if room is None or size > len(room) or self.offset is None or not (file := self.files[0].local):
+            return self.read_rows(span.start * inner, span.stop * inner).reshape(shape)
+        file.read_into(self.offset + span.start * inner * self.row_bytes, room[:size])
+        return room[:size].reshape(shape)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """The bytes of scattered rows of a matrix; only their pages are touched."""
@@ -70,4 +78,7 @@ class Tensor:
         def read_rows(start: int, stop: int) -> np.ndarray:
             return file.read(offset + start * size, (stop - start) * size).reshape(-1, size)
 
-        return cls(tuple(shape), type, read_rows, lambda rows: file.gather(offset + rows * size, size), (file,))
+        def take_rows(rows: np.ndarray) -> np.ndarray:
+            return file.gather(offset + rows * size, size)
+
+        return cls(tuple(shape), type, read_rows, take_rows, (file,), offset)

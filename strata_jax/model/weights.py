@@ -8,7 +8,9 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +28,11 @@ from strata_jax.errors import StrataError
 from strata_jax.model.transfer import send, zeros_on
 
 _PIECE_WEIGHTS = 1 << 26  # converted at a time, which bounds what loading needs beyond the weights themselves
-_READERS = 6
+_READERS = 12
+_CONVERSIONS = 6  # at once, each with its pieces on the device
+
+type Pieces = Iterable[tuple[int, Any]]  # runs of an array's rows, each with the number of its first
+type HostArray = Callable[["Pending", Callable[[np.ndarray], Pieces], Any], Array]
 
 
 @dataclass(frozen=True)
@@ -158,6 +164,14 @@ def _place(whole: Array, piece: Array, first: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, piece, first, 0)
 
 
+def _read_side_by_side(tensors: Iterable[Tensor], start: int, stop: int, room: np.ndarray | None) -> list[np.ndarray]:
+    raws = []
+    for tensor in tensors:
+        raws.append(tensor.read(start, stop, room))
+        room = None if room is None else room[raws[-1].nbytes :]
+    return raws
+
+
 def _is_vector(pending: Pending) -> bool:
     return pending.layouts is None and pending.dtype == jnp.float32
 
@@ -172,17 +186,18 @@ class Loader:
     def __init__(
         self,
         progress: Callable[[int], Any] = lambda _: None,
-        host_array: Callable[[Pending, Iterable[tuple[int, Any]], Any], Array] | None = None,
+        host_array: HostArray | None = None,
         *,
         compact: bool = False,
     ) -> None:
-        """`progress` is told of bytes read. `host_array(pending, pieces, device)` builds one that stays in host RAM.
+        """`progress` is told of bytes read. `host_array` is `HostMemory.array`, for those that stay in host RAM.
 
         A `compact` loader allocates all arrays before it converts any, so that no temporary leaves a hole between them.
         """
         self._progress, self._host_array, self._compact = progress, host_array, compact
         self._loaded: dict[tuple[Any, ...], Array] = {}
         self._shared: set[int] = set()
+        self._converting = threading.Semaphore(_CONVERSIONS)
 
     def owns(self, array: Array) -> bool:
         """False for one that belongs to a served model, and must outlive the engine."""
@@ -194,7 +209,7 @@ class Loader:
             self._loaded[each.key, device] = self.read(each, device)
         missing = [each for each in missing if not _is_read_whole(each)]
         targets = zeros_on(device, [each if self._compact and not each.on_host else None for each in missing])
-        pool = ThreadPoolExecutor(_READERS)
+        pool = ThreadPoolExecutor(min(_READERS, len(os.sched_getaffinity(0)) + 2))
         try:
             arrays = pool.map(self.read, missing, itertools.repeat(device), targets)
             for each, array in zip(missing, arrays, strict=True):
@@ -208,20 +223,17 @@ class Loader:
 
     def read(self, pending: Pending, device: Any, whole: Array | None = None) -> Array:
         """One array, which the loader does not keep. It is written over `whole`, if that is given."""
+        if isinstance(pending, InMemory) and pending.shared:
+            self._shared.add(id(pending.array))
+            return pending.array
+        if pending.on_host and self._host_array:
+            return self._host_array(pending, functools.partial(self.pieces, pending, device), device)
         if isinstance(pending, InMemory):
-            if pending.shared:
-                self._shared.add(id(pending.array))
-                return pending.array
-            if pending.on_host and self._host_array:
-                return self._host_array(pending, self.pieces(pending, device), device)
             return send(pending.values(), device)
         if _is_vector(pending):
             self._progress(pending.tensors[0].nbytes)
             return send(pending.tensors[0].values(), device)
-        pieces = self.pieces(pending, device)
-        if pending.on_host and self._host_array:
-            return self._host_array(pending, pieces, device)
-        for first, piece in pieces:
+        for first, piece in self.pieces(pending, device):
             if whole is None and piece.shape == pending.shape:
                 return send(piece, device)
             whole = zeros_on(device, pending) if whole is None else whole
@@ -229,8 +241,12 @@ class Loader:
         assert whole is not None
         return whole
 
-    def pieces(self, pending: Pending, device: Any) -> Iterator[tuple[int, Any]]:
-        """Runs of rows of the finished array, each with the index of its first."""
+    def pieces(self, pending: Pending, device: Any, home: np.ndarray | None = None) -> Pieces:
+        """Of the finished array.
+
+        If that is to be `home`, each piece's raw bytes are read into its own rows there. They then need no fresh pages,
+        and from pinned memory the device takes them without another copy.
+        """
         if isinstance(pending, InMemory):
             yield 0, pending.values()
             return
@@ -240,10 +256,13 @@ class Loader:
         step = math.ceil(pending.shape[0] / math.ceil(pending.shape[0] * weights / _PIECE_WEIGHTS))
         for first in range(0, pending.shape[0], step):
             first = min(first, pending.shape[0] - step)  # the last piece overlaps, so one program converts them all
-            raws = [each.read(first * per_row, min((first + step) * per_row, shape[0])) for each in pending.tensors]
+            room = None if home is None else home[first : first + step].reshape(-1).view(np.uint8)
+            raws = _read_side_by_side(pending.tensors, first * per_row, (first + step) * per_row, room)
             self._progress(sum(raw.nbytes for raw in raws))
             if layouts is None:
                 yield first, raws[0]
                 continue
             types = tuple(tensor.type for tensor in pending.tensors)
-            yield first, _convert(send(raws, device), types, layouts, pending.shape[1]).block_until_ready()
+            with self._converting:
+                piece = _convert(send(raws, device), types, layouts, pending.shape[1]).block_until_ready()
+            yield first, piece

@@ -9,8 +9,8 @@ from strata_jax.checkpoint import Checkpoint
 from strata_jax.options import MOST_BIASES
 from strata_jax.placement import encoder_room, workspace
 from strata_jax.placement.footprint import Footprint, footprints
-from strata_jax.placement.plan import Place, Plan, PoolPlan
-from strata_jax.placement.prepared_experts import file_bytes
+from strata_jax.placement.plan import Place, Plan, PoolPlan, landing_shape
+from strata_jax.placement.prepared_layer import file_bytes
 from strata_jax.placement.report import Use
 
 
@@ -71,6 +71,10 @@ def _pool_and_workspace(checkpoint: Checkpoint, plan: Plan, pool: PoolPlan) -> I
     yield Use(device, role, _describe(plan, pool), pool.layout.nbytes)
     if pool.arena:
         yield Use("host", role, f"arena: {pool.arena.slots} expert slots", pool.arena.nbytes)
+        landing = landing_shape(checkpoint.config, plan, pool.arena)
+        yield Use("host", role, f"landing: {landing.experts} experts from disk", 4 * landing.experts * landing.words)
+    if pool.arena and pool.place.device.platform == "gpu":
+        yield Use("host", "runtime", "processes that read experts", workspace.STEP_READERS)
     if (beside := chunk_workspace(checkpoint, plan, pool.place, plan.buckets[0]) - pool.layout.lent_bytes()) > 0:
         yield Use(device, role, f"workspace for chunks of {plan.buckets[0]}", beside)
     if role != "drafter":

@@ -1,5 +1,6 @@
 """What a place holds if RAM cannot take all its experts: the arena, their prepared copy, and the reader between."""
 
+import os
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,26 +8,36 @@ from typing import Any
 
 import numpy as np
 
+from pallas_kernels.desk import DESK_SHAPE, Read
 from pallas_kernels.expert_cache import Arena, PoolLayout
-from pallas_kernels.expert_cache.desk import PATIENCE_SECONDS, Desk, Read
+from pallas_kernels.expert_cache.asking import PATIENCE_SECONDS
 from pallas_kernels.expert_cache.layout import ROW_WORDS
 from pallas_kernels.simt import Mapped
 from strata_jax.errors import StrataError
-from strata_jax.model.weights import Loader, Pending
+from strata_jax.model.weights import Loader, Pending, Pieces
 from strata_jax.placement.expert_reader import ExpertReader
 from strata_jax.placement.host_memory import HostMemory, anonymous_memory
-from strata_jax.placement.prepared_experts import LayerSource, Pieces, prepare
+from strata_jax.placement.plan import LandingShape
+from strata_jax.placement.prepared_experts import LayerSource, prepare
+from strata_jax.placement.shared_array import SharedArray
 from strata_jax.progress import reading
+
+_CORES_TO_SPIN = 8  # of which the step's readers then take four
 
 
 class HostArena:
-    def __init__(self, layout: PoolLayout, desk: np.ndarray, host: HostMemory, device: Any, *, kernels: bool) -> None:
-        """`desk` is memory that the engine's own process can see too."""
+    def __init__(
+        self, layout: PoolLayout, landing: LandingShape, host: HostMemory, device: Any, *, kernels: bool
+    ) -> None:
         self.layout, self._device = layout, device
         self._rows = anonymous_memory(layout.nbytes).view(np.uint32).reshape(-1, ROW_WORDS)
+        self.desk, landing_memory = SharedArray(DESK_SHAPE), SharedArray(landing)
+        self._landed = landing_memory.memory.view(np.uint32)
         self.memory: Mapped = host.mapped(self._rows, device, kernels=kernels)
-        self._desk = host.mapped(desk, device, kernels=kernels)
-        self._reader = ExpertReader(self._rows, Desk(desk))
+        self._desk = host.mapped(self.desk.memory, device, kernels=kernels)
+        self._landing = host.mapped(self._landed, device, kernels=kernels)
+        spins = kernels and len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
+        self._reader = ExpertReader(self._rows, self.desk, landing_memory, spins=spins)
         self.close = weakref.finalize(self, self._reader.close)
 
     def _convert(self, layers: list[Pending]) -> Iterator[Pieces]:
@@ -37,9 +48,9 @@ class HostArena:
 
     def add_layers(self, folder: Path, sources: list[LayerSource]) -> list[Arena]:
         """What stands in for each one's experts."""
-        self._reader.layers |= prepare(folder, sources, self._convert)
+        self._reader.add_layers(prepare(folder, sources, self._convert))
         shapes: list[Any] = [source.experts.shape for source in sources]
-        return [Arena(self.memory, self._desk, shape) for shape in shapes]
+        return [Arena(self.memory, self._desk, self._landing, shape) for shape in shapes]
 
     def pass_through(self, layer: int, experts: Sequence[int], words: int) -> list[int]:
         """While the arena is empty: read experts on their way to slots of `words`. Returns their rows here."""

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +17,7 @@ from pallas_kernels.host_rows import HostRows, rows_of_a_group
 from pallas_kernels.simt import Mapped
 from strata_jax.errors import StrataError
 from strata_jax.model import Decoder, DraftHead, Linear
-from strata_jax.model.weights import Pending
+from strata_jax.model.weights import Pending, Pieces
 from strata_jax.placement import cuda
 from strata_jax.sizes import format_size
 
@@ -83,7 +83,8 @@ class HostMemory:
         self.close.atexit = False
         _OPEN.add(self)
 
-    def array(self, pending: Pending, pieces: Iterable[tuple[int, Any]], device: Any) -> Array:
+    def array(self, pending: Pending, pieces_for: Callable[[np.ndarray], Pieces], device: Any) -> Array:
+        """`pieces_for` is given the memory that its pieces will fill."""
         row_bytes = pending.nbytes // pending.shape[0]
         spare = -pending.shape[0] % rows_of_a_group(row_bytes) * row_bytes  # that `HostRows` may read
         memory = anonymous_memory(pending.nbytes + spare)
@@ -91,7 +92,7 @@ class HostMemory:
         values = memory[: pending.nbytes].view(pending.dtype).reshape(pending.shape)
         # Pinned first, so that the card writes its pieces there directly. JAX would copy each twice more.
         pinned = self.expose(values, device, spare) if device.platform == "gpu" else None
-        for first, piece in pieces:
+        for first, piece in pieces_for(values):
             rows = values[first : first + len(piece)]
             if pinned is not None and isinstance(piece, Array) and piece.devices() == {device}:
                 assert (piece.shape, piece.dtype) == (rows.shape, rows.dtype)

@@ -10,7 +10,7 @@ from pallas_kernels.attention import PAGE
 from pallas_kernels.expert_cache import Policy, PoolLayout
 from pallas_kernels.expert_cache.layout import ROW_BYTES
 from pallas_kernels.rows import TILE
-from strata_jax.checkpoint import Checkpoint, Tensor
+from strata_jax.checkpoint import Checkpoint, ModelConfig, Tensor
 from strata_jax.model import Decoder, DraftHead, Source, StateShape
 from strata_jax.model.serving import engine_decoder
 from strata_jax.model.weights import raw_rows
@@ -224,3 +224,16 @@ def draft_module(checkpoint: Checkpoint, plan: Plan) -> DraftHead:
     on_host = draft.embedding if plan.embedding_on_host and cached and draft.embedding is not draft.head else None
     source = _source(draft.tensors, arithmetic, on_host)
     return DraftHead(checkpoint.config, draft, source, plan.joint_norm, cached=cached and "ffn_gate_inp" in source)
+
+
+class LandingShape(NamedTuple):
+    """Of the memory in which a step's experts arrive from disk."""
+
+    experts: int
+    words: int
+
+
+def landing_shape(config: ModelConfig, plan: Plan, arena: PoolLayout) -> LandingShape:
+    """It holds all that one window can want of a layer."""
+    assert config.moe is not None
+    return LandingShape(min(config.moe.experts, plan.window_rows * config.moe.used), arena.sizes[-1].words)

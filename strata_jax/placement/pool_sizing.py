@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pallas_kernels.expert_cache import PoolLayout, SizeClass
 from pallas_kernels.expert_cache.layout import ROW_BYTES, rows_for
 from strata_jax.placement.footprint import LayerExperts
-from strata_jax.placement.prepared_experts import record_bytes
+from strata_jax.placement.prepared_layer import record_bytes
 
 
 def _bytes(words: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pallas_kernels.expert_cache.desk import Desk
+from pallas_kernels.desk import Desk
 from strata_jax.errors import StrataError
 from strata_jax.runtime.processes import Placed
 from strata_jax.runtime.resources import Resources
@@ -11,7 +11,7 @@ from strata_jax.runtime.resources import Resources
 class DiskReads:
     def __init__(self, resources: Iterable[Placed[Resources]]) -> None:
         addresses = [(each, each.ask(Resources.desk_address)) for each in resources]
-        self._desks = [(each, Desk(address.open())) for each, address in addresses if address]
+        self._desks = [(each, Desk(address.open().data)) for each, address in addresses if address]
         self._taken = 0
         self.total = 0  # as of the last `take`
         self.failure: StrataError | None = None  # as of the last `check`. It is for good.

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from pallas_kernels.expert_cache import Pool, RamLevel, giving_way
-from pallas_kernels.expert_cache.desk import DESK_SHAPE
 from pallas_kernels.mailbox import Mailbox, Port
 from pallas_kernels.simt import Implementation, Mapped, Stacked
 from strata_jax.checkpoint import Checkpoint, Tensor
@@ -28,15 +27,15 @@ from strata_jax.placement.arena import HostArena
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.expert_profile import Order
 from strata_jax.placement.host_memory import HostMemory, by_address, first_row
-from strata_jax.placement.plan import Place, Plan, adapts_width, draft_module, stage_module
+from strata_jax.placement.plan import Place, Plan, adapts_width, draft_module, landing_shape, stage_module
 from strata_jax.placement.pool_filling import CachedLayer, pool_array, with_cache
 from strata_jax.placement.prepared_experts import LayerSource
+from strata_jax.placement.shared_array import SharedAddress
 from strata_jax.placement.workspace import GPU_RUNTIME
 from strata_jax.progress import reading
 from strata_jax.runtime.pictures import PictureEncoder
 from strata_jax.runtime.programs import Programs, program
 from strata_jax.runtime.roles import Drafter, Sampler, Stage
-from strata_jax.runtime.shared_memory import SharedAddress, SharedArray
 
 logger = logging.getLogger(__name__)
 
@@ -69,10 +68,10 @@ class Resources:
         self.cached_layers: dict[int, CachedLayer] = {}
         self._mailboxes: list[Mailbox] = []
         self._can_take_back = True
-        self._desk, self._arena = None, None
-        if self._pool.arena:
-            self._desk, kernels = SharedArray(DESK_SHAPE), plan.arithmetic.implementation == "cuda"
-            self._arena = HostArena(self._pool.arena, self._desk.memory, self._host, self.device, kernels=kernels)
+        self._arena = None
+        if layout := self._pool.arena:
+            landing, kernels = landing_shape(checkpoint.config, plan, layout), plan.arithmetic.implementation == "cuda"
+            self._arena = HostArena(layout, landing, self._host, self.device, kernels=kernels)
 
     # Roles
 
@@ -186,7 +185,7 @@ class Resources:
 
     def desk_address(self) -> SharedAddress | None:
         """Of the `Desk` at which its programs ask for experts from disk, if they do."""
-        return self._desk.address if self._desk else None
+        return self._arena.desk.address if self._arena else None
 
     def disk_failure(self) -> StrataError:
         assert self._arena is not None

@@ -13,7 +13,7 @@ from strata_jax.runtime.executors import Fused, Launched, Staged, StepFormat
 from strata_jax.runtime.memory import Memory
 from strata_jax.runtime.processes import is_ready
 from strata_jax.runtime.resources import Resources
-from strata_jax.runtime.shared_memory import SharedMailbox
+from strata_jax.runtime.shared_mailbox import SharedMailbox
 
 MOST_PENDING = 32
 _CHECK_SECONDS = 0.02  # between two looks at whether the device has stopped

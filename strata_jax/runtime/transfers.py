@@ -19,7 +19,7 @@ from strata_jax.runtime.packing import Packing
 from strata_jax.runtime.processes import Placed, Process, ThisProcess, fetch, wait_for
 from strata_jax.runtime.programs import Programs
 from strata_jax.runtime.resources import Resources
-from strata_jax.runtime.shared_memory import SharedMailbox
+from strata_jax.runtime.shared_mailbox import SharedMailbox
 from strata_jax.runtime.worker import Remote
 
 logger = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ import shutil
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from strata_jax import StrataError
@@ -94,23 +95,29 @@ def failing(*_):
     raise OSError(errno.EIO, os.strerror(errno.EIO))
 
 
-@pytest.mark.parametrize("fault", ["error in a prompt", "stall in a reply"])
+def step_readers():
+    return [each for each in psutil.Process().children() if "step_readers" in " ".join(each.cmdline())]
+
+
+@pytest.mark.parametrize("fault", ["error in a prompt", "stall in a prompt", "stall in a reply"])
 def test_a_failed_read_ends_requests_with_the_files_name(model, options, wanted, fault, monkeypatch):
     release, real, tokens = threading.Event(), os.preadv, []
-    monkeypatch.setattr(expert_reader, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(expert_reader, "STALL_SECONDS", 2)
     with load(model, **COMMON | options) as engine:
         if fault == "error in a prompt":
             monkeypatch.setattr(os, "preadv", failing)
+        elif fault == "stall in a prompt":
+            monkeypatch.setattr(os, "preadv", lambda *given: release.wait() and real(*given))
         with pytest.raises(StrataError, match=r"m\.experts/layer-\d.*(Input/output error|has not ended)"):
             for event in engine.stream(PROMPT, **REPLY | {"max_new_tokens": 100}):
                 tokens.append(event)
-                monkeypatch.setattr(os, "preadv", lambda *given: release.wait() and real(*given))
+                step_readers()[0].suspend()
         release.set()
         monkeypatch.undo()
         assert ".experts/layer-" in engine.stats().failure
         with pytest.raises(StrataError, match="load the model again"):
             engine.generate(PROMPT, **REPLY)
-    assert bool(tokens) == (fault == "stall in a reply")
+    assert bool(tokens) == (fault == "stall in a reply") and not step_readers()
 
 
 def test_a_changed_pack_gets_a_new_copy(model, options, tmp_path):

@@ -1,8 +1,11 @@
 import jax
 import numpy as np
+import pytest
 
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.checkpoint.storage import LocalFile
 from strata_jax.model import Loader, Source, weights
+from strata_jax.placement.host_memory import HostMemory
 
 
 def test_pieces_make_the_whole_and_none_is_converted_before_it_has_arrived(tiny_model, monkeypatch):
@@ -24,3 +27,15 @@ def test_pieces_make_the_whole_and_none_is_converted_before_it_has_arrived(tiny_
     loaded = Loader().load(source.matrix("token_embd"), device)
     assert len(converted) == 3
     np.testing.assert_array_equal(loaded.data, source.tensors["token_embd"].values())
+
+
+@pytest.mark.parametrize("widen", [False, True])
+def test_an_array_in_host_ram_is_converted_where_it_lies(tiny_model, monkeypatch, widen):
+    source, device = Source(open_checkpoint(tiny_model("tiny-qwen35moe")).tensors, widen=widen), jax.devices()[0]
+    experts = source.at("blk.0.").experts(on_host=True)
+    wanted = Loader().load(experts, device).data
+    monkeypatch.setattr(
+        weights, "_PIECE_WEIGHTS", 7 * 3 * 256 * 256
+    )  # 16 experts in three pieces, the last overlapping
+    monkeypatch.setattr(LocalFile, "read", None)  # which would make a fresh array
+    np.testing.assert_array_equal(Loader(host_array=HostMemory().array).load(experts, device).data, wanted)

@@ -11,7 +11,7 @@ import pytest
 from pallas_kernels import mailbox, simt
 from pallas_kernels.mailbox import Mailbox, Port, mailbox_shape
 from strata_jax.placement.host_memory import HostMemory
-from strata_jax.runtime.shared_memory import SharedMailbox
+from strata_jax.runtime.shared_mailbox import SharedMailbox
 from tests.pallas_kernels.support import KERNEL
 
 DEPTH, SIZE = 2, 8200  # more words than a block moves at once

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.expert_cache import Arena, PoolLayout, RamLevel, SizeClass, desk, fetch, giving_way, stage
-from pallas_kernels.expert_cache.desk import DESK_SHAPE, Desk
+from pallas_kernels.desk import ANSWERED, ASKED, DESK_SHAPE, Desk, is_of_step
+from pallas_kernels.expert_cache import Arena, PoolLayout, RamLevel, SizeClass, asking, fetch, giving_way, stage
 from pallas_kernels.experts import apply_cached_experts, apply_experts
 from pallas_kernels.routing import route
 from pallas_kernels.simt import Stacked
@@ -35,12 +35,14 @@ class Rig:
         rng = np.random.default_rng(0)
         self.weights = weights or [rng.integers(2**32, size=(EXPERTS, each), dtype=np.uint32) for each in words]
         self.rows = anonymous_memory(arena.nbytes).view(np.uint32).reshape(-1, 32)
-        self.desk = Desk(anonymous_memory(4 * np.prod(DESK_SHAPE)).view(np.int32).reshape(DESK_SHAPE))
-        self.memory, at_desk = (
+        self.at_desk = anonymous_memory(4 * np.prod(DESK_SHAPE)).view(np.int32).reshape(DESK_SHAPE)
+        self.landing = anonymous_memory(4 * EXPERTS * arena.sizes[-1].words).view(np.uint32).reshape(EXPERTS, -1)
+        self.desk = Desk(self.at_desk)
+        self.memory, desk, landing = (
             self._host.mapped(each, jax.devices()[0], kernels=implementation == "cuda")
-            for each in (self.rows, self.desk.memory)
+            for each in (self.rows, self.at_desk, self.landing)
         )
-        self.arenas = [Arena(self.memory, at_desk, each.shape) for each in self.weights]
+        self.arenas = [Arena(self.memory, desk, landing, each.shape) for each in self.weights]
         level = RamLevel.empty(len(words), EXPERTS, arena)
         self.pool = empty_pool(pool, len(words), EXPERTS, POLICIES[policy]).with_cache(ram=level)
 
@@ -48,12 +50,13 @@ class Rig:
     def serving(self, before_a_read=lambda: None):
         def serve():
             while not self.desk.is_closed:
-                if reads := self.desk.request():
+                if (number := self.desk.waiting) is not None:
                     before_a_read()
-                    for layer, expert, row in reads:
-                        self.rows.reshape(-1)[32 * row :][: self.weights[layer].shape[1]] = self.weights[layer][expert]
+                    for landed, (layer, expert, row) in zip(self.landing, reads := self.desk.listed(), strict=False):
+                        target = landed if is_of_step(number) else self.rows.reshape(-1)[32 * row :]
+                        target[: self.weights[layer].shape[1]] = self.weights[layer][expert]
                         self.reads.append(layer * EXPERTS + expert)
-                    self.desk.answer(len(reads))
+                    self.desk.answer(number, len(reads))
                 time.sleep(1e-3)
 
         threading.Thread(target=serve, daemon=True).start()
@@ -154,13 +157,26 @@ def test_a_prompt_reads_each_expert_once_and_displaces_at_most_one_layers_worth(
 
 @pytest.mark.parametrize("implementation", BOTH)
 def test_a_program_that_is_not_answered_closes_the_desk_and_goes_on(implementation, monkeypatch):
-    monkeypatch.setattr(desk, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(asking, "PATIENCE_SECONDS", 1)
     rig = Rig(implementation, POOL, ARENA, WORDS)
     moves = jnp.array([[3, 64], [5, 0], [-1, -1]], jnp.int32)
     for listed, is_closed in ((jnp.full_like(moves, -1), False), (moves, True)):
-        assert desk.ask(rig.arenas[0].desk, jnp.int32(2), listed, implementation=implementation) == 0
+        assert asking.ask(rig.arenas[0], jnp.int32(2), listed, implementation=implementation) == 0
         assert rig.desk.is_closed == is_closed
-    assert rig.desk.request() == [(2, 3, 64), (2, 5, 0)]
+    assert rig.desk.listed() == [(2, 3, 64), (2, 5, 0)]
+
+
+@pytest.mark.parametrize("implementation", BOTH)
+@pytest.mark.parametrize("last", [2**31 - 2, 2**32 - 2])
+def test_requests_of_steps_and_of_prompts_are_told_apart_when_their_numbers_wrap(implementation, last):
+    rig, kinds = Rig(implementation, POOL, ARENA, WORDS), []
+    rig.at_desk.view(np.uint32)[0, [ASKED, ANSWERED]] = last
+    with rig.serving(lambda: kinds.append(is_of_step(rig.desk.waiting))):
+        rig.window(0, [1, 2])
+        rig.window(0, [3, 4])
+        rig.chunk(1)
+        rig.chunk(2)
+    assert kinds == [True, True, False, False]
 
 
 def test_the_kernel_keeps_both_directories_as_the_reference_does():

@@ -6,21 +6,26 @@ import fcntl
 import hashlib
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.expert_cache.desk import DESK_SHAPE, Desk, Read
+from pallas_kernels.desk import ASKED, DESK_SHAPE, Desk, next_request
 from pallas_kernels.weights import FORMATS, Matrix
 from strata_jax import StrataError
 from strata_jax.checkpoint import Tensor
 from strata_jax.model.weights import InMemory, Pending
-from strata_jax.placement import prepared_experts
+from strata_jax.placement import expert_reader, prepared_experts
 from strata_jax.placement.expert_reader import ExpertReader
 from strata_jax.placement.host_memory import anonymous_memory
 from strata_jax.placement.prepared_experts import LayerSource, choose_folder, prepare
+from strata_jax.placement.shared_array import SharedArray
+from tests.engine.support import eventually
 
 EXPERTS, WORDS, RECORD = 3, 2100, 3 * 4096
 VALUES = np.random.default_rng(0).integers(2**32, size=(EXPERTS, WORDS), dtype=np.uint32)
@@ -57,13 +62,76 @@ def test_each_expert_comes_back_whole(folder, disk, monkeypatch):
     np.testing.assert_array_equal(read_all(opened(folder, pieces=None)), VALUES)  # the second time nothing is made
 
 
-@pytest.mark.parametrize("count", [1, 3, 5, 9])
-def test_threads_share_out_any_number_of_reads(folder, count):
-    arena = anonymous_memory(count * RECORD).view(np.uint32).reshape(count, -1)
-    with contextlib.closing(ExpertReader(arena, Desk(np.zeros(DESK_SHAPE, np.int32)))) as reader:
-        reader.layers[7] = opened(folder)
-        reader.read([Read(7, number % EXPERTS, number * RECORD // 128) for number in range(count)])
-    np.testing.assert_array_equal(arena[:, :WORDS], VALUES[np.arange(count) % EXPERTS])
+class Host:
+    """The readers of one layer, and what a program does to ask them."""
+
+    def __init__(self, layer, slots=9, spins=False):
+        self.arena = anonymous_memory(slots * RECORD).view(np.uint32).reshape(slots, -1)
+        self.shared, landing = SharedArray(DESK_SHAPE), SharedArray((slots, RECORD // 4))
+        self.desk, self.landing = Desk(self.shared.memory), landing.memory.view(np.uint32)
+        self.reader = ExpertReader(self.arena, self.shared, landing, spins=spins)
+        self.reader.add_layers({7: layer})
+        self.processes, self.close = self.reader._step_readers.processes, self.reader.close
+
+    def ask(self, experts, *, of_step):
+        """Their words. The arena's slots are given out from its end."""
+        memory, slots = self.shared.memory, len(self.arena) - 1 - np.arange(len(experts))
+        listed = [(7, expert, slot * RECORD // 128) for expert, slot in zip(experts, slots, strict=True)]
+        memory[1 : 2 + len(experts), :3] = [*listed, (7, -1, -1)]
+        memory[0, ASKED] = next_request(memory[0, ASKED], of_step=of_step)
+        eventually(lambda: self.desk.waiting is None or self.desk.is_closed)
+        return (self.landing[: len(experts)] if of_step else self.arena[slots])[:, :WORDS]
+
+
+@pytest.mark.parametrize("spins", [False, True])
+def test_steps_and_prompts_get_any_number_of_experts_in_any_order(folder, spins):
+    rng, reads = np.random.default_rng(0), 0
+    with contextlib.closing(Host(opened(folder), spins=spins)) as host:
+        for count, of_step in zip(rng.integers(1, 10, size=30), rng.random(30) < 0.5, strict=True):
+            experts, reads = rng.integers(EXPERTS, size=count), reads + count
+            np.testing.assert_array_equal(host.ask(experts, of_step=bool(of_step)), VALUES[experts])
+        assert host.desk.reads == reads
+    assert all(process.returncode is not None for process in host.processes)
+
+
+@pytest.mark.parametrize("fault", ["damage", "error", "stall", "death"])
+def test_a_step_whose_read_fails_gets_no_answer_and_the_cause_is_kept(folder, fault, monkeypatch):
+    layer = opened(folder)
+    if fault == "error":
+        os.dup2(unreadable := os.open(folder, os.O_RDONLY), layer.descriptor)
+        os.close(unreadable)
+    with contextlib.closing(Host(layer)) as host:
+        if fault == "damage":
+            layer.path.write_bytes(flip(layer.path.read_bytes(), 2 * RECORD + 5000))
+        elif fault == "stall":
+            monkeypatch.setattr(expert_reader, "STALL_SECONDS", 0.2)
+            host.processes[1].send_signal(signal.SIGSTOP)
+        elif fault == "death":
+            host.processes[1].kill()
+        host.ask([2], of_step=True)
+        assert host.desk.is_closed and host.desk.waiting and not host.desk.reads
+        causes = {
+            "damage": f"{layer.path} is damaged",
+            "error": f"cannot read {layer.path}: Is a directory",
+            "stall": f"a read of {layer.path} has not ended",
+            "death": "a process that reads experts has ended with status -9",
+        }
+        assert str(host.reader.failure).startswith(causes[fault])
+
+
+def test_the_steps_readers_import_little_and_end_with_an_engine_that_is_killed():
+    script = """
+import os, sys
+from pallas_kernels.desk import DESK_SHAPE
+from strata_jax.memory_file import memory_file
+from strata_jax.placement.step_readers import Job, StepReaders
+os.ftruncate(memory := memory_file(), 16 * DESK_SHAPE[0])
+StepReaders(Job(memory, memory, 4096, {}, False, os.getpid()))
+print({"jax", "numpy"} & sys.modules.keys(), flush=True)
+os.kill(os.getpid(), 9)
+"""
+    # The readers inherit its output, which so ends only with the last of them.
+    assert subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, timeout=60).stdout == b"set()\n"
 
 
 def flip(data, place):

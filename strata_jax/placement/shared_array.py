@@ -1,4 +1,4 @@
-"""Memory that this process and its workers can all map."""
+"""Memory that this process and those that it starts can all map."""
 
 import math
 import mmap
@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_kernels.mailbox import Mailbox, mailbox_shape
 from strata_jax.memory_file import memory_file
 
 
@@ -27,15 +26,8 @@ class SharedArray:
     """Of int32, which start as zeros."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
-        descriptor = memory_file()
-        weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, 4 * math.prod(shape))
-        self.address = SharedAddress(f"/proc/{os.getpid()}/fd/{descriptor}", shape)
+        self.descriptor = memory_file()
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, 4 * math.prod(shape))
+        self.address = SharedAddress(f"/proc/{os.getpid()}/fd/{self.descriptor}", shape)
         self.memory = self.address.open()
-
-
-class SharedMailbox(Mailbox):
-    def __init__(self, depth: int, words: int) -> None:
-        self._shared = SharedArray(mailbox_shape(depth, words))
-        self.address = self._shared.address
-        super().__init__(self._shared.memory)

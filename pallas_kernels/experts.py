@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from pallas_kernels import expert_cache
 from pallas_kernels.expert_cache import Pool
-from pallas_kernels.expert_cache.copies import Arrival
 from pallas_kernels.matmul import check_operands, matmul, to_half, xla_product
 from pallas_kernels.products import launch_products, tiling
 from pallas_kernels.products.job import Product
@@ -132,7 +131,8 @@ def apply_cached_experts(
     x, arriving = to_half(x), dataclasses.replace(experts, data=None)
 
     jobs = [grouped_product(x, arriving, (0, 1), hits, used)]
-    arrival = Arrival(due.source, pool.memory, due.moves, range(experts.start(2)), due.swap, due.awaited)
+    up_words, down_words = range(experts.start(2)), range(experts.start(2), due.words.stop)
+    arrival = dataclasses.replace(due, words=up_words, later_words=down_words)
     (hits_hidden,), memory = launch_products(jobs, "experts_up", implementation, arrival=arrival)
 
     jobs = [
@@ -140,7 +140,7 @@ def apply_cached_experts(
         grouped_product(hits_hidden[0], arriving, (2,), hits, used),
         *([_shared_product(*beside)] if beside else []),
     ]
-    arrival = Arrival(due.source, memory, due.moves, range(experts.start(2), due.words), due.swap, due.awaited)
+    arrival = arrival.following(memory)
     (misses_hidden, routed, *dense), memory = launch_products(jobs, "experts_between", implementation, arrival=arrival)
 
     jobs = [grouped_product(misses_hidden[0], dataclasses.replace(experts, data=memory), (2,), misses, used)]

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.expert_cache import asking
+from pallas_kernels.expert_cache.arrival import Arrival, copy_alone
 from pallas_kernels.expert_cache.assigning import Level
-from pallas_kernels.expert_cache.copies import copy_experts, gather_experts
+from pallas_kernels.expert_cache.copies import gather_experts
 from pallas_kernels.expert_cache.directory import Assignment, Directory, assign_slots, wanted_mask
 from pallas_kernels.expert_cache.exchange import exchange
 from pallas_kernels.expert_cache.layout import PoolLayout, SizeClass
@@ -56,16 +57,6 @@ class Pool:
 
     def with_cache(self, **changes: Any) -> "Pool":
         return replace(self, cache=replace(self.cache, **changes))
-
-
-class Fetch(NamedTuple):
-    """The copies that a window's misses call for, as `copy_experts` takes them."""
-
-    source: Array | Mapped
-    moves: Array
-    words: int
-    swap: bool
-    awaited: asking.Awaited | None = None
 
 
 def _after(pool: Pool, assigned: Assignment) -> Pool:
@@ -124,12 +115,12 @@ def look_up_in_both(pool: Pool, words: int, layer: Array, experts: Array) -> Exc
 
 def begin_fetch(
     pool: Pool, host: Array | Arena, layer: Array, experts: Array, *, implementation: Implementation
-) -> tuple[Pool, Assignment, Fetch]:
+) -> tuple[Pool, Assignment, Arrival]:
     """All of `fetch` but its copies."""
     words = host.shape[1]
     if not isinstance(host, Arena):
         pool, assigned = look_up(pool, words, layer, experts, implementation=implementation)
-        return pool, assigned, Fetch(host, assigned.moves, words, swap=False)
+        return pool, assigned, Arrival(host, pool.memory, assigned.moves, range(words))
     cache, slots = pool.cache, pool.layout.slots_for(words)
     if implementation == "reference":
         pool, assigned, reads, swaps = look_up_in_both(pool, words, layer, experts)
@@ -142,7 +133,7 @@ def begin_fetch(
         )
         pool, swaps = _after(pool, assigned).with_cache(ram=ram), assigned.moves
     whole_slot = slots.size.words  # the evicted expert may be larger than this layer's
-    return pool, assigned, Fetch(host.memory, swaps, whole_slot, swap=True, awaited=awaited)
+    return pool, assigned, Arrival(host.memory, pool.memory, swaps, range(whole_slot), swap=True, awaited=awaited)
 
 
 def end_window(cache: ExpertCache) -> ExpertCache:
@@ -162,9 +153,7 @@ def fetch(
     Returns their first rows in the pool. It must have room for all of them at once: none of them is then a victim.
     """
     pool, assigned, due = begin_fetch(pool, host, layer, experts, implementation=implementation)
-    memory = copy_experts(
-        due.source, pool.memory, due.moves, due.words, swap=due.swap, awaited=due.awaited, implementation=implementation
-    )
+    memory = copy_alone(due, implementation=implementation)
     return replace(pool, memory=memory), assigned.rows
 
 

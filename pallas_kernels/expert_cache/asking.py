@@ -25,11 +25,13 @@ _POLL_SECONDS = 1e-4
 
 
 class Awaited(NamedTuple):
-    """A step's request, and the list of copies that depends on it."""
+    """A step's request, and the list of copies that depends on it. The counts are int32[1]."""
 
     desk: Any
     landing: Any
-    ready: Any  # int32[1]: how many of the copies need no read. They come first.
+    ready: Any  # how many of the copies need no read. They come first.
+    late: Any  # how many do
+    has_arrived: Any  # 0 until `wait` sets it. None in the kernels after the one that waits.
 
 
 def post(desk: simt.Buffer, layer: Array, moves: simt.Buffer, threads: int, *, of_step: bool) -> None:
@@ -51,12 +53,12 @@ def post(desk: simt.Buffer, layer: Array, moves: simt.Buffer, threads: int, *, o
             simt.store(desk, 0, ASKED, values=[number], mask=thread == 0)
 
 
-def wait(desk: simt.Buffer) -> None:
-    """For the answer, by any whole warps."""
+def _poll(desk: simt.Buffer) -> None:
+    """By one warp."""
     began = simt.milliseconds()
 
     def look(_: object = None) -> list[Array]:
-        return simt.load(desk, 0, words=4)
+        return simt.load(desk, 0, words=4, acquire=True)
 
     def is_unanswered(counters: list[Array]) -> Array:
         return (counters[ANSWERED] != counters[ASKED]) & (counters[CLOSED] == 0)
@@ -65,16 +67,33 @@ def wait(desk: simt.Buffer) -> None:
         has_time = simt.milliseconds() - began < 1000 * PATIENCE_SECONDS
         return simt.shuffle(jnp.where(is_unanswered(counters) & has_time, 1, 0), 0) == 1
 
-    counters, is_first_lane = lax.while_loop(keeps_waiting, look, look()), simt.thread_index() & simt.WARP - 1 == 0
-    simt.store(desk, 0, CLOSED, values=[jnp.int32(1)], mask=is_first_lane & is_unanswered(counters))
-    simt.fence()  # the experts are read after the answer
+    counters = lax.while_loop(keeps_waiting, look, look())
+    simt.store(desk, 0, CLOSED, values=[jnp.int32(1)], mask=(simt.thread_index() == 0) & is_unanswered(counters))
+
+
+def wait(awaited: Awaited) -> None:
+    """For the answer, by the first blocks of a kernel.
+
+    Reads of one word in RAM go one after another, at over a microsecond each. So one warp looks, and tells the others.
+    """
+
+    @simt.when((simt.block_index() == 0) & (simt.thread_index() < simt.WARP))
+    def _() -> None:
+        _poll(awaited.desk)
+        simt.fence()
+        simt.store(awaited.has_arrived, values=[jnp.int32(1)], mask=simt.thread_index() == 0, volatile=True)
+
+    def look(_: object = None) -> Array:
+        return simt.shuffle(simt.load(awaited.has_arrived, words=1, acquire=True)[0], 0)
+
+    lax.while_loop(lambda has_arrived: has_arrived == 0, look, look())
 
 
 def _post_and_wait(memory: SimpleNamespace) -> None:
     simt.store(memory.token, values=[jnp.int32(0)], mask=simt.thread_index() == 0)
     post(memory.desk, simt.load_one(memory.layer), memory.moves, _THREADS, of_step=False)
     simt.barrier()
-    simt.when((simt.load_one(memory.moves) >= 0) & (simt.thread_index() < simt.WARP))(lambda: wait(memory.desk))
+    simt.when((simt.load_one(memory.moves) >= 0) & (simt.thread_index() < simt.WARP))(lambda: _poll(memory.desk))
 
 
 def _ask_from_callback(arena: Arena, layer: np.ndarray, moves: np.ndarray, *, of_step: bool) -> np.ndarray:

@@ -37,7 +37,8 @@ def _exchange(memory: SimpleNamespace, slots: Slots, candidates: slice, below: S
     pool_row, arena_row = slots.row_of(on_device.slot), below.row_of(in_ram.slot)
     ready = on_device.misses - in_ram.misses  # their copies come first, and fill the link while the host reads
     turn = jnp.where(in_ram.missed, ready + in_ram.turn, on_device.turn - in_ram.turn)
-    simt.store(memory.ready, values=[ready], mask=simt.thread_index() == 0)
+    for count, value in ((memory.ready, ready), (memory.late, in_ram.misses), (memory.has_arrived, jnp.int32(0))):
+        simt.store(count, values=[value], mask=simt.thread_index() == 0)
     assigning.list_moves(memory.swaps, on_device._replace(turn=turn), arena_row, pool_row)
     assigning.list_moves(memory.reads, in_ram, simt.thread_index(), arena_row)
     assigning.list_rows(memory, request, on_device.missed, pool_row)  # its barrier also completes `reads`
@@ -66,10 +67,10 @@ def exchange(
         later=later,
         levels={"device": device, "ram": Level(ram.directory, ram.urgency)},
         move_lists=["swaps", "reads"],
-        counts=["ready"],
+        counts=["ready", "late", "has_arrived"],
         desk=arena.desk,
     )
     hit_rows, missed_rows = done.by_kind
     assigned = Assignment(done.device.directory, done.device.urgency, hit_rows, missed_rows, done.swaps)
     ram = replace(ram, directory=done.ram.directory, urgency=done.ram.urgency)
-    return assigned, ram, asking.Awaited(arena.desk, arena.landing, done.ready)
+    return assigned, ram, asking.Awaited(arena.desk, arena.landing, done.ready, done.late, done.has_arrived)

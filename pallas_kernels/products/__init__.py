@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.expert_cache.copies import Arrival
+from pallas_kernels.expert_cache.arrival import Arrival
 from pallas_kernels.products import by_segment, by_strip
 from pallas_kernels.products.job import BySegment, ByStrip, Product, Share
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE
@@ -129,10 +129,10 @@ def launch_products(
     def body(memory: SimpleNamespace) -> None:
         block, outs = simt.block_index(), [*memory.outs, *memory.begun]
         if arrival:
-            simt.when(block < copying)(lambda: dataclasses.replace(memory.arrival, pool=memory.pool).copy(warps))
+            simt.when(block < copying)(lambda: memory.arrival.with_written(*memory.written).copy(warps))
         for i, first, end in zip(order, edges, edges[1:], strict=False):
             job = memory.jobs[i]
-            job = job if job.data else dataclasses.replace(job, data=(memory.pool,))
+            job = job if job.data else dataclasses.replace(job, data=(memory.written.pool,))
             run = functools.partial(_run, job, outs[i], memory, warps, block - first)
             simt.when((first, end) == (0, edges[-1]) or (block >= first) & (block < end))(run)
 
@@ -142,8 +142,8 @@ def launch_products(
         implementation,
         blocks=edges[-1],
         threads=warps * simt.WARP,
-        inputs={"jobs": jobs, "arrival": arrival and dataclasses.replace(arrival, pool=None)},
-        state={"pool": arrival and arrival.pool, "begun": [] if begun is None else [begun]},
+        inputs={"jobs": jobs, "arrival": arrival and arrival.with_written()},
+        state={"written": arrival and arrival.written, "begun": [] if begun is None else [begun]},
         outputs={"outs": outputs if begun is None else outputs[:-1]},
         shared={
             "partial": jax.ShapeDtypeStruct((quads, 4 * simt.WARP), jnp.float32),
@@ -151,4 +151,4 @@ def launch_products(
             "codebooks": {name: table for job in jobs for name, table in _shared_codebooks(job).items()},
         },
     )
-    return Launched([*done.outs, *done.begun], done.pool)
+    return Launched([*done.outs, *done.begun], done.written and done.written.pool)

@@ -78,7 +78,7 @@ def for_dense(shapes: Sequence[Shape], rows: int) -> list[Tiling]:
         if crowding <= 1:
             wish = BySegment(16, 1, row_tiles, loads_ahead=shape.words <= 24, hoards=row_tiles == 1)
             return _fitted(shape, wish, _MOST_QUADS)
-        warps = 8 if largest.segments % 8 == 0 else 4
+        warps = 8 if largest.segments % 8 == 0 or crowding <= 2 else 4
         strips = 2 if row_tiles == 1 and crowding > 4 and shape.strips > simt.multiprocessors() else 1
         return _fitted(shape, BySegment(warps, strips, row_tiles), _FEW_QUADS)
 

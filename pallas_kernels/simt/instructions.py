@@ -69,18 +69,17 @@ def load(
     mask: Scalar = True,
     once: bool = False,
     volatile: bool = False,
+    acquire: bool = False,
 ) -> list[Array]:
     """Read consecutive words; zeros where `mask` is false.
 
     Data that is read `once` stays out of the L1 cache. A `volatile` read passes every cache, so it sees what the host
-    has written meanwhile.
+    has written meanwhile. To `acquire` does too, and later reads then see what the host wrote before that.
     """
     if words > 4:
         step = 16 // buffer.dtype.itemsize
-        parts = (
-            load(buffer, *index, words=4, offset=offset + i * step, mask=mask, once=once, volatile=volatile)
-            for i in range(words // 4)
-        )
+        how = {"mask": mask, "once": once, "volatile": volatile, "acquire": acquire}
+        parts = (load(buffer, *index, words=4, offset=offset + i * step, **how) for i in range(words // 4))
         return [word for part in parts for word in part]
 
     def twin(machine: Machine, address: np.ndarray, wanted: Any = True) -> list[np.ndarray]:
@@ -91,7 +90,8 @@ def load(
 
     if buffer.space == "mapped":
         once, volatile = False, True
-    space = "volatile.global" if volatile else "global.nc" if buffer.space == "input" else buffer.space
+    cached = "global.nc" if buffer.space == "input" else buffer.space
+    space = "acquire.sys.global" if acquire else "volatile.global" if volatile else cached
     text = f"ld.{space}{'.L1::no_allocate' * once}{_vector(words)} {_registers(0, words)}, [${words}];"
     operands = [Address(buffer, index, offset)]
     if mask is not True:

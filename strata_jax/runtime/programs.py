@@ -20,6 +20,8 @@ COMPILER_OPTIONS = {
     "xla_allow_excess_precision": False,
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
+    # It counts state that is updated in place several times, and warns that it cannot save that memory.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 # For the parts of a step. A loop or a branch outside the CUDA graph makes the host wait for its condition.
 ONE_GRAPH = {
@@ -27,7 +29,6 @@ ONE_GRAPH = {
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # a step's small bookkeeping kernels then overlap
     # The first turns a scan's slices into copies with offsets from the host, which takes the loop out of the graph.
-    # The second counts the state that a loop carries several times, and warns that it cannot save that memory.
     "xla_disable_hlo_passes": "dynamic-slice-annotator,rematerialization",
 }
 FOR_CPU = {

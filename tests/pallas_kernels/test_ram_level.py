@@ -201,29 +201,33 @@ def test_experts_in_ram_are_copied_while_the_disk_reads_the_others():
     layouts, words = tuple(matrix.layout for matrix in made[0]), data.shape[1]
     pool, arena = (PoolLayout((SizeClass(words, kept=slots),)) for slots in (2, 4))
     rig, x = Rig(KERNEL, pool, arena, (words,), weights=[data]), normal(rng, 8, 512)
-    arena_before, has_overlapped = [], []
+    watched, has_overlapped = [], []
 
-    def wait_for_a_swap():
-        for before in arena_before:
+    def wait_for_the_swap():
+        """Until an evicted expert lies whole in the watched slot."""
+        for slot in watched:
             deadline = time.monotonic() + 60
-            while np.array_equal(rig.rows, before) and time.monotonic() < deadline:
+            while not (is_there := (slot == data[:2]).all(1).any()) and time.monotonic() < deadline:
                 time.sleep(0.01)
-            has_overlapped.append(not np.array_equal(rig.rows, before))
+            has_overlapped.append(is_there)
             time.sleep(0.5)  # in which a kernel that does not wait would go on
 
-    with rig.serving(wait_for_a_swap):
-        rig.window(0, [5, 6])
-        rig.window(0, [0, 1])
-        assert rig.in_ram() == {5, 6}
-        arena_before.append(rig.rows.copy())
-        picked = np.isin(np.arange(EXPERTS), [2, 6])  # the one on disk has the lower number
-        logits = np.tile(np.float32(picked), (8, 1))
+    def apply(*picked):
+        logits = np.tile(np.float32(np.isin(np.arange(EXPERTS), picked)), (8, 1))
         groups = route(logits, rows_of(8, (0, 8, 0, 0)), used, implementation=KERNEL).groups
         routed, _, rig.pool = apply_cached_experts(
             x, Experts(rig.arenas[0], layouts), groups, used, None, rig.pool, np.int32(0), implementation=KERNEL
         )
-        np.testing.assert_array_equal(
-            routed, apply_experts(x, Experts(data, layouts), groups, used, implementation=KERNEL)[0]
-        )
-        assert rig.in_ram() == {0, 1, 5}
-    assert has_overlapped == [True]
+        wanted, _ = apply_experts(x, Experts(data, layouts), groups, used, implementation=KERNEL)
+        np.testing.assert_array_equal(routed, wanted)
+
+    with rig.serving(wait_for_the_swap):
+        rig.window(0, [5, 6])
+        rig.window(0, [0, 1])
+        assert rig.in_ram() == {5, 6}
+        slot = int(rig.pool.cache.ram.directory.slot_of[0, 6])
+        watched.append(rig.rows.reshape(4, -1)[slot, :words])
+        apply(2, 6)  # the one on disk has the lower number
+        assert rig.in_ram() == {0, 1, 5} and has_overlapped == [True]
+        apply(0, 5)  # with no read, the second kernel brings the down matrices
+        assert rig.in_ram() == {1, 2, 6} and has_overlapped == [True]

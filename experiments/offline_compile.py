@@ -132,7 +132,8 @@ def count_launches(hlo: str) -> int:
 def copies_of_host_rows(hlo: str) -> list[str]:
     """Kernels read on past a host array's first row, so they must get that row itself. Returns what makes a copy."""
     makers = dict(re.findall(r"(%[\w.-]+) = [us](?:8|32)\[1,\d+\]\S* ([\w-]+)\(", hlo))
-    calls = re.findall(r"custom-call\((.*?)\).*op_name=\S*/(?:host_rows|experts?_|ask_for|exchange_slots)", hlo)
+    kernels = "host_rows|experts?_|ask_for|wait_for|exchange_slots"
+    calls = re.findall(rf"custom-call\((.*?)\).*op_name=\S*/(?:{kernels})", hlo)
     operands = {name for call in calls for name in re.findall(r"%[\w.-]+", call)}
     return [name for name in operands if makers.get(name) in ("copy", "fusion")]
 
@@ -197,8 +198,9 @@ def check(
     faults += [f"{each.name} needs more workspace than is planned" for each in done if each.workspace > each.allowed]
     if most_launches is not None and not prompts_only and done[0].launches > most_launches:
         faults.append(f"a step has {done[0].launches} launches, which is more than {most_launches}")
-    if not any(kernel.variants for kernel in kernels.values()):
-        faults.append("the assembler reported no kernel")
+    faults += [f"{name} is launched, but was not assembled" for name, kernel in kernels.items() if not kernel.variants]
+    if not kernels:
+        faults.append("no kernel was launched")
     return faults + [
         f"{name} needs more registers or shared memory than {card.name} has"
         for name, kernel in kernels.items()

@@ -157,21 +157,53 @@ def fetch(
     return replace(pool, memory=memory), assigned.rows
 
 
+class Located(NamedTuple):
+    """Where the experts are that a prompt chunk wants of one layer."""
+
+    host: Array | Arena
+    sources: Array  # as `gather_experts` takes them, of those in the pool or in RAM
+    late_rows: Array | None = None  # the arena's, of those that the disk is still reading; -1 for the others
+
+    @property
+    def memory(self) -> Array | Mapped:
+        return self.host.memory if isinstance(self.host, Arena) else self.host
+
+    def gather_late(self, pool: Pool, pool_rows: Array, into: Array, *, implementation: Implementation) -> Array:
+        """Wait for the disk. Then copy in the experts that it has read, and any that have `pool_rows`."""
+        assert isinstance(self.host, Arena) and self.late_rows is not None
+        late_rows = self.late_rows + asking.wait_after(self.host, into, implementation=implementation)
+        sources, words = jnp.stack([pool_rows, late_rows], 1), self.host.shape[1]
+        return gather_experts(pool.memory, self.memory, sources, words, into, implementation=implementation)
+
+    def gather(self, pool: Pool, into: Array | None = None, *, implementation: Implementation) -> Array:
+        """All of them. The others cross the link while the disk reads."""
+        words = self.host.shape[1]
+        staged = gather_experts(pool.memory, self.memory, self.sources, words, into, implementation=implementation)
+        if self.late_rows is None:
+            return staged
+        return self.gather_late(pool, jnp.full_like(self.late_rows, -1), staged, implementation=implementation)
+
+
 def locate(
     pool: Pool, host: Array | Arena, layer: Array, wanted: Array, *, implementation: Implementation
-) -> tuple[Pool, Array | Mapped, Array]:
-    """For a prompt chunk: the memory in host RAM, and `gather_experts`'s sources for the experts that are `wanted`."""
+) -> tuple[Pool, Located]:
+    """For a prompt chunk. The disk begins to read the experts that are `wanted` and that neither level holds."""
     numbers = jnp.arange(len(wanted), dtype=jnp.int32)
     slot_of = pool.cache.directory.slot_of[layer, : len(wanted)]
-    in_pool, in_host = pool.layout.slots_for(host.shape[1]).row_of(jnp.where(wanted, slot_of, -1)), numbers
-    if isinstance(host, Arena):
-        # A prompt's use counts for nothing. So each layer's reads replace the last one's, and not what decoding uses.
-        unused = pool.cache.ranking.later.if_unused
-        experts, later = jnp.where(wanted, numbers, -1), LaterUrgency(unused, unused)
-        pool, reads, rows = _look_up_in_ram(pool, host.shape[1], layer, experts, later, implementation=implementation)
-        in_host = rows[: len(wanted)] + asking.ask(host, layer, reads, implementation=implementation)
-    sources = jnp.stack([in_pool, jnp.where(wanted & (slot_of < 0), in_host, -1)], 1)
-    return pool, host.memory if isinstance(host, Arena) else host, sources
+    in_pool = pool.layout.slots_for(host.shape[1]).row_of(jnp.where(wanted, slot_of, -1))
+    if not isinstance(host, Arena):
+        return pool, Located(host, jnp.stack([in_pool, jnp.where(wanted & (slot_of < 0), numbers, -1)], 1))
+
+    # A prompt's use counts for nothing. So each layer's reads replace the last one's, and not what decoding uses.
+    unused = pool.cache.ranking.later.if_unused
+    experts, later = jnp.where(wanted, numbers, -1), LaterUrgency(unused, unused)
+    pool, reads, rows = _look_up_in_ram(pool, host.shape[1], layer, experts, later, implementation=implementation)
+    asked = asking.ask(host, layer, reads, implementation=implementation)
+    rows = jnp.where(wanted & (slot_of < 0), rows[: len(wanted)] + asked, -1)
+    if implementation == "reference":  # it has waited
+        return pool, Located(host, jnp.stack([in_pool, rows], 1))
+    is_late = wanted_mask(reads[:, 0], len(wanted))
+    return pool, Located(host, jnp.stack([in_pool, jnp.where(is_late, -1, rows)], 1), jnp.where(is_late, rows, -1))
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
@@ -183,5 +215,5 @@ def stage(
         return pool, pool.cache.staged
     if implementation == "reference" and not isinstance(host, Arena):
         return pool, jnp.asarray(host)  # XLA reads host memory in place
-    pool, memory, sources = locate(pool, host, layer, wanted, implementation=implementation)
-    return pool, gather_experts(pool.memory, memory, sources, host.shape[1], implementation=implementation)
+    pool, located = locate(pool, host, layer, wanted, implementation=implementation)
+    return pool, located.gather(pool, implementation=implementation)

@@ -89,13 +89,6 @@ def wait(awaited: Awaited) -> None:
     lax.while_loop(lambda has_arrived: has_arrived == 0, look, look())
 
 
-def _post_and_wait(memory: SimpleNamespace) -> None:
-    simt.store(memory.token, values=[jnp.int32(0)], mask=simt.thread_index() == 0)
-    post(memory.desk, simt.load_one(memory.layer), memory.moves, _THREADS, of_step=False)
-    simt.barrier()
-    simt.when((simt.load_one(memory.moves) >= 0) & (simt.thread_index() < simt.WARP))(lambda: _poll(memory.desk))
-
-
 def _ask_from_callback(arena: Arena, layer: np.ndarray, moves: np.ndarray, *, of_step: bool) -> np.ndarray:
     memory, moves = memory_of(arena.desk.handle), np.asarray(moves)
     desk, deadline = Desk(memory.data), time.monotonic() + PATIENCE_SECONDS
@@ -113,24 +106,51 @@ def _ask_from_callback(arena: Arena, layer: np.ndarray, moves: np.ndarray, *, of
 
 
 def ask_reference(arena: Arena, layer: Array, moves: Array, *, of_step: bool) -> Array:
-    """As `ask`. A step's experts too end in their slots of the arena, which the kernels spare them."""
+    """As `ask`, but it also waits. It moves a step's experts on to their slots in the arena, which kernels skip."""
     callback, token = functools.partial(_ask_from_callback, of_step=of_step), jnp.zeros(1, jnp.int32)
     return lax.cond(moves[0, 0] >= 0, lambda: jax.pure_callback(callback, token, arena, layer, moves), lambda: token)[0]
 
 
 def ask(arena: Arena, layer: Array, moves: Array, *, implementation: Implementation) -> Array:
-    """For a prompt: wait until the host has read these experts of a layer. `moves` is as for `post`.
+    """For a prompt: have the host begin to read these experts of a layer. `moves` is as for `post`.
 
-    Returns a zero, on which whatever uses those rows must depend.
+    Returns a zero, on which the array that is given to `wait_after` must depend.
     """
     if implementation == "reference":
         return ask_reference(arena, layer, moves, of_step=False)
+
+    def body(memory: SimpleNamespace) -> None:
+        simt.store(memory.token, values=[jnp.int32(0)], mask=simt.thread_index() == 0)
+        post(memory.desk, simt.load_one(memory.layer), memory.moves, _THREADS, of_step=False)
+
     return simt.launch(
-        _post_and_wait,
+        body,
         "ask_for_experts",
         implementation,
         blocks=1,
         threads=_THREADS,
         inputs={"desk": arena.desk, "layer": layer.reshape(1), "moves": moves},
+        outputs={"token": jax.ShapeDtypeStruct((1,), jnp.int32)},
+    ).token[0]
+
+
+def wait_after(arena: Arena, array: Array, *, implementation: Implementation) -> Array:
+    """Once `array` is there, wait until the host has read what `ask` asked for.
+
+    Returns a zero, on which whatever uses those rows must depend.
+    """
+
+    def body(memory: SimpleNamespace) -> None:
+        simt.when(simt.thread_index() < simt.WARP)(lambda: _poll(memory.desk))
+        zero = simt.load_one(memory.array).astype(jnp.int32) & 0  # an input that is not read orders nothing
+        simt.store(memory.token, values=[zero], mask=simt.thread_index() == 0)
+
+    return simt.launch(
+        body,
+        "wait_for_experts",
+        implementation,
+        blocks=1,
+        threads=_THREADS,
+        inputs={"desk": arena.desk, "array": array},
         outputs={"token": jax.ShapeDtypeStruct((1,), jnp.int32)},
     ).token[0]

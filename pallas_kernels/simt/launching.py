@@ -14,6 +14,7 @@ from pallas_kernels.simt import lowered, ptx
 from pallas_kernels.simt.interpreter import POISON, Machine
 from pallas_kernels.simt.mapped import Mapped, memory_of
 from pallas_kernels.simt.memory import Buffer, Space, Stacked
+from pallas_kernels.simt.tracing import instructions_in
 
 # "reference" is plain jax.numpy; "cuda" is the kernel; "interpret" is the same kernel body, run in NumPy.
 Implementation = Literal["reference", "cuda", "interpret"]
@@ -56,6 +57,12 @@ def _one_buffer(stacked: Stacked) -> Buffer:
 
 def _split_like(stacked: Stacked, whole: jax.Array) -> Stacked:
     return Stacked(tuple(jnp.split(whole, stacked.first_rows[1:])))
+
+
+def _check_for_a_result(name: str, jaxpr: Any, buffers: list[Buffer]) -> None:
+    pointers = (pointer for instruction in instructions_in(jaxpr) for pointer in instruction.pointers if pointer)
+    if not any(buffers[number].space == "global" for pointer in pointers for number in pointer.buffers):
+        raise ValueError(f"{name} touches no output and no state, so the compiler would drop it for a GPU")
 
 
 def launch(
@@ -118,6 +125,7 @@ def launch(
         return [*map(jax.freeze, refs), *produced]
 
     if implementation == "interpret":
+        _check_for_a_result(name, jaxpr, buffers)
         results = _interpret(jaxpr, buffers, blocks, threads, *groups[:3])
     else:
         settings = name, blocks, threads, buffers, [len(group) for group in groups]

@@ -133,7 +133,8 @@ class Prompts:
         x: Any = self._load_batch(chunk, TILE, is_window=True)
         for role in caches.stages:
             x, caches[role] = self._staged(role, stage.verify, caches[role], x, _taps(chunk, role.number))
-        return Pass(chunk.length, chunk.start, {}, None, [self._output(chunk, x)])
+        outputs = [self._output(chunk, x)]
+        return Pass(chunk.length, chunk.start, {}, None, outputs, self._transfers.disk_reads.take())
 
     def _following(self, chunk: Chunk, rows: int) -> Any:
         return self._table.recent(chunk.tokens, chunk.start + 1, rows)[:, 0].clip(0)

@@ -1,5 +1,5 @@
 """Reads a large prompt chunk so that each layer's program also copies the next layer's experts from host RAM.
-Those that are not there are first read from disk.
+Meanwhile the disk reads those that are not there.
 
 The copy depends on nothing in the layer, and XLA runs the independent kernels of one CUDA graph side by side. Two
 arrays take turns: one is read while the other is filled.
@@ -45,8 +45,8 @@ class LayerExperts(NamedTuple):
 def first_experts(
     experts: LayerExperts, pool: Pool, spare: Array, wanted: Array, *, implementation: Implementation
 ) -> tuple[Pool, Array]:
-    pool, host, sources = expert_cache.locate(pool, *experts, wanted, implementation=implementation)
-    return pool, gather_experts(pool.memory, host, sources, experts.host.shape[1], spare, implementation=implementation)
+    pool, located = expert_cache.locate(pool, *experts, wanted, implementation=implementation)
+    return pool, located.gather(pool, spare, implementation=implementation)
 
 
 def layer_and_next_experts(
@@ -55,14 +55,20 @@ def layer_and_next_experts(
     """`weights` are the layer and the next one's experts, which are written over `spare`."""
     layer, following = weights
     how = layer.implementation
-    pool, host, sources = expert_cache.locate(pool, *following, given.wanted_next, implementation=how)
-    gather = functools.partial(gather_experts, sources=sources, words=following.host.shape[1], implementation=how)
-    spare = gather(None, host, into=spare)
+    pool, located = expert_cache.locate(pool, *following, given.wanted_next, implementation=how)
+    words = following.host.shape[1]
+    gather = functools.partial(gather_experts, sources=located.sources, words=words, implementation=how)
+    spare = gather(None, located.memory, into=spare)
     residual, state, after, routed = stage.layer(
         layer, given.residual, state, pool.with_cache(staged=given.staged), given.context
     )
     assert after is not None
-    spare = gather(after.memory, None, into=spare)  # the cached ones come last, as the layer writes its K/V to the pool
+    # The cached ones come last, as the layer writes its K/V to the pool.
+    if located.late_rows is None:
+        spare = gather(after.memory, None, into=spare)
+    else:
+        in_pool, _ = located.sources.T
+        spare = located.gather_late(after, in_pool, spare, implementation=how)
     # A pending update is ten times the size of the residual's stream, and the second array needs that room.
     return layer.ffn_entry.settle(residual), state, after.with_cache(staged=None), routed, spare
 

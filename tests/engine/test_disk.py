@@ -4,16 +4,17 @@ import errno
 import os
 import shutil
 import threading
+import time
 
 import numpy as np
 import psutil
 import pytest
 
-from strata_jax import StrataError
+from strata_jax import Engine, StrataError
 from strata_jax.placement import expert_reader, host_memory
 from strata_jax.placement.expert_profile import write_profile
 from strata_jax.runners import bench_cases
-from tests.engine.support import PROMPT, SPLIT, bits, eventually, load
+from tests.engine.support import PLAIN, PROMPT, SPLIT, bits, eventually, load, random_ids
 from tests.engine.test_small_card import (
     COMMON,
     EXPERTS,
@@ -26,6 +27,7 @@ from tests.engine.test_small_card import (
     pool_of,
     wanted,
 )
+from tests.pallas_kernels.support import KERNEL
 
 __all__ = ["limit", "model", "wanted"]
 EXPERT_BYTES = 3 * 128 * 128 // 32 * 26  # the mean of the two sizes
@@ -149,3 +151,21 @@ def test_a_driver_that_pins_too_little_gets_a_smaller_arena(model, limit, monkey
     allowed = 1 << 20
     with pytest.raises(StrataError, match=r"pins only about 1\.00 MiB.*too little.*wslconfig"):
         load(model, **COMMON, vram_limit=limit)
+
+
+@pytest.mark.slow
+def test_on_kernels_windows_and_a_chunk_that_copies_ahead_wait_for_a_slow_disk(tiny_model, tmp_path, monkeypatch):
+    sizes = {"layers": 3, "experts": 4, "used": 2, "vocab": 320, "width": 128, "ffn": 64, "k_heads": 1, "v_heads": 1}
+    model = tiny_model("tiny-qwen35moe", mtp="none", **sizes, **dict.fromkeys(["up", "down", "out"], "Q8_0"))
+    given = {"kernels": "auto" if KERNEL == "cuda" else KERNEL, "max_context": 80, "prefill": 72, "reuse": False}
+    given |= PLAIN | {"expert_cache": 5}
+    text, real = random_ids(16, vocab=300), os.preadv
+    with Engine.load(model, **given) as engine:
+        wanted, in_ram = engine.logits(text, window=8), engine.plan.ram
+    with Engine.load(model, **given, ram_limit=in_ram - 1, expert_dir=tmp_path) as engine:
+        assert engine.plan.reads_experts_from_disk
+        np.testing.assert_array_equal(engine.logits(text[:8], window=8), wanted[:8])
+        monkeypatch.setattr(os, "preadv", lambda *given: time.sleep(1) or real(*given))
+        reads = engine.stats().expert_disk_reads
+        np.testing.assert_array_equal(engine.logits(text), wanted)
+        assert 0 < reads < engine.stats().expert_disk_reads

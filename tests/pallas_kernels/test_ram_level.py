@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels.desk import ANSWERED, ASKED, DESK_SHAPE, Desk, is_of_step
-from pallas_kernels.expert_cache import Arena, PoolLayout, RamLevel, SizeClass, asking, fetch, giving_way, stage
+from pallas_kernels.expert_cache import Arena, PoolLayout, RamLevel, SizeClass, asking, fetch, giving_way, locate, stage
+from pallas_kernels.expert_cache.copies import gather_experts
 from pallas_kernels.experts import apply_cached_experts, apply_experts
 from pallas_kernels.routing import route
 from pallas_kernels.simt import Stacked
@@ -161,7 +162,10 @@ def test_a_program_that_is_not_answered_closes_the_desk_and_goes_on(implementati
     rig = Rig(implementation, POOL, ARENA, WORDS)
     moves = jnp.array([[3, 64], [5, 0], [-1, -1]], jnp.int32)
     for listed, is_closed in ((jnp.full_like(moves, -1), False), (moves, True)):
-        assert asking.ask(rig.arenas[0], jnp.int32(2), listed, implementation=implementation) == 0
+        zero = asking.ask(rig.arenas[0], jnp.int32(2), listed, implementation=implementation).reshape(1)
+        if implementation != "reference":
+            zero = asking.wait_after(rig.arenas[0], zero, implementation=implementation)
+        assert zero == 0
         assert rig.desk.is_closed == is_closed
     assert rig.desk.listed() == [(2, 3, 64), (2, 5, 0)]
 
@@ -231,3 +235,21 @@ def test_experts_in_ram_are_copied_while_the_disk_reads_the_others():
         assert rig.in_ram() == {0, 1, 5} and has_overlapped == [True]
         apply(0, 5)  # with no read, the second kernel brings the down matrices
         assert rig.in_ram() == {1, 2, 6} and has_overlapped == [True]
+
+
+def test_a_prompts_other_experts_are_copied_before_the_disk_has_answered():
+    pool, arena = PoolLayout((SizeClass(96, kept=2),)), PoolLayout((SizeClass(1024, kept=8),))
+    rig, may_read = Rig(KERNEL, pool, arena, (96,)), threading.Event()
+    with rig.serving(may_read.wait):
+        may_read.set()
+        rig.window(0, [5, 6])
+        rig.window(0, [0, 1])
+        may_read.clear()
+        rig.pool, located = locate(rig.pool, rig.arenas[0], np.int32(0), np.ones(EXPERTS, bool), implementation=KERNEL)
+        early = gather_experts(rig.pool.memory, rig.memory, located.sources, 96, implementation=KERNEL)
+        np.testing.assert_array_equal(np.asarray(early)[[0, 1, 5, 6]], rig.weights[0][[0, 1, 5, 6]])
+        assert np.flatnonzero(located.late_rows >= 0).tolist() == [2, 3, 4, 7] and rig.desk.waiting is not None
+        gather = jax.jit(lambda located, pool: located.gather(pool, implementation=KERNEL))
+        gather = gather.lower(located, rig.pool).compile()
+        threading.Timer(0.5, may_read.set).start()  # a kernel that does not wait would have gone on by then
+        np.testing.assert_array_equal(gather(located, rig.pool), rig.weights[0])

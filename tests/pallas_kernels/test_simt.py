@@ -32,7 +32,8 @@ def test_threads_exchange_values_through_a_barrier():
     [
         (lambda memory: reverse(memory, wait=False), "a barrier is missing"),
         (lambda memory: reverse(memory, shift=1), "at bytes 4..512"),
-        (lambda memory: simt.when(simt.thread_index() < 32)(simt.barrier), "part of a block"),
+        (lambda memory: simt.when(simt.thread_index() < 32)(lambda: reverse(memory)), "part of a block"),
+        (lambda memory: simt.barrier(), "the compiler would drop it"),
     ],
 )
 def test_faults_are_reported(body, fault):

@@ -185,7 +185,7 @@ def of_plan(
         lower = lowering(resources.lend_program, _with_arrays(pool, count), last, implementation="cuda")
         yield Program(f"lend array {count}", lower, rows=0)
 
-    if arena:
+    if planned.arena:
         lost = _array(pool.layout.slots, dtype=bool)
         level, others = pool.cache.ram, pool.with_cache(ram=None)
         lower = lowering(resources.write_back_program, level, others, arena, lost, implementation="cuda")

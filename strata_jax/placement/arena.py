@@ -13,22 +13,28 @@ from pallas_kernels.expert_cache import Arena, PoolLayout
 from pallas_kernels.expert_cache.asking import PATIENCE_SECONDS
 from pallas_kernels.expert_cache.layout import ROW_WORDS
 from pallas_kernels.simt import Mapped
+from strata_jax.checkpoint import ModelConfig
 from strata_jax.errors import StrataError
 from strata_jax.model.weights import Loader, Pending, Pieces
 from strata_jax.placement.expert_reader import ExpertReader
 from strata_jax.placement.host_memory import HostMemory, anonymous_memory
-from strata_jax.placement.plan import LandingShape
+from strata_jax.placement.plan import Plan, landing_shape
 from strata_jax.placement.prepared_experts import LayerSource, prepare
 from strata_jax.placement.shared_array import SharedArray
 from strata_jax.progress import reading
 
-_CORES_TO_SPIN = 8  # of which the step's readers then take four
+_CORES_TO_SPIN = 8  # for each arena, whose step readers then take four
+
+
+def readers_may_spin(plan: Plan) -> bool:
+    """Not beside a CPU's own arithmetic, nor where they would leave few cores for anything else."""
+    arenas = sum(pool.arena is not None for pool in plan.pools)
+    return plan.arithmetic.implementation == "cuda" and len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN * arenas
 
 
 class HostArena:
-    def __init__(
-        self, layout: PoolLayout, landing: LandingShape, host: HostMemory, device: Any, *, kernels: bool
-    ) -> None:
+    def __init__(self, config: ModelConfig, plan: Plan, layout: PoolLayout, host: HostMemory, device: Any) -> None:
+        kernels, landing = plan.arithmetic.implementation == "cuda", landing_shape(config, plan, layout)
         self.layout, self._device = layout, device
         self._rows = anonymous_memory(layout.nbytes).view(np.uint32).reshape(-1, ROW_WORDS)
         self.desk, landing_memory = SharedArray(DESK_SHAPE), SharedArray(landing)
@@ -36,8 +42,7 @@ class HostArena:
         self.memory: Mapped = host.mapped(self._rows, device, kernels=kernels)
         self._desk = host.mapped(self.desk.memory, device, kernels=kernels)
         self._landing = host.mapped(self._landed, device, kernels=kernels)
-        spins = kernels and len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
-        self._reader = ExpertReader(self._rows, self.desk, landing_memory, spins=spins)
+        self._reader = ExpertReader(self._rows, self.desk, landing_memory, spins=readers_may_spin(plan))
         self.close = weakref.finalize(self, self._reader.close)
 
     def _convert(self, layers: list[Pending]) -> Iterator[Pieces]:

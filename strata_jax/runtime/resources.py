@@ -27,7 +27,7 @@ from strata_jax.placement.arena import HostArena
 from strata_jax.placement.devices import Capability
 from strata_jax.placement.expert_profile import Order
 from strata_jax.placement.host_memory import HostMemory, by_address, first_row
-from strata_jax.placement.plan import Place, Plan, adapts_width, draft_module, landing_shape, stage_module
+from strata_jax.placement.plan import Place, Plan, adapts_width, draft_module, stage_module
 from strata_jax.placement.pool_filling import CachedLayer, pool_array, with_cache
 from strata_jax.placement.prepared_experts import LayerSource
 from strata_jax.placement.shared_array import SharedAddress
@@ -68,10 +68,8 @@ class Resources:
         self.cached_layers: dict[int, CachedLayer] = {}
         self._mailboxes: list[Mailbox] = []
         self._can_take_back = True
-        self._arena = None
-        if layout := self._pool.arena:
-            landing, kernels = landing_shape(checkpoint.config, plan, layout), plan.arithmetic.implementation == "cuda"
-            self._arena = HostArena(layout, landing, self._host, self.device, kernels=kernels)
+        layout = self._pool.arena
+        self._arena = HostArena(checkpoint.config, plan, layout, self._host, self.device) if layout else None
 
     # Roles
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import os
 import re
 
 import jax
@@ -11,6 +12,7 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.options import LoadOptions
+from strata_jax.placement.arena import readers_may_spin
 from strata_jax.placement.planner import make_plan
 from strata_jax.placement.remedies import advice
 from strata_jax.runners import synth_gguf
@@ -345,3 +347,11 @@ def test_a_card_of_another_kind_is_left_alone_and_the_flag_is_named(flash_next):
 
 def test_auto_stops_at_8192_tokens_on_a_cpu(hollow_model):
     assert plan_for(hollow_model("35b", layers=4), [cpu()]).max_context == 8192
+
+
+@pytest.mark.parametrize(("cards", "cores", "spins"), [(1, 8, True), (1, 6, False), (2, 8, False), (2, 16, True)])
+def test_readers_spin_only_where_half_the_cores_stay_free(flash_next, monkeypatch, cards, cores, spins):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
+    plan = plan_for(flash_next, [*(gpu(number, 12) for number in range(cards)), cpu(free=20)], max_context=32768)
+    assert [pool.arena is not None for pool in plan.pools] == [True] * cards
+    assert readers_may_spin(plan) == spins

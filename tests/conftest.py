@@ -26,6 +26,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.runners.synth_gguf import generate
+from tests import compiler_effort
 
 program_cache.share_between_cpu_devices()
 drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted run may have left one
@@ -50,6 +51,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("hub"):
         hub.require(*marker.args, **marker.kwargs)
+    compiler_effort.use(compiler_effort.of(item))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -7,6 +7,7 @@ import pytest
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_WEIGHTS = "model.safetensors"
 NEEDS_TOKENIZERS = [pytest.mark.hub(repo, "tokenizer.json") for repo in (SMOLLM, GRANITE)]
 
 
@@ -21,6 +22,11 @@ def _why_unavailable(repo, name):
     return None
 
 
-def require(repo=SMOLLM, name="model.safetensors"):
+def require(repo=SMOLLM, name=_WEIGHTS):
     if reason := _why_unavailable(repo, name):
         pytest.skip(f"needs {name} of {repo} from the hub ({reason})")
+
+
+def names_weights(repo=SMOLLM, name=_WEIGHTS):
+    """Given a marker's arguments."""
+    return name == _WEIGHTS

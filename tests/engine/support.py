@@ -118,6 +118,11 @@ def bits(result):
     return result.tokens, result.logprobs, result.top_logprobs
 
 
+def log_softmax(logits):
+    logits = logits.astype(np.float64)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
 def assert_varied(result):
     """A constant stream would be equal to itself under any fault."""
     assert len(set(result.tokens)) > len(result.tokens) // 4

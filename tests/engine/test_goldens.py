@@ -14,7 +14,7 @@ from strata_jax.decoding.state import DRAFTER
 from strata_jax.engine.request import Errand
 from strata_jax.runtime.programs import program
 from strata_jax.runtime.work import Chunk
-from tests.engine.support import CHUNK, GOLDEN, PRESETS, caches_of, load
+from tests.engine.support import CHUNK, GOLDEN, PRESETS, caches_of, load, log_softmax
 
 WINDOWS = pytest.mark.parametrize("window", [None, 1, 3, 8], ids=["prompt", "1-row", "3-rows", "8-rows"])
 
@@ -108,3 +108,15 @@ def test_a_round_drafts_the_golden_chain(case):
     assert checked.drafts == chain.argmax(1).tolist()
     chosen = np.asarray(jax.nn.log_softmax(chain))[range(3), checked.drafts]
     chex.assert_trees_all_close(np.log(checked.probabilities), chosen, atol=1e-4, rtol=0)
+
+
+def test_scores_are_those_of_the_golden_logits(tiny_model):
+    golden = np.load(GOLDEN / "tiny-qwen4exp.npz")
+    ids, logprobs = golden["ids"], log_softmax(golden["exact_logits"][:-1])
+    with load(tiny_model("tiny-qwen4exp"), suffix_draft=0) as engine:
+        wanted, score = logprobs[range(95), ids[1:]], engine.score(ids, logprobs=3)
+    chex.assert_trees_all_close(np.float64(score.logprobs), wanted, atol=1e-4, rtol=0)
+    assert score.perplexity == pytest.approx(np.exp(-wanted.mean()), rel=1e-4)
+    assert [[id for id, _ in row] for row in score.top_logprobs] == np.argsort(-logprobs)[:, :3].tolist()
+    chex.assert_trees_all_close(np.array(score.top_logprobs)[..., 1], -np.sort(-logprobs)[:, :3], atol=1e-4, rtol=0)
+    assert repr(score) == f"<Score of 96 tokens: perplexity {score.perplexity:.4g}>"

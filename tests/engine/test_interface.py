@@ -10,24 +10,7 @@ import numpy as np
 import pytest
 
 from strata_jax import Engine, Result, StrataError
-from tests.engine.support import GOLDEN, PROMPT, SAMPLED, load, oracle
-
-
-def log_softmax(logits):
-    logits = logits.astype(np.float64)
-    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-
-
-def test_scores_are_those_of_the_golden_logits(tiny_model):
-    golden = np.load(GOLDEN / "tiny-qwen4exp.npz")
-    ids, logprobs = golden["ids"], log_softmax(golden["exact_logits"][:-1])
-    with load(tiny_model("tiny-qwen4exp"), suffix_draft=0) as engine:
-        wanted, score = logprobs[range(95), ids[1:]], engine.score(ids, logprobs=3)
-    chex.assert_trees_all_close(np.float64(score.logprobs), wanted, atol=1e-4, rtol=0)
-    assert score.perplexity == pytest.approx(np.exp(-wanted.mean()), rel=1e-4)
-    assert [[id for id, _ in row] for row in score.top_logprobs] == np.argsort(-logprobs)[:, :3].tolist()
-    chex.assert_trees_all_close(np.array(score.top_logprobs)[..., 1], -np.sort(-logprobs)[:, :3], atol=1e-4, rtol=0)
-    assert repr(score) == f"<Score of 96 tokens: perplexity {score.perplexity:.4g}>"
+from tests.engine.support import PROMPT, SAMPLED, load, log_softmax, oracle
 
 
 def test_accepted_drafts_carry_the_models_own_log_probabilities(engine, reply):
@@ -133,7 +116,7 @@ def test_running_out_of_memory_while_loading_is_explained(flash, monkeypatch):
 
 def test_debugging_shows_the_head_as_bound(tiny_model, monkeypatch, caplog):
     monkeypatch.setenv("STRATA_DEBUG_MTP", "1")
-    with caplog.at_level(logging.INFO), load(tiny_model("tiny-qwen4exp")) as engine:
+    with caplog.at_level(logging.INFO), load(tiny_model("tiny-qwen35", layers=1, out="Q5_K")) as engine:
         first, second = np.argsort(-engine.draft_logits([0, 1])[0])[:2]
     assert f"type Q5_K, vocabulary of 1024 tokens, no token map, on {engine.plan.draft_device.name}" in caplog.text
     assert f": {first} (logit" in caplog.text and f", {second} (logit" in caplog.text

@@ -11,6 +11,12 @@ def moe(tiny_model):
 
 
 @pytest.fixture
+def one_kind_of_layer(tiny_model):
+    """For options that no other test has, with which each kind of layer is compiled anew."""
+    return str(tiny_model("tiny-qwen35moe", layers=3))
+
+
+@pytest.fixture
 def shape():
     return {"max_context": 240, "prefill": 32}
 

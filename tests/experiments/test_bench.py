@@ -42,11 +42,11 @@ def test_a_lock_file_that_cannot_be_made_is_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_cases_with_the_same_options_share_an_engine(tiny_model, tmp_path, monkeypatch):
+def test_cases_with_the_same_options_share_an_engine(one_kind_of_layer, tmp_path, monkeypatch):
     monkeypatch.setattr(bench_cases.Runner.generate, "__defaults__", (12,))
     loads = []
     monkeypatch.setattr(bench, "load", lambda *given, real=bench.load: loads.append(given) or real(*given))
-    words = ["bench", "--model", tiny_model("tiny-qwen4exp"), "--out", tmp_path / "out.json", "--repeats", 1]
+    words = ["bench", "--model", one_kind_of_layer, "--out", tmp_path / "out.json", "--repeats", 1]
     words += ["--cases", "small-card-speed,small-card-widths,hash", "--prompt-tokens", 40]
     words += ["--load", "max_context=256,prefill=64,expert_cache=32,spec_adapt=true"]
     assert main(list(map(str, words))) == 0

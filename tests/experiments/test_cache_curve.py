@@ -53,9 +53,9 @@ class LowestNumbersStay:
 
 @pytest.mark.parametrize("policy", [POLICIES["lru"], POLICIES["ema"], LowestNumbersStay()], ids=str)
 @pytest.mark.slow
-def test_the_replay_counts_what_the_engine_counts(moe, shape, policy):
+def test_the_replay_counts_what_the_engine_counts(one_kind_of_layer, shape, policy):
     """The record lacks a draft head's experts, which would pass through the cache too."""
-    with Engine.load(moe, **shape, mtp="none", expert_cache=20, expert_policy=policy) as engine:
+    with Engine.load(one_kind_of_layer, **shape, mtp="none", expert_cache=20, expert_policy=policy) as engine:
         results = [engine.generate([first, 2, 3], max_new_tokens=30, record=True) for first in (1, 9)]
     requests = requests_of(results)
     hits = replay(policy, requests, 20, engine.config.moe.experts)

@@ -14,6 +14,7 @@ from tests.engine.support import GOLDEN, PLAIN
 from tests.hub import GRANITE
 
 FLOAT32 = {"kv": "f32", "kernels": "reference", "main_device": "cpu:0", "max_context": 400, "prefill": 64} | PLAIN
+IN_CHUNKS = FLOAT32 | {"invariant": False}  # or a real model's weights are read for every 8 tokens of the prose
 PROSE = Path(__file__).with_name("prose.txt").read_text("utf-8")
 
 
@@ -39,11 +40,11 @@ def log_softmax(logits):
 def real(request):
     """A golden, and what one engine makes of it. The engine is closed at once, since Granite takes 5 GB."""
     golden = np.load(GOLDEN / f"{request.param}.npz")
-    with Engine.load(str(golden["model"]), **FLOAT32) as engine:
+    with Engine.load(str(golden["model"]), **IN_CHUNKS) as engine:
         return SimpleNamespace(
             golden=golden,
             ids=engine.encode(json.loads(str(golden["messages"]))),
-            logits=engine.logits(golden["ids"]),
+            logits=engine.logits(golden["ids"], window=8),
             greedy_ids=engine.generate(golden["ids"], max_new_tokens=16).tokens,
             prose_logits=engine.logits(PROSE),
         )
@@ -59,7 +60,7 @@ def test_a_real_model(real):
 
 @pytest.mark.slow
 def test_a_real_models_q8_0(real):
-    with Engine.load(str(real.golden["model"]), quantize="q8_0", **FLOAT32) as engine:
+    with Engine.load(str(real.golden["model"]), quantize="q8_0", **IN_CHUNKS) as engine:
         exact, quantised = log_softmax(real.prose_logits), log_softmax(engine.logits(PROSE))
     assert len(exact) > 250
     assert 0 < (np.exp(exact) * (exact - quantised)).sum(1).mean() < 0.01

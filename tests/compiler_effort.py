@@ -4,6 +4,7 @@ A level in XLA_FLAGS holds for every test, and with a GPU the compiler is left a
 """
 
 import enum
+import gc
 import os
 
 import jax
@@ -21,10 +22,10 @@ class Effort(enum.IntEnum):
     AS_FOR_USERS = 3
 
 
-# By the beginning of a test's id. The first match counts, and the other tests get SOME.
+# The first match counts, and the other tests get SOME.
 # Bits may differ between efforts, so tests that share a result through a fixture need the same one.
-BY_TEST = {
-    # What the compiler's rounding could break.
+BY_PATH = {
+    # Exactness, invariance and goldens, which the compiler's rounding could break.
     "tests/engine/test_exactness.py": Effort.AS_FOR_USERS,
     "tests/engine/test_goldens.py": Effort.AS_FOR_USERS,
     "tests/engine/test_invariant.py": Effort.AS_FOR_USERS,
@@ -43,11 +44,15 @@ _in_use = None
 _jaxs_options = compiler.get_compile_options
 
 
+def of_file(test):
+    return next((effort for start, effort in BY_PATH.items() if test.nodeid.startswith(start)), Effort.SOME)
+
+
 def of(test):
     runs_a_real_model = any(hub.names_weights(*mark.args, **mark.kwargs) for mark in test.iter_markers("hub"))
     if runs_a_real_model:  # which takes longer than compiling it
         return Effort.AS_FOR_USERS
-    return next((effort for start, effort in BY_TEST.items() if test.nodeid.startswith(start)), Effort.SOME)
+    return of_file(test)
 
 
 def is_chosen_here():
@@ -63,6 +68,7 @@ def use(effort):
     os.environ["XLA_FLAGS"] = f"{_GIVEN_FLAGS} {_FLAG}={effort}"
     compiler.get_compile_options = _options  # XLA has read this process's flags already
     jax.clear_caches()
+    gc.unfreeze()  # conftest.py has frozen what those caches held
 
 
 def _options(*arguments, **named):

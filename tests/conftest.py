@@ -43,7 +43,11 @@ CACHE_SETTINGS = [
 
 
 def pytest_collection_modifyitems(items):
-    """The notebooks take long and would come late. They go first, so that the workers end together on short ones."""
+    """The notebooks take long and would come late. They go first, so that the workers end together on short ones.
+
+    The files with the users' compiler follow in a row, as a worker forgets its programs when the effort changes.
+    """
+    items.sort(key=lambda item: compiler_effort.of_file(item) != compiler_effort.Effort.AS_FOR_USERS)
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
 
 

@@ -37,4 +37,4 @@ def test_an_effort_reaches_the_compiler_here_and_in_a_child():
 
 
 def test_every_listed_file_exists(pytestconfig):
-    assert [path for path in compiler_effort.BY_TEST if not (pytestconfig.rootpath / path).exists()] == []
+    assert [path for path in compiler_effort.BY_PATH if not (pytestconfig.rootpath / path).exists()] == []

@@ -35,10 +35,16 @@ def places(tree):
     return {f"{device.platform}:{device.id}" for leaf in jax.tree.leaves(tree) for device in leaf.devices()}
 
 
+def pieces(array):
+    """Earlier tests may have left arrays that lie on several devices."""
+    return [array] if len(array.devices()) == 1 else [shard.data for shard in array.addressable_shards]
+
+
 def held_bytes():
     gc.collect()
     held = {f"cpu:{device.id}": 0 for device in jax.devices("cpu")}
-    for array in {each.unsafe_buffer_pointer(): each for each in jax.live_arrays("cpu")}.values():
+    by_address = {each.unsafe_buffer_pointer(): each for array in jax.live_arrays("cpu") for each in pieces(array)}
+    for array in by_address.values():
         held[places(array).pop()] += array.nbytes
     return held
 

@@ -23,7 +23,7 @@ def shared_bytes(rows, weights):
 
     def launch(*_, shared, outputs, **__):
         asked.append(sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(shared)))
-        return SimpleNamespace(outs=outputs["outs"], begun=[], pool=None)
+        return SimpleNamespace(outs=outputs["outs"], begun=[], written=None)
 
     x = jax.ShapeDtypeStruct(
         (rows, jax.tree.leaves(weights, lambda w: isinstance(w, Matrix))[0].layout.columns), np.float16

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.desk import ANSWERED, ASKED, CLOSED, Desk, next_request
-from pallas_kernels.expert_cache.layout import ROW_WORDS
+from pallas_kernels.expert_cache.copies import in_arena
 from pallas_kernels.expert_cache.ram_level import Arena
 from pallas_kernels.simt import Implementation, memory_of
 
@@ -99,9 +99,9 @@ def _ask_from_callback(arena: Arena, layer: np.ndarray, moves: np.ndarray, *, of
         if time.monotonic() > deadline:
             desk.close()
     if of_step:
-        words, rows = arena.shape[1], memory_of(arena.memory.handle).reshape(-1)
+        words = arena.shape[1]
         for landed, read in zip(memory_of(arena.landing.handle), desk.listed(), strict=False):
-            rows[read.row * ROW_WORDS :][:words] = landed[:words]
+            in_arena(arena.memory.handle, read.row, words)[:] = landed[:words]
     return np.zeros(1, np.int32)
 
 

@@ -15,7 +15,8 @@ from pallas_kernels.simt import Implementation, Mapped, Stacked, memory_of
 from pallas_kernels.weights.tiles import read_expert
 
 
-def _in_arena(handle: np.ndarray, row: np.ndarray, words: int) -> np.ndarray:
+def in_arena(handle: np.ndarray, row: np.ndarray | int, words: int) -> np.ndarray:
+    """Inside a callback: the words of the expert that begins at that row."""
     return memory_of(handle).reshape(-1)[int(row) * ROW_WORDS :][:words]
 
 
@@ -25,7 +26,7 @@ def _read_arena(arena: Mapped, rows: Array, words: int) -> Array:
     def read(handle: np.ndarray, rows: np.ndarray) -> np.ndarray:
         experts = np.zeros((len(rows), words), np.uint32)
         for number in np.flatnonzero(np.asarray(rows) >= 0):
-            experts[number] = _in_arena(handle, np.asarray(rows)[number], words)
+            experts[number] = in_arena(handle, np.asarray(rows)[number], words)
         return experts
 
     return jax.pure_callback(read, jax.ShapeDtypeStruct((len(rows), words), jnp.uint32), arena.handle, rows)
@@ -35,7 +36,7 @@ def _replace_in_arena(arena: Mapped, row: Array, expert: Array) -> Array:
     """Returns the words that were there."""
 
     def replace(handle: np.ndarray, row: np.ndarray, new: np.ndarray) -> np.ndarray:
-        there = _in_arena(handle, row, len(new))
+        there = in_arena(handle, row, len(new))
         old, there[:] = there.copy(), new
         return old
 
@@ -93,7 +94,7 @@ def copy_to_arena(source: Stacked, arena: Mapped, moves: Array, words: int, *, i
     if implementation == "reference":
 
         def write(handle: np.ndarray, row: np.ndarray, expert: np.ndarray, token: np.ndarray) -> np.ndarray:
-            _in_arena(handle, row, words)[:] = expert
+            in_arena(handle, row, words)[:] = expert
             return np.asarray(token)
 
         def copy(number: Array, token: Array) -> Array:

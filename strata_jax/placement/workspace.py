@@ -9,7 +9,7 @@ from strata_jax.checkpoint import ModelConfig
 
 GPU_RUNTIME = 832 << 20  # the CUDA context, loaded programs and cuBLAS. With an encoder, 779 MiB have been seen.
 GPU_GAPS = 96 << 20  # that the allocator leaves between weights and state
-HOST_RUNTIME = 5376 << 20  # at full size, compiling everything has taken the process to about 5.05 GiB
+HOST_RUNTIME = 5376 << 20  # at full size, compiling everything takes the process to about 5.05 GiB (derived)
 STEP_READERS = 96 << 20  # four Pythons, which import little
 PAGES_AT_ONCE = 4  # on their way between a device and RAM
 _FLOAT = 4

@@ -4,12 +4,12 @@ JAX writes an entry in place and never writes it again, so one that a full disk 
 """
 
 import contextlib
-import functools
 import logging
 import os
 import stat
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -81,14 +81,22 @@ def drop_damaged_entries(folder: str | Path) -> None:
     with contextlib.suppress(OSError):  # without a stamp, the next start only checks more
         started.touch()
     with ThreadPoolExecutor() as checkers:  # a start waits for this
-        list(checkers.map(functools.partial(_drop_if_damaged, since=checked_until), Path(folder).glob("*-cache")))
+        list(checkers.map(_drop_if_damaged, _entries_changed_since(folder, checked_until)))
     with contextlib.suppress(OSError):
         started.replace(stamp)
 
 
-def _drop_if_damaged(entry: Path, since: int) -> None:
+def _entries_changed_since(folder: str | Path, time_ns: int) -> Iterator[Path]:
+    with os.scandir(folder) as entries:  # a cache has thousands, and pathlib takes several times as long over them
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if entry.name.endswith("-cache") and entry.stat().st_ctime_ns >= time_ns:
+                    yield Path(entry)
+
+
+def _drop_if_damaged(entry: Path) -> None:
     try:
-        if entry.stat().st_ctime_ns >= since and _is_damaged(entry):
+        if _is_damaged(entry):
             entry.unlink()
             logger.warning("%s was cut off or damaged; compiling that program again", entry)
     except FileNotFoundError:

@@ -22,9 +22,9 @@ _last_seen: dict[tuple[str, ...], object] = {}
 
 def _globals() -> Iterator[tuple[tuple[str, ...], object]]:
     """Of the traced packages, with the attributes of their classes."""
-    for module_name, module in sorted(sys.modules.copy().items()):
-        if not module_name.startswith(_TRACED):
-            continue
+    traced = {name: module for name, module in sys.modules.copy().items() if name.startswith(_TRACED)}
+    del traced[__name__]  # its paths and times would make the same code differ in another install
+    for module_name, module in sorted(traced.items()):
         for name, value in list(vars(module).items()):
             yield (module_name, name), value
             if inspect.isclass(value) and value.__module__ == module_name:

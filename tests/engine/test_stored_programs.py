@@ -62,6 +62,13 @@ def test_logging_the_compilations_changes_nothing(start):
         assert not start(X)[1]
 
 
+def test_the_same_code_in_another_install_changes_nothing(start, tmp_path, monkeypatch):
+    start(X)
+    monkeypatch.setattr(patches, "_SOURCES", [tmp_path / "elsewhere.py"])
+    monkeypatch.setattr(patches, "_AS_IMPORTED", patches._times_of_change())
+    assert not start(X)[1]
+
+
 class UsersOwn(NamedTuple):
     value: np.ndarray
 

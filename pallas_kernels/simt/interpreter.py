@@ -4,6 +4,7 @@ Values have the shape [blocks, threads]. Branches and loops narrow a mask of act
 bounds or misaligned, or shared memory that two threads use with no barrier between, raises `KernelFault`.
 """
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -63,6 +64,8 @@ class Machine:
         self.block = self.spread(blocks[:, None].astype(np.int32))
         self.thread = self.spread(np.arange(threads, dtype=np.int32))
         self.active = np.ones(self.shape, bool)
+        self._blocks = len(blocks)  # that have shared memory, also once some are left out
+        self._shared_of = np.arange(len(blocks))  # for each block that runs, which of those it is
         self._memory = dict(memory)
         self._users: dict[Buffer, np.ndarray] = {}  # [reader or writer, word]: who used it since the last barrier
 
@@ -81,7 +84,7 @@ class Machine:
         if (arrived != self.active.all(1)).any():
             raise KernelFault("only part of a block reached a barrier")
         for users in self._users.values():
-            users.reshape(2, self.shape[0], -1)[:, arrived] = _NOBODY
+            users.reshape(2, self._blocks, -1)[:, self._shared_of[arrived]] = _NOBODY
 
     def access(
         self, buffer: Buffer, address: Any, count: int, mask: Any, writes: bool | None
@@ -95,9 +98,9 @@ class Machine:
         words = start[:, None] // 4 + np.arange(count)
         if buffer.space == "shared":
             if buffer not in self._memory:
-                self._memory[buffer] = np.full(self.shape[0] * size // 4, POISON, np.uint32)
-                self._users[buffer] = np.full((2, self.shape[0] * size // 4), _NOBODY, np.int32)
-            words += np.nonzero(chosen)[0][:, None] * (size // 4)
+                self._memory[buffer] = np.full(self._blocks * size // 4, POISON, np.uint32)
+                self._users[buffer] = np.full((2, self._blocks * size // 4), _NOBODY, np.int32)
+            words += self._shared_of[np.nonzero(chosen)[0], None] * (size // 4)
             user = np.full(start.shape, self.shape[1]) if writes is None else self.thread[chosen]
             self._check_race(buffer, words, user[:, None], writes is not False)
         return self._memory[buffer], chosen, words
@@ -151,7 +154,28 @@ class Machine:
         return [_ELEMENTWISE[name](*operands)]
 
     def _run_where(self, taken: Any, jaxpr: Any, arguments: Sequence[Any], others: Sequence[Any]) -> list[np.ndarray]:
-        outer, self.active = self.active, self.active & taken
-        results = self.run(jaxpr, arguments) if self.active.any() else others
-        self.active = outer
+        branch = copy.copy(self)  # with the same memory
+        branch.active = self.active & taken
+        is_busy = branch.active.any(1)
+        if not is_busy.any():
+            results = others
+        elif is_busy.all():
+            results = branch.run(jaxpr, arguments)
+        else:
+            results = branch._run_only(np.flatnonzero(is_busy), jaxpr, arguments)  # noqa: SLF001
         return [np.where(taken, new, old) for new, old in zip(results, others, strict=True)]
+
+    def _run_only(self, busy: np.ndarray, jaxpr: Any, arguments: Sequence[Any]) -> list[np.ndarray]:
+        """Leave out the other blocks for good. Most of a window's grid has no work, and would take most of the time."""
+
+        def of_busy(value: Any) -> Any:
+            return value[busy] if np.ndim(value) == 2 and len(value) > 1 else value
+
+        whole_shape, self.shape = self.shape, (len(busy), self.shape[1])
+        self.block, self.thread, self.active = self.block[busy], self.thread[busy], self.active[busy]
+        self._shared_of = self._shared_of[busy]
+        results = []
+        for result in self.run(jaxpr, list(map(of_busy, arguments))):
+            results.append(np.zeros(whole_shape, result.dtype))
+            results[-1][busy] = result
+        return results

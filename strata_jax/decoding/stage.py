@@ -15,6 +15,7 @@ from strata_jax.decoding.state import RoleState, Routing
 from strata_jax.decoding.taps import LayerTaps, StageTaps, without_adapters
 from strata_jax.model import Decoder, Embedding, Head, Layer, LayerState, Residual, Step
 from strata_jax.model.decoder import LayerOutput, run_layer
+from strata_jax.model.mixers import AttentionState
 from strata_jax.model.picture_rows import GivenEmbeddings, Rotary
 from strata_jax.model.points import in_layer
 from strata_jax.model.residual import Entry
@@ -58,15 +59,20 @@ def embed(embedding: Embedding, batch: Batch) -> Activations:
     return Activations(*embedding(batch.recent, batch.rows, batch.ngram_rows, batch.rotary, batch.pictures))
 
 
+def pool_if_used(state: LayerState, pool: Pool) -> Pool | None:
+    """A layer with neither pages nor cached experts is not given the pool. Its programs then serve any context."""
+    return pool if pool.cache or isinstance(state.mixer, AttentionState) else None
+
+
 def layer(
-    module: Layer, residual: Residual, state: LayerState, pool: Pool, context: Step
+    module: Layer, residual: Residual, state: LayerState, pool: Pool | None, context: Step
 ) -> tuple[Residual, LayerState, Pool | None, Array | None]:
     with jax.named_scope("prefill" if context.rows.chunk else "verify"):
         return module(residual, state, pool, context)
 
 
 def tapped_layer(
-    module: Layer, residual: Residual, state: LayerState, pool: Pool, context: Step, taps: LayerTaps
+    module: Layer, residual: Residual, state: LayerState, pool: Pool | None, context: Step, taps: LayerTaps
 ) -> LayerOutput:
     """`layer`, with a request's hooks and captures."""
     with jax.named_scope("prefill" if context.rows.chunk else "verify"):
@@ -133,14 +139,15 @@ def forward(
     is_window, experts = not context.rows.chunk, []
     captured: dict[str, Array] = {}
     for i, plain_layer in enumerate(pieces.layers):
-        inputs = residual, layers[i], pool.value, context
+        inputs = residual, layers[i], pool_if_used(layers[i], pool.value), context
         if taps and (number := taps.first_layer + i) in taps.by_layer:
             output = pieces.tapped_layers[i](*inputs, taps.by_layer[number])
-            residual, layers[i], pool.value, routed, seen = output
+            residual, layers[i], used_pool, routed, seen = output
             # A chunk's captures leave the device at once, as all layers' together may not fit there.
             captured |= in_layer(number, seen if is_window else jax.device_get(seen))
         else:
-            residual, layers[i], pool.value, routed = plain_layer(*inputs)
+            residual, layers[i], used_pool, routed = plain_layer(*inputs)
+        pool.value = used_pool or pool.value
         if routed is not None:
             experts.append(routed)
     cache = pool.value.cache

@@ -151,11 +151,15 @@ class Stage(LayerRole):
         kind = len(x.context.rows.slot), jax.tree.structure((x.residual, x.context, pool))
         if kind in self._compiled_chunks:
             return
+
+        def arguments_of(number: int, residual: Residual) -> tuple[Any, ...]:
+            return residual, states[number], stage.pool_if_used(states[number], pool), x.context
+
         if ahead:
             ahead.compile(states, pool, x)
         else:
             programs: list[Any] = self._pieces.layers
-            compile_chain(programs, lambda number, residual: (residual, states[number], pool, x.context), x.residual)
+            compile_chain(programs, arguments_of, x.residual)
         self._compiled_chunks.add(kind)
 
     def _head(self, *, adapter: bool) -> Callable[..., ModelOutput]:

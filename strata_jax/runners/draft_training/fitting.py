@@ -99,7 +99,9 @@ def fit(
         updates, state = optimizer.update(gradient, state, trained)
         return optax.apply_updates(trained, updates), state, figures.mean(0)
 
-    state, recent = optimizer.init(trained), []
+    # A step returns arrays that are committed to the device. With any others at first, it would compile twice.
+    trained, state = jax.device_put((trained, optimizer.init(trained)), jax.tree.leaves(trained)[0].device)
+    recent = []
     for number in range(1, recipe.steps + 1):
         drawn = [draw_sequence(conversations, recipe.sequence, rng) for _ in range(recipe.batch)]
         batch = Sequences(*map(np.stack, zip(*drawn, strict=True)))

@@ -1,11 +1,19 @@
 import pytest
 
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, load, narrow_flash
+from tests.engine.support import HAS_GPU, PLAIN, PROMPT, SAMPLED, load, narrow_flash, write_shallow_flash
 
 
 @pytest.fixture(scope="session")
 def flash(tiny_model):
     return narrow_flash(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def shallow_flash(tiny_model, tmp_path_factory):
+    """For the tests with the users' compiler, which share no program with the others. A GPU takes the whole preset."""
+    if HAS_GPU:
+        return narrow_flash(tiny_model)
+    return write_shallow_flash(tmp_path_factory.mktemp("model") / "shallow.gguf")
 
 
 @pytest.fixture(scope="module")

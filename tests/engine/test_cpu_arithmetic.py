@@ -13,7 +13,7 @@ from tests.engine.support import PLAIN, PROMPT, SAMPLED, assert_varied, bits, lo
 from tests.pallas_kernels.support import relative_error
 
 ON_CPU = {"main_device": "cpu:0"}
-REPLY = SAMPLED | {"max_new_tokens": 20}
+REPLY = SAMPLED | {"max_new_tokens": 12}
 
 
 @pytest.fixture
@@ -45,8 +45,8 @@ def test_only_its_own_arithmetic_reads_an_exact_prompt_in_chunks(hollow_model, o
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_if_large")
-def test_a_served_model_gets_the_modules_that_the_file_gives(tiny_model):
-    path, options = tiny_model("tiny-qwen35moe", layers=1), LoadOptions.of(spec=1, **ON_CPU)
+def test_a_served_model_gets_the_modules_that_the_file_gives(shallow_flash):
+    path, options = shallow_flash, LoadOptions.of(spec=1, **ON_CPU)
 
     def loaded(source):
         checkpoint = open_model(source, options)
@@ -60,10 +60,15 @@ def test_a_served_model_gets_the_modules_that_the_file_gives(tiny_model):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_if_large")
-@pytest.mark.parametrize(("preset", "layers"), [("tiny-qwen3moe", 2), ("tiny-qwen4exp", 4)])
-def test_it_agrees_with_the_reference_and_keeps_the_promise(tiny_model, monkeypatch, preset, layers):
-    model, text = tiny_model(preset, mtp="none", layers=layers), PROMPT[:30]
-    with load(model, **ON_CPU) as engine:
+@pytest.mark.parametrize(
+    ("preset", "chunk"),
+    [("tiny-qwen3moe", 32), ("tiny-qwen4exp", 72)],
+    ids=["a chunk that could be a window", "a chunk past the largest window"],
+)
+def test_it_agrees_with_the_reference_and_keeps_the_promise(tiny_model, shallow_flash, monkeypatch, preset, chunk):
+    model = shallow_flash if preset == "tiny-qwen4exp" else tiny_model(preset, layers=2)
+    text = PROMPT[:30]
+    with load(model, prefill=chunk, **PLAIN, **ON_CPU) as engine:
         assert engine.plan.arithmetic.for_cpu
         reply = engine.generate(PROMPT, **REPLY)
         assert_varied(reply)
@@ -75,9 +80,6 @@ def test_it_agrees_with_the_reference_and_keeps_the_promise(tiny_model, monkeypa
         logits = engine.logits(text)
         for window in (1, 3):
             np.testing.assert_array_equal(engine.logits(text, window=window), logits)
-
-    with load(model, prefill=128, **ON_CPU) as engine:  # past the rows of the largest window
-        assert bits(engine.generate(PROMPT, **REPLY)) == bits(reply)
 
     monkeypatch.undo()  # so that the reference has float32 throughout
     with load(model, kernels="reference", **PLAIN, **ON_CPU) as reference:

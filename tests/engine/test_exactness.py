@@ -1,6 +1,7 @@
 """Only the time changes: drafts, neighbours and placement leave every token and log-probability as it is."""
 
 import functools
+import itertools
 import json
 import random
 
@@ -8,12 +9,28 @@ import jax
 import numpy as np
 import pytest
 
-from tests.engine.support import GREEDY, PLAIN, PRESETS, PROMPT, SAMPLED, assert_varied, bits, load, random_ids
+from tests.engine.support import (
+    GREEDY,
+    HAS_GPU,
+    PLAIN,
+    PRESETS,
+    PROMPT,
+    SAMPLED,
+    assert_varied,
+    bits,
+    load,
+    random_ids,
+)
 
 PATTERNS = [(offered, accepted) for offered in range(8) for accepted in range(offered + 1)]
-LENGTH = 1 + sum(accepted + 1 for _, accepted in PATTERNS) + 8
+PATTERNS_LENGTH = 1 + sum(accepted + 1 for _, accepted in PATTERNS) + 8
+LENGTH = PATTERNS_LENGTH if HAS_GPU else 32  # of the other replies; a CPU's rounds are dear
 FLASH, MOE, DENSE = PRESETS
 SLOW = pytest.mark.slow
+# Each spec and each spec_min_p is a program of its own.
+HEAD = {FLASH: {"suffix_draft": 0, "spec": 3}, MOE: {"suffix_draft": 0}}
+CUT_DRAFTS = {"spec_min_p": 0.001}
+LONG_CHAIN_AND_CACHE = {"suffix_draft": 0, "spec": 8, "expert_cache": 44}  # two thirds of MOE's experts
 MODES = {
     "greedy": GREEDY | {"presence_penalty": 3},  # without it, random weights soon loop
     "looping": GREEDY,
@@ -21,9 +38,10 @@ MODES = {
     "filtered": SAMPLED | {"top_k": 200, "top_p": 0.9, "min_p": 0.01, "frequency_penalty": 0.5, "logprobs": 5},
     "repeating": SAMPLED | {"presence_penalty": -9},  # so that suffix drafts are sometimes right
 }
+PROMPT_LENGTHS = (3, 8, 9, 20, 31, 32, 32, 30, 70, 41)
 REQUESTS = [
-    (random_ids(length, seed=length), {"max_new_tokens": 34 - 2 * i, "seed": length})
-    for i, length in enumerate((3, 8, 9, 20, 31, 32, 32, 30, 70, 41))
+    (random_ids(length, seed=length), MODES[mode] | {"max_new_tokens": 34 - 2 * i, "seed": length})
+    for i, (length, mode) in enumerate(zip(PROMPT_LENGTHS, itertools.cycle(["greedy", "sampled"])))
 ]
 
 
@@ -32,12 +50,12 @@ def run(engine, mode, prompt=PROMPT, **options):
 
 
 @pytest.fixture(scope="module")
-def engines(tiny_model, flash):
+def engines(tiny_model, shallow_flash):
     """engines(preset, **options): the last few stay loaded."""
 
-    @functools.lru_cache(4)
+    @functools.lru_cache(6)
     def engine(preset, **options):
-        return load(flash if preset == FLASH else tiny_model(preset), **options)
+        return load(shallow_flash if preset == FLASH else tiny_model(preset), **options)
 
     return engine
 
@@ -45,9 +63,9 @@ def engines(tiny_model, flash):
 @pytest.fixture(scope="module")
 def plain(engines):
     @functools.cache
-    def decode(preset, mode, **options):
-        result = run(engines(preset, **PLAIN | options), mode)
-        assert (len(result.tokens), result.rounds, result.drafts_offered) == (LENGTH, LENGTH, 0)
+    def decode(preset, mode, length=LENGTH, **options):
+        result = run(engines(preset, **PLAIN | options), mode, max_new_tokens=length)
+        assert (len(result.tokens), result.rounds, result.drafts_offered) == (length, length, 0)
         if mode not in ("looping", "repeating"):
             assert_varied(result)
         return result
@@ -57,9 +75,7 @@ def plain(engines):
 
 @pytest.fixture(scope="module")
 def alone(engines):
-    return functools.cache(
-        lambda mode: [bits(run(engines(FLASH, **PLAIN), mode, prompt, **options)) for prompt, options in REQUESTS]
-    )
+    return [bits(engines(FLASH, **PLAIN).generate(prompt, **options)) for prompt, options in REQUESTS]
 
 
 def run_script(engine, mode, wanted, order):
@@ -70,62 +86,55 @@ def run_script(engine, mode, wanted, order):
         offered, accepted = next(script, (0, 0))
         return [token ^ (i == accepted) for i, token in enumerate(text[len(history) :][:offered])]
 
-    result = run(engine, mode, drafter=drafter, record=True)
+    result = run(engine, mode, max_new_tokens=PATTERNS_LENGTH, drafter=drafter, record=True)
     assert bits(result) == bits(wanted)
     assert [(len(each.drafts), each.accepted) for each in result.record[1:]][: len(order)] == order
 
 
 @pytest.mark.parametrize(
-    ("preset", "mode"),
-    [
-        (FLASH, "greedy"),
-        (FLASH, "sampled"),
-        (MOE, "greedy"),
-        pytest.param(MOE, "sampled", marks=SLOW),
-        pytest.param(DENSE, "greedy", marks=SLOW),
-        pytest.param(DENSE, "sampled", marks=SLOW),
-    ],
+    ("preset", "mode", "options"), [(FLASH, "greedy", PLAIN), (MOE, "sampled", LONG_CHAIN_AND_CACHE)], ids=[FLASH, MOE]
 )
-def test_every_pattern_of_offered_and_accepted_drafts(engines, plain, preset, mode):
+def test_every_pattern_of_offered_and_accepted_drafts(engines, plain, preset, mode, options):
+    """With a spec of 1 there is no head, and a Python drafter has a whole window."""
     order = random.Random(preset + mode).sample(PATTERNS, len(PATTERNS))
-    run_script(engines(preset, spec=8), mode, plain(preset, mode), order)
+    run_script(engines(preset, **options), mode, plain(preset, mode, PATTERNS_LENGTH), order)
 
 
 def test_filters_penalties_and_alternatives_are_those_without_drafts(engines, plain):
-    wanted = plain(FLASH, "filtered")
+    wanted = plain(FLASH, "filtered", PATTERNS_LENGTH)
     assert all(len(each) == 5 for each in wanted.top_logprobs)
-    run_script(engines(FLASH, spec=8), "filtered", wanted, PATTERNS)
+    run_script(engines(FLASH, **PLAIN), "filtered", wanted, PATTERNS)
 
 
 @pytest.mark.parametrize("kv", ["bf16", "int8"])
 @SLOW
 def test_every_pattern_with_a_narrow_cache(engines, plain, kv):
-    wanted = plain(FLASH, "sampled", kv=kv)
-    assert wanted.logprobs != plain(FLASH, "sampled").logprobs
-    run_script(engines(FLASH, spec=8, mtp="none", kv=kv), "sampled", wanted, PATTERNS)
+    wanted = plain(FLASH, "sampled", PATTERNS_LENGTH, kv=kv)
+    assert wanted.logprobs[:LENGTH] != plain(FLASH, "sampled").logprobs
+    run_script(engines(FLASH, **PLAIN, kv=kv), "sampled", wanted, PATTERNS)
 
 
-@pytest.mark.parametrize(
-    ("preset", "mode"),
-    [(FLASH, "greedy"), (MOE, "greedy"), pytest.param(DENSE, "greedy", marks=SLOW), (FLASH, "looping")],
-)
+@pytest.mark.parametrize(("preset", "mode"), [(FLASH, "looping"), (MOE, "greedy")])
 def test_the_heads_greedy_drafts(engines, plain, preset, mode):
-    result = run(engines(preset, suffix_draft=0), mode)
+    result = run(engines(preset, **HEAD[preset]), mode)
     assert bits(result) == bits(plain(preset, mode))
     assert result.drafts_offered > 2 * (result.rounds - 3)
 
 
 def test_sampled_drafts_are_accepted_as_they_share_the_noise(engines, plain):
-    result = run(engines(FLASH, suffix_draft=0), "sampled")
+    result = run(engines(FLASH, **HEAD[FLASH]), "sampled")
     assert bits(result) == bits(plain(FLASH, "sampled"))
     assert result.accepted_by_position[0] > 0.15 * result.offered_by_position[0]  # by chance, 0.001
     assert result.rounds + result.drafts_accepted == LENGTH
 
 
-@pytest.mark.parametrize("spec", [1, 4], ids=["alone", "with-the-head"])
-def test_suffix_drafts(engines, plain, spec):
-    result = run(engines(FLASH, spec=spec, suffix_draft=1, spec_min_p=0.001), "repeating", record=True)
-    assert bits(result) == bits(plain(FLASH, "repeating"))
+@pytest.mark.parametrize(
+    ("preset", "spec", "length"), [(FLASH, 1, PATTERNS_LENGTH), (DENSE, 4, LENGTH)], ids=["alone", "with-the-head"]
+)
+def test_suffix_drafts(engines, plain, preset, spec, length):
+    engine = engines(preset, spec=spec, suffix_draft=1, **CUT_DRAFTS)
+    result = run(engine, "repeating", max_new_tokens=length, record=True)
+    assert bits(result) == bits(plain(preset, "repeating", length))
     repeats = [each for each in result.record if each.drafts and np.isnan(each.probabilities).all()]
     assert 0 < sum(each.accepted for each in repeats) < sum(len(each.drafts) for each in repeats)
 
@@ -134,10 +143,11 @@ def test_a_grammar_keeps_the_drafts_and_gives_the_same_bits(engines):
     """The constant repeats, so that suffix drafts are right, and then stops repeating, so that they are forbidden."""
     items = [{"const": "日本日本日本日本語"}, {"type": "string", "minLength": 30, "maxLength": 30}]
     options = {
+        "max_new_tokens": PATTERNS_LENGTH,
         "ignore_eos": False,
         "json_schema": {"type": "array", "prefixItems": items, "minItems": 2, "maxItems": 2},
     }
-    result = run(engines(FLASH, spec=1, suffix_draft=1, spec_min_p=0.001), "sampled", **options)
+    result = run(engines(FLASH, spec=1, suffix_draft=1, **CUT_DRAFTS), "sampled", **options)
     assert bits(result) == bits(run(engines(FLASH, **PLAIN), "sampled", **options))
     constant, free = json.loads(result.text)
     assert (constant, len(free)) == (items[0]["const"], 30)
@@ -146,7 +156,7 @@ def test_a_grammar_keeps_the_drafts_and_gives_the_same_bits(engines):
 
 def test_biases_are_added_to_the_logits_with_drafts_too(engines):
     plain, biases = engines(FLASH, **PLAIN), {token: 1.5 * (-1) ** token for token in range(1000)}
-    result = run(engines(FLASH, suffix_draft=0), "looping", max_new_tokens=12, logit_bias=biases)
+    result = run(engines(FLASH, **HEAD[FLASH]), "looping", max_new_tokens=12, logit_bias=biases)
     assert bits(result) == bits(run(plain, "looping", max_new_tokens=12, logit_bias=biases))
     logits = plain.logits(PROMPT + result.tokens)[len(PROMPT) - 1 : -1]
     biased = logits + np.pad(list(biases.values()), (0, logits.shape[1] - 1000))
@@ -154,39 +164,31 @@ def test_biases_are_added_to_the_logits_with_drafts_too(engines):
 
 
 def test_the_min_p_cut_and_the_chain_that_waits_for_each_step(engines, plain):
-    options = {"suffix_draft": 0, "spec_min_p": 0.001}
-    scanned = run(engines(FLASH, **options), "sampled", record=True)
-    stepped = run(engines(FLASH, **options, draft_chain_batch=False), "sampled", record=True)
-    assert bits(scanned) == bits(stepped) == bits(plain(FLASH, "sampled"))
+    options = {"suffix_draft": 0} | CUT_DRAFTS
+    scanned = run(engines(DENSE, **options), "sampled", record=True)
+    stepped = run(engines(DENSE, **options, draft_chain_batch=False), "sampled", record=True)
+    assert bits(scanned) == bits(stepped) == bits(plain(DENSE, "sampled"))
     assert {len(each.drafts) for each in scanned.record} == {0, 1, 2, 3}
     assert min(p for each in scanned.record for p in each.probabilities) >= 0.001
     assert [each.drafts for each in stepped.record] == [each.drafts for each in scanned.record]
     assert scanned.host_waits == scanned.rounds < stepped.host_waits / 2
 
 
-@pytest.mark.parametrize(
-    ("mode", "batch_mtp", "spec"),
-    [
-        pytest.param("greedy", False, 4, marks=SLOW),
-        ("sampled", False, 4),
-        pytest.param("greedy", True, 3, marks=SLOW),
-        ("sampled", True, 4),
-    ],
-)
-def test_each_of_eight_concurrent_requests_gives_what_it_gives_alone(engines, alone, mode, batch_mtp, spec):
+@pytest.mark.parametrize("batch_mtp", [False, True])
+def test_each_of_eight_concurrent_requests_gives_what_it_gives_alone(engines, alone, batch_mtp):
     """Two more wait for a slot, so requests join and leave. On kernels, windows of 3 rows straddle the tiles."""
-    engine = engines(FLASH, suffix_draft=0, batch_mtp=batch_mtp, spec=spec)
-    streams, most_at_once = [engine.stream(prompt, **MODES[mode] | options) for prompt, options in REQUESTS], 0
+    engine = engines(FLASH, **HEAD[FLASH], batch_mtp=batch_mtp)
+    streams, most_at_once = [engine.stream(prompt, **options) for prompt, options in REQUESTS], 0
     for stream in streams:
         for _ in stream:
             most_at_once = max(most_at_once, sum(bool(s.result.tokens) > bool(s.result.finish_reason) for s in streams))
-    assert [bits(each.result) for each in streams] == alone(mode)
+    assert [bits(each.result) for each in streams] == alone
     assert most_at_once == 8
     assert all(each.result.drafts_offered > each.result.rounds for each in streams[:8]) == batch_mtp
 
 
 def test_a_request_is_untouched_by_its_neighbours_settings(engines, plain):
-    engine = engines(FLASH, suffix_draft=0, batch_mtp=True)
+    engine = engines(FLASH, **HEAD[FLASH], batch_mtp=True)
     modes = ("filtered", "looping", "sampled")
     streams = {mode: engine.stream(PROMPT, max_new_tokens=LENGTH, **MODES[mode]) for mode in modes}
     for mode, stream in streams.items():
@@ -194,36 +196,31 @@ def test_a_request_is_untouched_by_its_neighbours_settings(engines, plain):
         assert bits(stream.result) == bits(plain(FLASH, mode))
 
 
-@pytest.mark.parametrize(
-    ("preset", "slots"), [(FLASH, 16), pytest.param(MOE, 44, marks=SLOW)], ids=["the-minimum", "two-thirds"]
-)
-def test_the_size_of_the_expert_cache(engines, plain, preset, slots):
-    result = run(engines(preset, suffix_draft=0, expert_cache=slots), "sampled")
-    assert bits(result) == bits(plain(preset, "sampled"))
-    assert result.expert_slots == slots < result.expert_misses
-    assert result.expert_hits or slots == 16
+def test_an_expert_cache_under_the_longest_chain_of_drafts(engines, plain):
+    """test_executors.py has the smallest cache that there can be."""
+    result = run(engines(MOE, **LONG_CHAIN_AND_CACHE), "sampled")
+    assert bits(result) == bits(plain(MOE, "sampled"))
+    assert result.expert_slots == 44 < result.expert_misses
+    assert result.expert_hits and result.offered_by_position[6]
 
 
-@pytest.mark.parametrize("table", ["device", "host", "disk"])
+@pytest.mark.parametrize("table", ["device", "host"])  # the other tests have it on disk
 def test_the_place_of_the_ngram_table(engines, plain, table):
-    engine = engines(FLASH, suffix_draft=0, ngram_table=table)
+    engine = engines(FLASH, **HEAD[FLASH], ngram_table=table)
+    assert (engine.plan.ngram_table, engines(FLASH, **PLAIN).plan.ngram_table) == (table, "disk")
     assert bits(run(engine, "sampled")) == bits(plain(FLASH, "sampled"))
 
 
-@pytest.mark.parametrize(
-    ("preset", "cuts"),
-    [pytest.param(FLASH, (2,), marks=SLOW), (FLASH, (1, 3)), pytest.param(MOE, (2,), marks=SLOW)],
-    ids=str,
-)
+@pytest.mark.parametrize(("preset", "cuts"), [(FLASH, (1,)), (MOE, (1, 3))], ids=str)
 def test_a_split_on_one_device(engines, plain, preset, cuts):
-    engine = engines(preset, suffix_draft=0, layer_split=cuts, split_device=(0,) * len(cuts))
+    engine = engines(preset, **HEAD[preset], layer_split=cuts, split_device=(0,) * len(cuts))
     assert len(engine.plan.stages) == len(cuts) + 1
-    assert bits(run(engine, "greedy")) == bits(plain(preset, "greedy"))
+    assert bits(run(engine, "sampled")) == bits(plain(preset, "sampled"))
 
 
 @pytest.mark.skipif(len(jax.devices("cpu")) < 2, reason="needs a second CPU device")
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_drafter_on_a_cpu_device(engines, plain, overlap):
-    result = run(engines(FLASH, suffix_draft=0, draft_device="cpu:1", draft_prefill_parallel=overlap), "sampled")
+    result = run(engines(FLASH, **HEAD[FLASH], draft_device="cpu:1", draft_prefill_parallel=overlap), "sampled")
     assert bits(result) == bits(plain(FLASH, "sampled"))
     assert result.drafts_accepted

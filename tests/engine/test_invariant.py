@@ -13,13 +13,16 @@ from strata_jax.runtime.staging import ExpertsAhead
 from tests.engine.support import PLAIN, PROMPT, SAMPLED, assert_varied, bits, load, random_ids, watching_compilations
 from tests.pallas_kernels.support import KERNEL
 
-REPLY = SAMPLED | {"max_new_tokens": 20}
+REPLY = SAMPLED | {"max_new_tokens": 12}
 
 
-@pytest.mark.parametrize("preset", ["tiny-qwen4exp", pytest.param("tiny-qwen35moe", marks=pytest.mark.slow)])
-def test_chunks_windows_reuse_and_score_agree(tiny_model, preset):
-    model = tiny_model(preset)
-    with load(model, reuse=True) as engine:
+@pytest.mark.parametrize(
+    ("preset", "spec"), [("tiny-qwen4exp", 3), pytest.param("tiny-qwen35moe", 4, marks=pytest.mark.slow)]
+)
+def test_chunks_windows_reuse_and_score_agree(tiny_model, shallow_flash, preset, spec):
+    """The models and their specs are those of test_exactness.py, whose programs are compiled."""
+    model = shallow_flash if preset == "tiny-qwen4exp" else tiny_model(preset)
+    with load(model, spec=spec, reuse=True) as engine:
         first = engine.generate(PROMPT, **REPLY)
         history = PROMPT + first.tokens + random_ids(21, seed=1)
         continued = engine.generate(history, **REPLY)

@@ -28,11 +28,6 @@ def test_the_counts_of_drafts_agree(engine, reply):
     assert "12 tokens" in result.summary()
 
 
-def test_draft_logits_through_windows_are_those_of_a_chunk(engine):
-    ids = PROMPT[:12]
-    np.testing.assert_allclose(engine.draft_logits(ids, window=4), engine.draft_logits(ids), atol=1e-3)
-
-
 def test_a_trace_has_the_hosts_spans(engine, tmp_path):
     with engine.profile(tmp_path):
         result = engine.generate(PROMPT, max_new_tokens=12, **GREEDY)

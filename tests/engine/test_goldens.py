@@ -1,7 +1,9 @@
 """Logits against llama.cpp's, within the tolerances of tests/golden/README.md."""
 
+import functools
 import hashlib
 import itertools
+from typing import NamedTuple
 from unittest import mock
 
 import chex
@@ -14,23 +16,40 @@ from strata_jax.decoding.state import DRAFTER
 from strata_jax.engine.request import Errand
 from strata_jax.runtime.programs import program
 from strata_jax.runtime.work import Chunk
-from tests.engine.support import CHUNK, GOLDEN, PRESETS, caches_of, load, log_softmax
+from tests.engine.support import CHUNK, GOLDEN, HAS_GPU, PRESETS, caches_of, load, log_softmax
 
-WINDOWS = pytest.mark.parametrize("window", [None, 1, 3, 8], ids=["prompt", "1-row", "3-rows", "8-rows"])
+FLASH, MOE, DENSE = PRESETS
 
 
-@pytest.fixture(
-    scope="module",
-    params=itertools.product(PRESETS, [True, False]),
-    ids=lambda case: f"{case[0]}-{'f32' if case[1] else 'quantised'}",
-)
-def case(request, tiny_model):
-    preset, f32 = request.param
-    path, golden = tiny_model(preset, f32=f32), dict(np.load(GOLDEN / f"{preset}{'-f32' if f32 else ''}.npz"))
-    assert hashlib.sha256(path.read_bytes()).hexdigest() == golden["sha256"], "the generator's output has changed"
-    # Without kernels, only then does a prompt take another way than a window.
-    with load(path, suffix_draft=0, invariant=jax.default_backend() != "cpu") as engine:
-        yield engine, golden
+class Case(NamedTuple):
+    preset: str
+    f32: bool
+    window: int | None = None  # None reads a prompt
+
+    def __str__(self):
+        return f"{self.preset}-{'f32' if self.f32 else 'quantised'}-{self.window or 'prompt'}"
+
+
+if HAS_GPU:  # the F32 files take the references, and the quantised ones the kernels
+    CASES = CHAINS = list(itertools.starmap(Case, itertools.product(PRESETS, [True, False], [None, 1, 3, 8])))
+else:  # both take the same code in float32, and MOE and DENSE have the same mixers
+    CHAINS = [Case(preset, f32=True) for preset in PRESETS]
+    CHAINS += [Case(FLASH, f32=False, window=3), Case(MOE, f32=False, window=8), Case(DENSE, f32=False, window=1)]
+    CASES = [*CHAINS, Case(FLASH, f32=False, window=1)]
+
+
+@pytest.fixture(scope="module")
+def models(tiny_model):
+    """models(preset, f32): an engine and its goldens."""
+
+    @functools.cache
+    def model(preset, f32):
+        path, golden = tiny_model(preset, f32=f32), dict(np.load(GOLDEN / f"{preset}{'-f32' if f32 else ''}.npz"))
+        assert hashlib.sha256(path.read_bytes()).hexdigest() == golden["sha256"], "the generator's output has changed"
+        # Without kernels, only an engine that is not invariant takes a prompt another way than a window.
+        return load(path, suffix_draft=0, invariant=HAS_GPU or not f32), golden
+
+    return model
 
 
 def expected(golden, name):
@@ -78,31 +97,32 @@ def chain_logits(engine, ids, window, fed):
     return engine._run([Errand(read)])[0][0]
 
 
-@WINDOWS
-def test_trunk_logits(case, window):
-    engine, golden = case
-    assert_meets(engine, engine.logits(golden["ids"], window=window), expected(golden, "logits"))
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_trunk_logits(models, case):
+    engine, golden = models(case.preset, case.f32)
+    assert_meets(engine, engine.logits(golden["ids"], window=case.window), expected(golden, "logits"))
 
 
-@WINDOWS
-def test_draft_logits(case, window):
-    engine, golden = case
-    assert_meets(engine, engine.draft_logits(golden["ids"], window=window), expected(golden, "draft_logits"))
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_draft_logits(models, case):
+    engine, golden = models(case.preset, case.f32)
+    assert_meets(engine, engine.draft_logits(golden["ids"], window=case.window), expected(golden, "draft_logits"))
 
 
-@WINDOWS
-def test_chain_logits(case, window):
-    engine, golden = case
+@pytest.mark.parametrize("case", CHAINS, ids=str)
+def test_chain_logits(models, case):
+    engine, golden = models(case.preset, case.f32)
     fed = [int(golden["logits"][-1].argmax()), *golden["chain_ids"][:2].tolist()]
-    logits = chain_logits(engine, golden["ids"].tolist(), window, fed)
+    logits = chain_logits(engine, golden["ids"].tolist(), case.window, fed)
     assert_meets(engine, logits, expected(golden, "chain_logits"), same_picks=False)
 
 
-def test_a_round_drafts_the_golden_chain(case):
-    engine, golden = case
-    if not engine.plan.arithmetic.widen:
-        pytest.skip("with int8 activations a near tie may send the chain another way")
-    result = engine.generate(golden["ids"], max_new_tokens=8, ignore_eos=True, record=True)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_round_drafts_the_golden_chain(models, preset):
+    """In float32: with int8 activations, a near tie may send the chain another way."""
+    engine, golden = models(preset, HAS_GPU)
+    assert engine.plan.arithmetic.widen
+    result = engine.generate(golden["ids"], max_new_tokens=5, ignore_eos=True, record=True)
     chain, checked = expected(golden, "chain_logits"), result.record[1]
     assert result.tokens[0] == golden["logits"][-1].argmax()
     assert checked.drafts == chain.argmax(1).tolist()
@@ -110,11 +130,10 @@ def test_a_round_drafts_the_golden_chain(case):
     chex.assert_trees_all_close(np.log(checked.probabilities), chosen, atol=1e-4, rtol=0)
 
 
-def test_scores_are_those_of_the_golden_logits(tiny_model):
-    golden = np.load(GOLDEN / "tiny-qwen4exp.npz")
+def test_scores_are_those_of_the_golden_logits(models):
+    engine, golden = models(FLASH, False)
     ids, logprobs = golden["ids"], log_softmax(golden["exact_logits"][:-1])
-    with load(tiny_model("tiny-qwen4exp"), suffix_draft=0) as engine:
-        wanted, score = logprobs[range(95), ids[1:]], engine.score(ids, logprobs=3)
+    wanted, score = logprobs[range(95), ids[1:]], engine.score(ids, logprobs=3)
     chex.assert_trees_all_close(np.float64(score.logprobs), wanted, atol=1e-4, rtol=0)
     assert score.perplexity == pytest.approx(np.exp(-wanted.mean()), rel=1e-4)
     assert [[id for id, _ in row] for row in score.top_logprobs] == np.argsort(-logprobs)[:, :3].tolist()

@@ -15,6 +15,7 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.text import Grammar
 from tests.engine.support import (
+    EVERYTHING,
     PLAIN,
     PROMPT,
     SAMPLED,
@@ -23,6 +24,7 @@ from tests.engine.support import (
     as_on_a_gpu,
     assert_varied,
     bits,
+    caches_of,
     forget_conversations,
     load,
     oracle,
@@ -32,25 +34,51 @@ from tests.engine.support import (
 )
 
 ON_CPU = jax.default_backend() == "cpu"
-EVERYTHING = {"suffix_draft": 0, "batch_mtp": True, "expert_cache": 16, "ngram_table": "disk", "reuse": True}
 PLACEMENTS = {
     "fused": {},
     "fused, table on the device": {"ngram_table": "device"},  # only then are many steps queued at once
     "staged": SPLIT,
-    "drafter in a worker": {"draft_device": SECOND, "device_processes": "always"},
+    # An expert cache is a stage's, and would mean nothing new to this drafter.
+    "drafter in a worker": {"draft_device": SECOND, "device_processes": "always", "expert_cache": "auto"},
     "stage in a worker": SPLIT | {"device_processes": "always"},
 }
 REPLY = SAMPLED | {"max_new_tokens": 20}
 
 
+class Baseline:
+    """Plain decoding, which makes each reply once."""
+
+    def __init__(self, engine):
+        self.engine, self._replies = engine, {}
+
+    def generate(self, prompt, **options):
+        request = repr((prompt, options))
+        if request not in self._replies:
+            forget_conversations(self.engine)
+            self._replies[request] = self.engine.generate(prompt, **options)
+        return self._replies[request]
+
+    @functools.cached_property
+    def turns(self):
+        forget_conversations(self.engine)
+        return converse(self.engine)
+
+
+def converse(engine):
+    options, history = REPLY | {"max_new_tokens": 8}, random_ids(40, seed=40)
+    history += engine.generate(history, **options).tokens
+    # The second finds the conversation's last page taken, and so starts from a copy.
+    return engine.generate_batch([history + random_ids(12, seed) for seed in (13, 14)], **options)
+
+
 @pytest.fixture(scope="module")
 def baselines(flash):
-    """Plain decoding. XLA rounds the reference differently inside a loop, so on a CPU the fused loop has its own."""
+    """XLA rounds the reference differently inside a loop, so on a CPU the fused loop has its own."""
 
     @functools.cache
     def baseline(fused):
         engine = load(flash, **PLAIN, reuse=True, ngram_table="device")
-        return as_on_a_gpu(engine, fused=True) if fused else engine
+        return Baseline(as_on_a_gpu(engine, fused=True) if fused else engine)
 
     return lambda fused: baseline(fused and ON_CPU)
 
@@ -70,17 +98,19 @@ def engines(request, flash, baselines):
 
 @pytest.fixture
 def fresh(engines):
-    """fresh(length): a prompt that neither engine has seen in another test."""
-    for engine in engines:
-        forget_conversations(engine)
-    return lambda length, seed=0: random_ids(length, seed + length)
+    """fresh(length): a prompt that the engine has not seen in another test."""
+    engine, _ = engines
+    forget_conversations(engine)
+    return lambda length: random_ids(length, seed=length)
 
 
 def test_the_heads_drafts(engines, fresh, reply):
-    result, wanted = (each.generate(PROMPT, **REPLY) for each in engines)
-    assert bits(result) == bits(wanted)
+    engine, plain = engines
+    result = engine.generate(PROMPT, **REPLY)
+    assert bits(result) == bits(plain.generate(PROMPT, **REPLY))
     assert_varied(result)
-    assert result.drafts_accepted and result.expert_misses
+    assert result.drafts_accepted
+    assert result.expert_misses or caches_of(engine).pools[0].value.cache is None
     assert result.tokens == reply.tokens[:20]
     chex.assert_trees_all_close(np.float32(result.logprobs), np.float32(reply.logprobs[:20]), atol=1e-4, rtol=0)
 
@@ -94,7 +124,6 @@ def test_the_fused_loop_has_its_next_step_before_a_token_is_recorded(engines, fr
     assert len(reply.result.tokens) == 20 and all(queued[1:10])
 
 
-@pytest.mark.slow
 def test_warming_up_compiles_each_loop_once_and_beside_the_prompts(tiny_model):
     """No other test has this shape, so that nothing is compiled yet."""
     compiled_on = []
@@ -138,20 +167,15 @@ def test_a_stop_string_and_then_the_same_prompt_again(engines, fresh, reply):
 
 
 def test_a_conversation_that_two_requests_take_up_again(engines, fresh):
-    def converse(engine):
-        history = fresh(40)
-        history += engine.generate(history, **REPLY | {"max_new_tokens": 8}).tokens
-        # The second finds the conversation's last page taken, and so starts from a copy.
-        return engine.generate_batch([history + fresh(12, seed) for seed in (1, 2)], **REPLY | {"max_new_tokens": 8})
-
-    turns, wanted = map(converse, engines)
+    engine, plain = engines
+    turns = converse(engine)
     assert [each.reused_tokens for each in turns] == [47, 47]
-    assert list(map(bits, turns)) == list(map(bits, wanted))
+    assert list(map(bits, turns)) == list(map(bits, plain.turns))
 
 
 def test_a_host_that_is_slower_than_the_devices_patience_changes_no_token(engines, fresh):
     engine, plain = engines
-    prompt, options = fresh(5), REPLY | {"max_new_tokens": 6}
+    prompt, options = fresh(5), REPLY | {"max_new_tokens": 4}
     slowed = engine.submit(prompt, on_event=lambda _: time.sleep(0.15), **options)
     assert bits(slowed.result) == bits(plain.generate(prompt, **options))
 

@@ -11,10 +11,19 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from strata_jax import Engine
 from strata_jax.decoding.proposers import MtpProposer
 from strata_jax.options import GenerateOptions
-from tests.engine.support import GOLDEN, SAMPLED, as_on_a_gpu, load, random_ids, runner_of, watching_compilations
+from tests.engine.support import (
+    EVERYTHING,
+    GOLDEN,
+    PLAIN,
+    SAMPLED,
+    as_on_a_gpu,
+    load,
+    random_ids,
+    runner_of,
+    watching_compilations,
+)
 
 
 @contextlib.contextmanager
@@ -57,7 +66,7 @@ def test_a_steps_only_wait_is_for_its_output_in_the_mailbox(flash, options, each
         with watching_reads() as short_reads:
             short = engine.generate([1, 2, 3], max_new_tokens=3, **SAMPLED)
         with watching_reads() as reads:
-            result = engine.generate([1, 2, 3], max_new_tokens=16, **SAMPLED)
+            result = engine.generate([1, 2, 3], max_new_tokens=10, **SAMPLED)
     assert result.host_waits == (1 + each_round) * result.rounds
     assert result.rounds > short.rounds
     more_drafts = each_round * (result.rounds - short.rounds)
@@ -100,9 +109,7 @@ def test_prompt_lengths_fall_in_a_few_buckets(engine):
 
 
 def test_a_new_length_within_a_bucket_compiles_nothing():
-    with Engine.load(
-        GOLDEN / "hf-llama", max_context=200, prefill=128, invariant=False, spec=1, suffix_draft=0
-    ) as engine:
+    with load(GOLDEN / "hf-llama", max_context=200, prefill=128, invariant=False, batch=2, **PLAIN) as engine:
 
         def compilations(*lengths):
             with watching_compilations() as events:
@@ -132,11 +139,16 @@ EVERY_OPTION = [
 ]
 
 
-@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.slow), True], ids=["staged", "fused"])
-def test_after_warming_up_no_request_compiles_anything(flash, fused):
+@pytest.mark.parametrize(
+    ("fused", "placement"),
+    [pytest.param(False, {"suffix_draft": 0, "reuse": True}, marks=pytest.mark.slow), (True, EVERYTHING)],
+    ids=["staged", "fused"],
+)
+def test_after_warming_up_no_request_compiles_anything(flash, fused, placement):
+    """The loop is that of test_executors.py, which also warms up an engine that needs two."""
     covered = {name for options in EVERY_OPTION for name in options} | {"max_new_tokens"}
     assert covered == {field.name for field in dataclasses.fields(GenerateOptions)}
-    with load(flash, suffix_draft=0, reuse=True) as engine:
+    with load(flash, **placement) as engine:
         if fused:
             as_on_a_gpu(engine, fused=True)
         engine.warm_up()

@@ -1,5 +1,6 @@
 """Where a reply ends, above all inside a run of accepted drafts, and what is left behind."""
 
+import functools
 import json
 
 import chex
@@ -8,7 +9,19 @@ import pytest
 
 from strata_jax import StrataError
 from strata_jax.text import Tokenizer
-from tests.engine.support import CONTEXT, PLAIN, PROMPT, SAMPLED, as_on_a_gpu, bits, load, oracle, random_ids, stop_at
+from tests.engine.support import (
+    CONTEXT,
+    PLAIN,
+    PROMPT,
+    SAMPLED,
+    as_on_a_gpu,
+    bits,
+    forget_conversations,
+    load,
+    oracle,
+    random_ids,
+    stop_at,
+)
 
 HEEDING = SAMPLED | {"ignore_eos": False}
 
@@ -21,60 +34,73 @@ def assert_continues_as_if_read_cold(engine, history, reused):
     chex.assert_trees_all_close(np.float32(warm.logprobs), cold, atol=1e-4, rtol=0)
 
 
+@pytest.fixture(scope="module")
+def plain(flash):
+    with load(flash, **PLAIN) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def engines(flash):
+    """engines(**options): loaded once. Each keeps the end tokens that it was loaded with."""
+    return functools.cache(lambda **options: load(flash, suffix_draft=0, reuse=True, **options))
+
+
+@pytest.fixture
+def ending(engines, reply, monkeypatch):
+    """ending(**options): an engine without conversations, for which tokens 12 and 14 of `reply` are end tokens."""
+    monkeypatch.setattr(Tokenizer, "end_ids", (reply.tokens[12], reply.tokens[14]))
+
+    def engine(**options):
+        forget_conversations(engines(**options))
+        return engines(**options)
+
+    return engine
+
+
 @pytest.mark.parametrize(
-    ("end", "stop", "limit", "count", "reason"),
+    ("ignore_eos", "stop", "limit", "count", "cause"),
     [
-        (10, None, 40, 11, "stop"),
-        (None, 12, 40, 13, "stop"),
-        (None, None, 12, 12, "length"),
-        (10, 12, 15, 11, "stop"),
-        (14, 12, 16, 13, "stop"),
-        (14, 12, 11, 11, "length"),
-        (10, None, 11, 11, "stop"),
+        (False, None, 40, 13, "end token"),
+        (True, 13, 40, 14, "stop string"),
+        (True, None, 16, 16, "length"),
+        (False, 13, 15, 13, "end token"),
+        (False, 10, 16, 11, "stop string"),
+        (False, 11, 10, 10, "length"),
+        (False, None, 13, 13, "end token"),
     ],
 )
-def test_the_earliest_ending_in_an_accepted_run_counts(flash, reply, monkeypatch, end, stop, limit, count, reason):
-    """The third round takes tokens 9 to 16. If token 10 is an end token, so is 14."""
-    if end:
-        monkeypatch.setattr(Tokenizer, "end_ids", tuple(reply.tokens[end:15:4]))
-    stops = [stop_at(reply, stop)] if stop else []
-    with load(flash, spec=8, reuse=True) as engine:
-        result = engine.generate(
-            PROMPT, max_new_tokens=limit, stop=stops, drafter=oracle(PROMPT, reply.tokens), **HEEDING
-        )
-        assert (result.tokens, result.logprobs) == (reply.tokens[:count], reply.logprobs[:count])
-        assert (result.finish_reason, result.rounds) == (reason, 3)
-        shown = count - 1 if end == count - 1 else count - 2 if stop == count - 1 else count
-        assert result.text == engine.tokenizer.decode(reply.tokens[:shown])
-        assert_continues_as_if_read_cold(engine, PROMPT + result.tokens, len(PROMPT) + count - 1)
+def test_the_earliest_ending_in_an_accepted_run_counts(ending, reply, ignore_eos, stop, limit, count, cause):
+    """The third round takes tokens 9 to 16."""
+    engine, stops = ending(spec=1), [stop_at(reply, stop)] if stop else []
+    options = SAMPLED | {"max_new_tokens": limit, "stop": stops, "ignore_eos": ignore_eos}
+    result = engine.generate(PROMPT, drafter=oracle(PROMPT, reply.tokens), **options)
+    assert (result.tokens, result.logprobs) == (reply.tokens[:count], reply.logprobs[:count])
+    assert (result.finish_reason, result.rounds) == ("length" if cause == "length" else "stop", 3)
+    hidden = {"length": 0, "end token": 1, "stop string": 2}[cause]
+    assert result.text == engine.tokenizer.decode(reply.tokens[: count - hidden])
+    assert_continues_as_if_read_cold(engine, PROMPT + result.tokens, len(PROMPT) + count - 1)
 
 
-@pytest.mark.parametrize("ending", ["end token", "stop string", "length"])
-def test_a_round_queued_ahead_leaves_no_trace(flash, reply, monkeypatch, ending):
+@pytest.mark.parametrize(("cause", "count"), [("end token", 13), ("stop string", 14), ("length", 20)])
+def test_a_round_queued_ahead_leaves_no_trace(ending, reply, cause, count):
     """A GPU queues the next round before the host has read the last."""
-    if ending == "end token":
-        monkeypatch.setattr(Tokenizer, "end_ids", (reply.tokens[14],))
-    options = {"stop": [stop_at(reply, 12)] * (ending == "stop string"), "max_new_tokens": 20}
-    with load(flash, suffix_draft=0, reuse=True, ngram_table="device") as engine:
-        as_on_a_gpu(engine, fused=False)
-        result = engine.generate(PROMPT, **HEEDING | options)
-        count = {"end token": 15, "stop string": 13, "length": 20}[ending]
-        assert (result.tokens, result.logprobs) == (reply.tokens[:count], reply.logprobs[:count])
-        reused = len(PROMPT) - 8 if ending == "stop string" else len(PROMPT) + count - 1
-        assert_continues_as_if_read_cold(engine, PROMPT + result.tokens, reused)
+    engine = as_on_a_gpu(ending(ngram_table="device"), fused=False)
+    options = {"stop": [stop_at(reply, 13)] * (cause == "stop string"), "ignore_eos": cause != "end token"}
+    result = engine.generate(PROMPT, max_new_tokens=20, **SAMPLED | options)
+    assert (result.tokens, result.logprobs) == (reply.tokens[:count], reply.logprobs[:count])
+    reused = len(PROMPT) - 8 if cause == "stop string" else len(PROMPT) + count - 1
+    assert_continues_as_if_read_cold(engine, PROMPT + result.tokens, reused)
 
 
-def test_ignore_eos_goes_past_an_end_token(flash, reply, monkeypatch):
-    monkeypatch.setattr(Tokenizer, "end_ids", (reply.tokens[14],))
-    with load(flash, **PLAIN) as engine:
-        assert engine.generate(PROMPT, max_new_tokens=20, **SAMPLED).tokens == reply.tokens[:20]
+def test_ignore_eos_goes_past_an_end_token(ending, reply):
+    assert ending(spec=1).generate(PROMPT, max_new_tokens=20, **SAMPLED).tokens == reply.tokens[:20]
 
 
 @pytest.mark.parametrize("room", [1, 2, 11])
-def test_windows_shrink_at_the_end_of_the_context(flash, engine, room):
+def test_windows_shrink_at_the_end_of_the_context(plain, engine, room):
     prompt = random_ids(CONTEXT - room)
-    with load(flash, **PLAIN) as plain:
-        wanted = plain.generate(prompt, **SAMPLED)
+    wanted = plain.generate(prompt, **SAMPLED)
     assert (len(wanted.tokens), wanted.finish_reason) == (room, "length")
     assert bits(engine.generate(prompt, **SAMPLED)) == bits(wanted)
     drafted = engine.generate(prompt, drafter=oracle(prompt, wanted.tokens + [5] * 8), **SAMPLED)

@@ -52,11 +52,11 @@ def test_captured_rows_are_those_of_accepted_positions(engine, reply):
     chex.assert_shape(empty.captured[ROUTER], (0, config.moe.experts))
 
 
-def test_with_a_hook_tokens_are_the_same_with_drafts_on_and_off(flash, engine, steered, reply):
+def test_with_a_hook_tokens_are_the_same_with_drafts_on_and_off(engine, steered, reply):
     assert_varied(steered)
     assert steered.tokens != reply.tokens[:20] and steered.drafts_offered > steered.drafts_accepted
-    with load(flash, **PLAIN) as plain:
-        assert bits(plain.generate(PROMPT, hooks=steering(engine), **REPLY)) == bits(steered)
+    undrafted = engine.generate(PROMPT, hooks=steering(engine), drafter=lambda _: [], **REPLY)
+    assert bits(undrafted) == bits(steered) and undrafted.rounds == 20
     drafted = engine.generate(PROMPT, hooks=steering(engine), drafter=oracle(PROMPT, steered.tokens), **REPLY)
     assert bits(drafted) == bits(steered) and drafted.acceptance == 1
     scored = engine.score(PROMPT + steered.tokens, hooks=steering(engine))

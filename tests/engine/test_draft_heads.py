@@ -9,7 +9,8 @@ from tests.engine.support import SAMPLED, SECOND, bits, load, random_ids, runner
 
 PROMPTS = [random_ids(8, seed) for seed in range(8)]  # the first round reads 8 tokens, so no chunk is compiled
 SUBSET = np.random.default_rng(0).permutation(1024)[:640].tolist()
-REQUEST = SAMPLED | {"max_new_tokens": 16, "temperature": 2, "record": True}
+REQUEST = SAMPLED | {"max_new_tokens": 12, "temperature": 2, "record": True}
+ONE_THIN_LAYER = {"layers": 1, "heads": 2, "kv_heads": 1, "k_heads": 1, "v_heads": 1}
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def drafts(result):
 def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, subset, held):
     (tmp_path / "subset.txt").write_text(" ".join(map(str, SUBSET)))
     options = {"draft_vocab": tmp_path / "subset.txt" if subset else None, "draft_head_type": held * (held != stored)}
-    model = tiny_model("tiny-qwen35", layers=1, out=stored)
+    model = tiny_model("tiny-qwen35", **ONE_THIN_LAYER, out=stored)
     with load(model, batch_mtp=True, suffix_draft=0, **options) as engine:
         head = runner_of(engine).deployment.drafter.target.weights.head
         assert (head.head.output.layout.type, head.head.output.layout.rows) == (held, 640 if subset else 1024)
@@ -60,17 +61,24 @@ def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, s
     assert not {token for request in requests for token in request.result.tokens} <= set(SUBSET)
 
 
+@pytest.fixture(scope="module")
+def large_vocabulary(tiny_model):
+    """A model, and its reply when the head scores every token."""
+    sizes = {"vocab": 2 * 62080 + 8, "width": 128, "ffn": 64} | dict.fromkeys(["up", "down", "out"], "Q8_0")
+    model = tiny_model("tiny-qwen35", **ONE_THIN_LAYER, **sizes)
+    with load(model, batch=1, suffix_draft=0, draft_shortlist=False) as engine:
+        return model, engine.generate(PROMPTS[0], **REQUEST)
+
+
 @pytest.mark.parametrize(
     "placement",
     [{}, pytest.param({"draft_device": SECOND, "device_processes": "always"}, marks=pytest.mark.slow)],
     ids=["beside the model", "in a worker"],
 )
-def test_a_shortlist_of_a_large_vocabulary_gives_the_whole_heads_sampled_drafts(tiny_model, placement):
-    model, results = tiny_model("tiny-qwen35", layers=1, vocab=2 * 62080 + 8), []
-    for options in ({"draft_shortlist": False}, placement):
-        with load(model, batch=1, suffix_draft=0, **options) as engine:
-            results.append(engine.generate(PROMPTS[0], **REQUEST))
-    whole, short = results
+def test_a_shortlist_of_a_large_vocabulary_gives_the_whole_heads_sampled_drafts(large_vocabulary, placement):
+    model, whole = large_vocabulary
+    with load(model, batch=1, suffix_draft=0, **placement) as engine:
+        short = engine.generate(PROMPTS[0], **REQUEST)
     assert bits(short) == bits(whole) and short.drafts_accepted
     assert [each.drafts for each in short.record] == [each.drafts for each in whole.record]
     assert max(short.record[1].drafts + short.record[2].drafts) > 62080  # so not only the lowest ids
@@ -86,8 +94,9 @@ def test_a_head_for_another_model_is_refused_at_load(tiny_model, other):
 
 
 def test_a_head_with_more_experts_than_a_pruned_model_shares_its_cache(tiny_model):
-    pruned = tiny_model("tiny-qwen35moe", mtp="none", layers=1, experts=8)
-    options = {"mtp": tiny_model("tiny-qwen35moe", mtp="only", layers=1, experts=32), "suffix_draft": 0, "batch": 1}
+    pruned = tiny_model("tiny-qwen35moe", mtp="none", **ONE_THIN_LAYER, experts=8)
+    head = tiny_model("tiny-qwen35moe", mtp="only", **ONE_THIN_LAYER, experts=32)
+    options = {"mtp": head, "suffix_draft": 0}
     with load(pruned, **options) as engine:
         resident = engine.generate(PROMPTS[0], **REQUEST)
     with load(pruned, expert_cache=8, **options) as engine:

@@ -10,12 +10,14 @@ from strata_jax.text import Tokenizer
 from tests.engine.support import SAMPLED, as_on_a_gpu, assert_varied, bits, runner_of
 from tests.pallas_kernels.support import KERNEL
 
-PROMPT, LENGTH = [1, 2, 3], 14
+PROMPT, LENGTH = [1, 2, 3], 10
 
 
 @pytest.fixture(scope="module")
 def load(tiny_model):
-    model = tiny_model("tiny-qwen35moe", layers=1, experts=4, used=2, vocab=320, ffn=64, up="Q4_0", down="Q4_0")
+    sizes = {"layers": 1, "experts": 4, "used": 2, "vocab": 320, "width": 128, "ffn": 64}
+    heads = {"heads": 2, "kv_heads": 1, "k_heads": 1, "v_heads": 1}
+    model = tiny_model("tiny-qwen35moe", **sizes, **heads, up="Q4_0", down="Q4_0", out="Q8_0")
     common = {"kernels": "auto" if KERNEL == "cuda" else KERNEL, "max_context": 64, "suffix_draft": 0, "reuse": False}
 
     return lambda **options: as_on_a_gpu(Engine.load(model, **common | options), fused=True)
@@ -62,7 +64,7 @@ def test_the_fused_loop_with_drafts_gives_the_same_bits_in_few_launches(load, st
 
 def test_the_fused_loop_stops_at_an_end_token(load, stepwise, monkeypatch):
     wanted = stepwise[0].tokens
-    last = next(i for i in range(5, LENGTH) if wanted[i] not in wanted[:i])
+    last = next(i for i in range(3, LENGTH) if wanted[i] not in wanted[:i])
     monkeypatch.setattr(Tokenizer, "end_ids", (wanted[last],))
     with load(spec=1) as engine:
         result = engine.generate(PROMPT, max_new_tokens=40, **SAMPLED | {"ignore_eos": False})

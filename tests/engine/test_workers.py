@@ -47,11 +47,14 @@ def has_ended(process):
 
 @pytest.mark.parametrize(
     ("fate", "message"),
-    [(signal.SIGKILL, "died of SIGKILL"), (signal.SIGSTOP, "hung: it gave no sign of life for 5 s")],
+    [(signal.SIGKILL, "died of SIGKILL"), (signal.SIGSTOP, "hung: it gave no sign of life for 2 s")],
     ids=["killed", "frozen"],
 )
-def test_a_lost_worker_ends_the_requests_with_its_fate(model, fate, message):
+def test_a_lost_worker_ends_the_requests_with_its_fate(model, monkeypatch, fate, message):
+    assert worker.SILENCE_SECONDS == 5  # as docs/placement.md says
     with Engine.load(model, **OPTIONS) as engine:
+        engine.generate([1, 2, 3], max_new_tokens=2, **SAMPLED)  # compiles, which may delay a heartbeat
+        monkeypatch.setattr(worker, "SILENCE_SECONDS", 2)
         stream, process = engine.stream([1, 2, 3], max_new_tokens=200, **SAMPLED), process_of(engine)
         next(stream)
         process.send_signal(fate)

@@ -10,7 +10,7 @@ from strata_jax.text import Tokenizer
 from tests.engine.support import SAMPLED, as_on_a_gpu, assert_varied, bits, runner_of
 from tests.pallas_kernels.support import KERNEL
 
-PROMPT, LENGTH = [1, 2, 3], 10
+PROMPT, LENGTH = [1, 2, 3], 7
 
 
 @pytest.fixture(scope="module")

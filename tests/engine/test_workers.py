@@ -20,11 +20,12 @@ from tests.engine.support import SAMPLED, bits, caches_of, eventually, random_id
 OPTIONS = {"max_context": 240, "prefill": 32, "suffix_draft": 0, "device_processes": "always", "reuse": False}
 REPLY = SAMPLED | {"max_new_tokens": 12}
 # As in a notebook, there is no file and no `__main__` guard.
-SCRIPT = f"""
-import sys, time
-from strata_jax import Engine
-engine = Engine.load(sys.argv[1], **{OPTIONS})
-print(len(engine.generate([1, 2, 3], **{REPLY}).tokens), flush=True)
+SCRIPT = """
+import time
+from strata_jax.placement.devices import survey
+from strata_jax.runtime.worker import Worker
+place = Worker(survey()[-1], 1 << 30)
+print(place.ask(abs, -12), flush=True)
 time.sleep(600)
 """
 
@@ -81,8 +82,8 @@ def test_the_engine_goes_on_after_work_fails_in_a_worker_and_a_dropped_engine_en
 
 
 @pytest.mark.slow
-def test_no_worker_outlives_a_killed_parent(model):
-    with subprocess.Popen([sys.executable, "-c", SCRIPT, model], stdout=subprocess.PIPE, text=True) as parent:
+def test_no_worker_outlives_a_killed_parent():
+    with subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, text=True) as parent:
         try:
             assert parent.stdout.readline() == "12\n"
             [child] = psutil.Process(parent.pid).children()

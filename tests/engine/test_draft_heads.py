@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from tests.engine.support import SAMPLED, SECOND, bits, load, random_ids, runner_of
+from tests.engine.support import HAS_GPU, SAMPLED, SECOND, bits, load, random_ids, runner_of
 
 PROMPTS = [random_ids(8, seed) for seed in range(8)]  # the first round reads 8 tokens, so no chunk is compiled
 SUBSET = np.random.default_rng(0).permutation(1024)[:640].tolist()
@@ -64,8 +64,8 @@ def test_each_slot_drafts_as_a_lone_request_does(tiny_model, tmp_path, stored, s
 @pytest.fixture(scope="module")
 def large_vocabulary(tiny_model):
     """A model, and its reply when the head scores every token."""
-    sizes = {"vocab": 2 * 62080 + 8, "width": 128, "ffn": 64} | dict.fromkeys(["up", "down", "out"], "Q8_0")
-    model = tiny_model("tiny-qwen35", **ONE_THIN_LAYER, **sizes)
+    narrow = ONE_THIN_LAYER | {"width": 128, "ffn": 64} | dict.fromkeys(["up", "down", "out"], "Q8_0")
+    model = tiny_model("tiny-qwen35", vocab=2 * 62080 + 8, **({"layers": 1} if HAS_GPU else narrow))
     with load(model, batch=1, suffix_draft=0, draft_shortlist=False) as engine:
         return model, engine.generate(PROMPTS[0], **REQUEST)
 

@@ -30,7 +30,8 @@ SLOW = pytest.mark.slow
 # Each spec and each spec_min_p is a program of its own.
 HEAD = {FLASH: {"suffix_draft": 0, "spec": 3}, MOE: {"suffix_draft": 0}}
 CUT_DRAFTS = {"spec_min_p": 0.001}
-LONG_CHAIN_AND_CACHE = {"suffix_draft": 0, "spec": 8, "expert_cache": 44}  # two thirds of MOE's experts
+# Two thirds of MOE's experts. With a cache, a GPU would by default verify only some of the drafts.
+LONG_CHAIN_AND_CACHE = {"suffix_draft": 0, "spec": 8, "expert_cache": 44, "spec_adapt": False}
 MODES = {
     "greedy": GREEDY | {"presence_penalty": 3},  # without it, random weights soon loop
     "looping": GREEDY,
@@ -53,7 +54,7 @@ def run(engine, mode, prompt=PROMPT, **options):
 def engines(tiny_model, shallow_flash):
     """engines(preset, **options): the last few stay loaded."""
 
-    @functools.lru_cache(6)
+    @functools.lru_cache(4)
     def engine(preset, **options):
         return load(shallow_flash if preset == FLASH else tiny_model(preset), **options)
 
@@ -100,6 +101,14 @@ def test_every_pattern_of_offered_and_accepted_drafts(engines, plain, preset, mo
     run_script(engines(preset, **options), mode, plain(preset, mode, PATTERNS_LENGTH), order)
 
 
+def test_an_expert_cache_under_the_longest_chain_of_drafts(engines, plain):
+    """test_executors.py has the smallest cache that there can be."""
+    result = run(engines(MOE, **LONG_CHAIN_AND_CACHE), "sampled")
+    assert bits(result) == bits(plain(MOE, "sampled"))
+    assert result.expert_slots == 44 < result.expert_misses
+    assert result.expert_hits and result.offered_by_position[6]
+
+
 def test_filters_penalties_and_alternatives_are_those_without_drafts(engines, plain):
     wanted = plain(FLASH, "filtered", PATTERNS_LENGTH)
     assert all(len(each) == 5 for each in wanted.top_logprobs)
@@ -114,10 +123,10 @@ def test_every_pattern_with_a_narrow_cache(engines, plain, kv):
     run_script(engines(FLASH, **PLAIN, kv=kv), "sampled", wanted, PATTERNS)
 
 
-@pytest.mark.parametrize(("preset", "mode"), [(FLASH, "looping"), (MOE, "greedy")])
-def test_the_heads_greedy_drafts(engines, plain, preset, mode):
-    result = run(engines(preset, **HEAD[preset]), mode)
-    assert bits(result) == bits(plain(preset, mode))
+@pytest.mark.parametrize("mode", ["greedy", "looping"])
+def test_the_heads_greedy_drafts(engines, plain, mode):
+    result = run(engines(FLASH, **HEAD[FLASH]), mode)
+    assert bits(result) == bits(plain(FLASH, mode))
     assert result.drafts_offered > 2 * (result.rounds - 3)
 
 
@@ -196,14 +205,6 @@ def test_a_request_is_untouched_by_its_neighbours_settings(engines, plain):
         assert bits(stream.result) == bits(plain(FLASH, mode))
 
 
-def test_an_expert_cache_under_the_longest_chain_of_drafts(engines, plain):
-    """test_executors.py has the smallest cache that there can be."""
-    result = run(engines(MOE, **LONG_CHAIN_AND_CACHE), "sampled")
-    assert bits(result) == bits(plain(MOE, "sampled"))
-    assert result.expert_slots == 44 < result.expert_misses
-    assert result.expert_hits and result.offered_by_position[6]
-
-
 @pytest.mark.parametrize("table", ["device", "host"])  # the other tests have it on disk
 def test_the_place_of_the_ngram_table(engines, plain, table):
     engine = engines(FLASH, **HEAD[FLASH], ngram_table=table)
@@ -215,7 +216,8 @@ def test_the_place_of_the_ngram_table(engines, plain, table):
 def test_a_split_on_one_device(engines, plain, preset, cuts):
     engine = engines(preset, **HEAD[preset], layer_split=cuts, split_device=(0,) * len(cuts))
     assert len(engine.plan.stages) == len(cuts) + 1
-    assert bits(run(engine, "sampled")) == bits(plain(preset, "sampled"))
+    result = run(engine, "sampled")
+    assert bits(result) == bits(plain(preset, "sampled")) and result.drafts_accepted
 
 
 @pytest.mark.skipif(len(jax.devices("cpu")) < 2, reason="needs a second CPU device")

@@ -36,6 +36,7 @@ else:  # both take the same code in float32, and MOE and DENSE have the same mix
     CHAINS = [Case(preset, f32=True) for preset in PRESETS]
     CHAINS += [Case(FLASH, f32=False, window=3), Case(MOE, f32=False, window=8), Case(DENSE, f32=False, window=1)]
     CASES = [*CHAINS, Case(FLASH, f32=False, window=1)]
+NEEDS_F32_FILE = HAS_GPU  # to compute in float32
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +121,7 @@ def test_chain_logits(models, case):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_round_drafts_the_golden_chain(models, preset):
     """In float32: with int8 activations, a near tie may send the chain another way."""
-    engine, golden = models(preset, HAS_GPU)
+    engine, golden = models(preset, NEEDS_F32_FILE)
     assert engine.plan.arithmetic.widen
     result = engine.generate(golden["ids"], max_new_tokens=5, ignore_eos=True, record=True)
     chain, checked = expected(golden, "chain_logits"), result.record[1]
@@ -131,8 +132,8 @@ def test_a_round_drafts_the_golden_chain(models, preset):
 
 
 def test_scores_are_those_of_the_golden_logits(models):
-    engine, golden = models(FLASH, False)
-    ids, logprobs = golden["ids"], log_softmax(golden["exact_logits"][:-1])
+    engine, golden = models(FLASH, NEEDS_F32_FILE)
+    ids, logprobs = golden["ids"], log_softmax(expected(golden, "logits")[:-1])
     wanted, score = logprobs[range(95), ids[1:]], engine.score(ids, logprobs=3)
     chex.assert_trees_all_close(np.float64(score.logprobs), wanted, atol=1e-4, rtol=0)
     assert score.perplexity == pytest.approx(np.exp(-wanted.mean()), rel=1e-4)

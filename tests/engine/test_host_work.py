@@ -16,6 +16,7 @@ from strata_jax.options import GenerateOptions
 from tests.engine.support import (
     EVERYTHING,
     GOLDEN,
+    HAS_GPU,
     PLAIN,
     SAMPLED,
     as_on_a_gpu,
@@ -139,13 +140,10 @@ EVERY_OPTION = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("fused", "placement"),
-    [pytest.param(False, {"suffix_draft": 0, "reuse": True}, marks=pytest.mark.slow), (True, EVERYTHING)],
-    ids=["staged", "fused"],
-)
-def test_after_warming_up_no_request_compiles_anything(flash, fused, placement):
-    """The loop is that of test_executors.py, which also warms up an engine that needs two."""
+@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.slow), True], ids=["staged", "fused"])
+def test_after_warming_up_no_request_compiles_anything(flash, fused):
+    """A CPU takes the loop of test_executors.py, which also warms up an engine that needs two."""
+    placement = EVERYTHING if fused and not HAS_GPU else {"suffix_draft": 0, "reuse": True}
     covered = {name for options in EVERY_OPTION for name in options} | {"max_new_tokens"}
     assert covered == {field.name for field in dataclasses.fields(GenerateOptions)}
     with load(flash, **placement) as engine:

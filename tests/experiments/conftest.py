@@ -1,24 +1,22 @@
-"""The runners' tests share one model and one shape with the placement notebook, so each program compiles once."""
-
 import pytest
 
 from strata_jax.runners.parity.runs import Worker
+from tests.experiments.models import SHAPE, model_with_one_kind_of_layer, moe_model
 
 
 @pytest.fixture
 def moe(tiny_model):
-    return str(tiny_model("tiny-qwen35moe"))
+    return str(moe_model(tiny_model))
 
 
 @pytest.fixture
 def one_kind_of_layer(tiny_model):
-    """For options that no other test has, with which each kind of layer is compiled anew."""
-    return str(tiny_model("tiny-qwen35moe", layers=3))
+    return str(model_with_one_kind_of_layer(tiny_model))
 
 
 @pytest.fixture
 def shape():
-    return {"max_context": 240, "prefill": 32}
+    return dict(SHAPE)
 
 
 @pytest.fixture

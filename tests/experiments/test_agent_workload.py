@@ -1,7 +1,9 @@
+"""The session on a scheduler alone. The manual's command, in tests/manual/, runs it on an engine."""
+
 import numpy as np
 import pytest
 
-from experiments.agent_workload import TARGET, replay, reused_share, session, work
+from experiments.agent_workload import TARGET, replay, reused_share, session
 from strata_jax.conversations.prefix_cache import CacheLimits
 from strata_jax.engine.generation import Generation
 from strata_jax.engine.scheduler import Limits, Scheduler
@@ -9,18 +11,10 @@ from strata_jax.options import GenerateOptions
 from strata_jax.runtime.work import Outcome, Pass, StepResult
 from strata_jax.text import ChatTemplate
 from strata_jax.text.branch_points import branch_points
-from tests.checkpoint.files import SMALL
 from tests.text.vocabularies import tokenizer, vocabulary
 
 SNAPSHOT_BYTES, BYTES_PER_TOKEN = 120 << 20, 28 << 10  # of the order of a full-size model's
 MEMORY = 2 << 30
-
-
-@pytest.mark.slow
-def test_a_short_session_on_an_engine(tiny_model, tmp_path):
-    path = tiny_model("tiny-qwen35moe", f32=True, mtp="none", **SMALL | {"vocab": 1024})
-    assert work(path, {"max_context": 2048, "prefill": 96, "spec": 1}, tmp_path, turns=10, scale=0.02)
-    assert "drops reasoning" in (tmp_path / "report.md").read_text()
 
 
 class EngineWithoutAModel:

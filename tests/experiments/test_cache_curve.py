@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from experiments import cache_curve
 from experiments.cache_curve import disk_reads, hit_rates, measure_curve
 from experiments.cache_policies import least_recently_used, optimum, replay, requests_of
 from strata_jax import Engine, StrataError
@@ -90,7 +91,8 @@ def test_lfru_keeps_a_frequent_expert_that_lru_drops():
 
 
 @pytest.mark.slow
-def test_the_curve_rises_to_all_hits_under_the_optimum(moe, shape, tmp_path, questions):
+def test_the_curve_rises_to_all_hits_under_the_optimum(moe, shape, tmp_path, questions, monkeypatch):
+    monkeypatch.setattr(cache_curve, "_SHARES_IN_RAM", [0.4])  # each size compiles a replay for each policy
     own = f"{__name__}:LowestNumbersStay"
     measure_curve(moe, shape, tmp_path, questions=questions, max_new=12, points=3, policy=[own])
     points = json.loads((tmp_path / "cache_curve.json").read_text())["points"]
@@ -108,7 +110,8 @@ def test_one_question_leaves_nothing_to_count_on(moe, tmp_path, text):
 
 
 @pytest.mark.parametrize("ram_slots", [40, 115])
-def test_under_lru_the_two_levels_read_what_ideal_exclusive_ones_would(ram_slots):
+def test_under_lru_the_two_levels_read_what_ideal_exclusive_ones_would(ram_slots, monkeypatch):
+    monkeypatch.setattr(cache_curve, "POLICIES", {"lru": POLICIES["lru"]})
     reads = disk_reads([], changing_topics(), 32, ram_slots, experts=32)
     ideal = reads["ideal exclusive LRU"]
     assert ideal > 6 * 32 and 0.95 * ideal < reads["lru"] < 1.05 * ideal

@@ -18,10 +18,9 @@ from strata_jax.runners.draft_training.agreement import first_draft_logits, load
 from strata_jax.runners.draft_training.fitting import Recipe, choose_vocabulary, draw_sequence
 from strata_jax.runners.draft_training.prompts import HELD_OUT, make_prompts
 from strata_jax.runners.draft_training.replies import Conversation, Request, collect_replies
-from strata_jax.runners.synth_gguf import generate
 from strata_jax.runners.texts import questions
 from strata_jax.runners.train_draft_head import train
-from tests.checkpoint.files import SMALL
+from tests.experiments.models import model_to_train_for
 from tests.model.support import through_layers
 
 LENGTH = 48
@@ -29,16 +28,10 @@ SIZES = {"draft_vocab_size": 512, "length": LENGTH, "slots": 8}
 PROMPTS = [f"count to {number}" for number in range(12)]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+@pytest.fixture
+def model(tiny_model):
     """model(preset): the path of a small model with random weights."""
-
-    @functools.cache
-    def make(preset):
-        sizes = SMALL | {"vocab": 512} | ({"experts": 0} if preset != "tiny-qwen4exp" else {})
-        return generate(preset, tmp_path_factory.mktemp("model") / "model.gguf", mtp="none", f32=True, overrides=sizes)
-
-    return make
+    return functools.partial(model_to_train_for, tiny_model)
 
 
 def read_as_prompt(checkpoint, tokens):
@@ -165,7 +158,7 @@ def test_prompt_files(tmp_path):
         ({"prompts": ["1" * LENGTH]}, "raise --length"),
         ({"recipe": Recipe(ffn_width=65)}, "a multiple of 64"),
         ({"out": "missing/head.gguf"}, "folder that exists"),
-        ({"out": "model.gguf"}, "also an input"),
+        ({"out": "tiny-qwen35.gguf"}, "also an input"),
     ],
 )
 def test_mistakes_are_named_before_any_work(model, tmp_path, change, message):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import json
 import os
@@ -10,6 +11,8 @@ import runpy
 import shlex
 import threading
 import tomllib
+from collections.abc import Callable
+from typing import NamedTuple
 
 import pytest
 from absl import flags as absl_flags
@@ -18,9 +21,13 @@ from strata_jax import Engine
 from strata_jax.cli import dispatch
 from strata_jax.cli.commands import COMMANDS, RUNNERS
 from strata_jax.cli.main import main
+from strata_jax.runners import train_draft_head
 from strata_jax.runners.command_line import Command
 from strata_jax.server.running import Server
+from tests.checkpoint.files import SMALL
+from tests.experiments import models as runners
 from tests.manual.blocks import BLOCKS, ROOT, commands_in
+from tests.server import models as served
 from tests.server.support import Site, client_for, eventually, serving
 from tests.text.picture_files import noise
 
@@ -48,23 +55,46 @@ NOT_CHECKED = {
 PYTHON_ELSEWHERE = {"research.md": "tests/model/test_research_page.py and test_meshes.py run it"}
 
 MODEL = re.compile(r"\bM\b|(PACK|MODEL)\.gguf|HuggingFaceTB/[\w.-]+|(unsloth|ISTA-DASLab)/[\w.:-]+")
-SHAPE = {"max_context": 240, "prefill": 32}
-SMALL = "--max-context=240 --prefill=32"
-FLAGS_FOR_A_SHORT_RUN = {
-    "strata-jax generate": f"{SMALL} --max-new=4",
-    "strata-jax chat": f"{SMALL} --max-new=4",
-    "strata-jax serve": f"{SMALL} --port=0",
-    "strata-jax placement-test": f"{SMALL} --variants=V0 --prompt-tokens=40 --max-new=12 --nofresh-processes",
-    "strata-jax train-head": "--conversations=4 --length=96 --steps=2 --batch=1 --sequence=32 --draft-vocab-size=64",
-    "python -m experiments.lora_step": "--tokens=16 --steps=2 --rank=2",
-    "python -m experiments.agent_workload": "--max-context=2048 --prefill=96 --turns=10 --scale=0.02",
+MADE_SMALL = {
+    "--layer-split 24": "--layer-split 2",
+    "layers.15.": "layers.1.",
+    "--set layers=4": "--set layers=4,experts=8,vocab=2048",
+    "tiny-qwen35moe tiny.gguf": "tiny-qwen35moe tiny.gguf --f32 --mtp=none --set "
+    + ",".join(f"{name}={size}" for name, size in (SMALL | {"vocab": 1024}).items()),
 }
-FOR_FOUR_LAYERS = {"--layer-split 24": "--layer-split 2", "layers.15.": "layers.1."}
 
 EXAMPLES = list(dict.fromkeys(filter(None, map(commands_in, BLOCKS))))  # each has the commands of one block
 COMMAND_LINES = [line for line in dict.fromkeys(sum(EXAMPLES, ())) if not line.startswith(tuple(NOT_CHECKED))]
 RUNNABLE = [tuple(line for line in each if not line.startswith((*ONLY_PARSED, *NOT_CHECKED))) for each in EXAMPLES]
 PYTHON_PAGES = sorted({block.page for block in BLOCKS if block.language == "python"} - PYTHON_ELSEWHERE.keys())
+
+
+class ShortRun(NamedTuple):
+    """Each model goes with the shape that other tests give it, so that few programs are compiled for the manual."""
+
+    flags: str = ""
+    model: Callable = runners.moe_model
+    prints: str = ""
+
+
+AS_SERVED, AS_IN_RUNNERS = " ".join(served.SHAPE_FLAGS), " ".join(runners.SHAPE_FLAGS)
+dense_model = functools.partial(runners.model_to_train_for, preset="tiny-qwen3")
+SHORT_RUNS = {  # by beginning, and the first match counts
+    "strata-jax generate --model PACK.gguf --image": ShortRun(f"{AS_SERVED} --max-new=4", served.seeing_model),
+    "strata-jax generate": ShortRun(f"{AS_IN_RUNNERS} --max-new=4"),
+    "strata-jax chat": ShortRun(f"{AS_IN_RUNNERS} --max-new=4"),
+    "strata-jax serve": ShortRun(f"{AS_SERVED} --port=0", served.random_model),
+    "strata-jax placement-test": ShortRun(
+        f"{AS_IN_RUNNERS} --variants=V0 --prompt-tokens=8 --max-new=8 --repeats=1 --nofresh-processes"
+    ),
+    "strata-jax train-head": ShortRun(
+        "--conversations=2 --length=96 --steps=2 --batch=1 --sequence=32 --draft-vocab-size=64", dense_model
+    ),
+    "python -m experiments.lora_step": ShortRun("--tokens=16 --steps=2 --rank=2", dense_model),
+    "python -m experiments.agent_workload": ShortRun(
+        "--max-context=2048 --prefill=96 --spec=1 --turns=10 --scale=0.02", prints="drops reasoning"
+    ),
+}
 
 
 def words_of(line):
@@ -114,28 +144,23 @@ def test_the_listed_exceptions_are_in_the_manual_and_its_settings_are_well_forme
 
 
 @pytest.fixture
-def model(tiny_model):
-    return str(tiny_model("tiny-qwen35moe", encoder="tiny"))
-
-
-@pytest.fixture
-def with_tiny_model(model, tmp_path, monkeypatch):
-    """with_tiny_model(text): an example as it is run, in a folder that has the files which examples name."""
+def users_folder(tmp_path, monkeypatch):
+    """It has the files which examples name."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     noise(0).save("screenshot.png")
+    return tmp_path
 
-    def adapted(text):
-        for large, small in FOR_FOUR_LAYERS.items():
-            text = text.replace(large, small)
-        return MODEL.sub(model, text)
 
-    return adapted
+def with_tiny_model(example, model):
+    for large, small in MADE_SMALL.items():
+        example = example.replace(large, small)
+    return MODEL.sub(str(model), example)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lines", dict.fromkeys(filter(None, RUNNABLE)), ids=lambda lines: lines[-1])
-def test_a_blocks_commands_run(lines, with_tiny_model, monkeypatch):
+def test_a_blocks_commands_run(lines, tiny_model, users_folder, monkeypatch, capsys):
     def serve_one_request(server, listener, serve_on=Server.serve_on):
         thread = threading.Thread(target=serve_on, args=[server, listener], daemon=True)
         thread.start()
@@ -149,27 +174,34 @@ def test_a_blocks_commands_run(lines, with_tiny_model, monkeypatch):
 
     monkeypatch.setattr(Server, "serve_on", serve_one_request)
     monkeypatch.setattr("strata_jax.cli.chat._lines", lambda: ["Hello"])
+    (users_folder / "held-out.txt").write_text("Why?")
+    monkeypatch.setattr(train_draft_head, "HELD_OUT", users_folder / "held-out.txt")
+    # lora_step turns the cache off, to time the compiler.
+    monkeypatch.setattr("strata_jax.engine.load_model.use_compilation_cache", lambda _: None)
     for line in lines:
-        short = next((flags for beginning, flags in FLAGS_FOR_A_SHORT_RUN.items() if line.startswith(beginning)), "")
-        match words_of(with_tiny_model(line)) + short.split():
+        short = next((run for beginning, run in SHORT_RUNS.items() if line.startswith(beginning)), ShortRun())
+        match words_of(with_tiny_model(line, short.model(tiny_model))) + short.flags.split():
             case ["strata-jax", *words]:
                 assert main(words) == 0, line
             case words:
                 assert run_module(words[2], words[3:], monkeypatch) == 0, line
+        if short.prints:
+            assert short.prints in capsys.readouterr().out
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PYTHON_PAGES)
-def test_a_pages_python_runs(page, model, with_tiny_model, monkeypatch):
+def test_a_pages_python_runs(page, tiny_model, users_folder, monkeypatch):
     """In order, as later examples use the names and the engine of earlier ones."""
-    code = with_tiny_model(
-        "\n".join(block.text for block in BLOCKS if (block.page, block.language) == (page, "python"))
-    )
+    code = "\n".join(block.text for block in BLOCKS if (block.page, block.language) == (page, "python"))
+    # Some examples set no limit to a reply, and a scripted one ends soon.
+    model = served.seeing_model(tiny_model) if page == "pictures.md" else served.scripted_model(tiny_model)
+    code = with_tiny_model(code, model)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with contextlib.ExitStack() as stack:
 
         def load(model, load=Engine.load, **options):
-            return stack.enter_context(load(model, **options | SHAPE))
+            return stack.enter_context(load(model, **options | served.SHAPE))
 
         monkeypatch.setattr(Engine, "load", load)
         if "127.0.0.1:8080" in code:

@@ -1,8 +1,10 @@
 """Each notebook runs from docs/, as a user opens it. Their cells assert what their text claims."""
 
+import os
 import re
 from pathlib import Path
 
+import jupyter_client
 import nbclient
 import nbformat
 import pytest
@@ -12,7 +14,7 @@ from tests.hub import GRANITE
 DOCS = Path(__file__).parents[1] / "docs"
 SLOW = pytest.mark.slow
 NOTEBOOKS = {
-    "placement.ipynb": [SLOW],
+    "placement.ipynb": [SLOW],  # first, as it makes its devices before JAX starts
     "pictures.ipynb": [SLOW],
     "kernels-and-traces.ipynb": [SLOW],
     "policy-and-drafter.ipynb": [SLOW],
@@ -22,18 +24,51 @@ NOTEBOOKS = {
     "expert-ablation.ipynb": [SLOW, pytest.mark.hub(GRANITE)],
 }
 
+FORGET_THE_LAST_NOTEBOOK = """
+%reset -f
+import gc, sys
+sys.path = [folder for folder in sys.path if folder != ".."]
+sys.modules.pop("experiments", None)
+gc.collect()
+gc.freeze()  # this and the threshold spare the collector, as in conftest.py
+gc.set_threshold(50_000, 20, 100)
+del gc, sys
+"""
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    """kernel(): one for each of the compiler's efforts. Notebooks share its imports and programs, but no variables."""
+    by_flags = {}
+
+    def with_present_flags():
+        flags = os.environ.get("XLA_FLAGS")
+        if flags not in by_flags:
+            by_flags[flags] = jupyter_client.KernelManager()
+            by_flags[flags].start_kernel(cwd=DOCS)
+        return by_flags[flags]
+
+    yield with_present_flags
+    for each in by_flags.values():
+        each.shutdown_kernel()
+
 
 def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks) for name, marks in NOTEBOOKS.items()])
-def test_a_notebook_runs_and_draws_its_plots(name, monkeypatch):
+def test_a_notebook_runs_and_draws_its_plots(name, kernel, monkeypatch):
     if name == "placement.ipynb":
         monkeypatch.delenv("JAX_NUM_CPU_DEVICES")  # it must make its own devices
     notebook = nbformat.read(DOCS / name, as_version=4)
     stored = pictures(notebook)
-    nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": DOCS}}).execute()
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(FORGET_THE_LAST_NOTEBOOK))
+    client = nbclient.NotebookClient(notebook, km=kernel(), timeout=900)
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
     assert pictures(notebook) == stored > 0
 
 

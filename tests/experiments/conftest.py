@@ -1,17 +1,12 @@
 import pytest
 
 from strata_jax.runners.parity.runs import Worker
-from tests.experiments.models import SHAPE, model_with_one_kind_of_layer, moe_model
+from tests.experiments.models import SHAPE, moe_model
 
 
 @pytest.fixture
 def moe(tiny_model):
     return str(moe_model(tiny_model))
-
-
-@pytest.fixture
-def one_kind_of_layer(tiny_model):
-    return str(model_with_one_kind_of_layer(tiny_model))
 
 
 @pytest.fixture

@@ -5,11 +5,13 @@ import fcntl
 import json
 import threading
 
+import jax
 import pytest
 
 from strata_jax import StrataError
 from strata_jax.cli.main import main
 from strata_jax.runners import bench, bench_cases
+from tests.checkpoint.files import SMALL
 
 
 def can_lock(path, kind):
@@ -41,14 +43,22 @@ def test_a_lock_file_that_cannot_be_made_is_named(tmp_path):
         bench.Turns(tmp_path / "absent" / "turns")
 
 
+@pytest.fixture
+def model(tiny_model):
+    """On a GPU it keeps the preset's sizes, as the kernels take no smaller ones."""
+    if jax.default_backend() != "cpu":
+        return tiny_model("tiny-qwen35moe", layers=2)
+    return tiny_model("tiny-qwen35moe", f32=True, **SMALL | {"layers": 2, "vocab": 1024, "experts": 16, "used": 4})
+
+
 @pytest.mark.slow
-def test_cases_with_the_same_options_share_an_engine(one_kind_of_layer, tmp_path, monkeypatch):
+def test_cases_with_the_same_options_share_an_engine(model, tmp_path, monkeypatch):
     monkeypatch.setattr(bench_cases.Runner.generate, "__defaults__", (12,))
     loads = []
     monkeypatch.setattr(bench, "load", lambda *given, real=bench.load: loads.append(given) or real(*given))
-    words = ["bench", "--model", one_kind_of_layer, "--out", tmp_path / "out.json", "--repeats", 1]
+    words = ["bench", "--model", model, "--out", tmp_path / "out.json", "--repeats", 1]
     words += ["--cases", "small-card-speed,small-card-widths,hash", "--prompt-tokens", 40]
-    words += ["--load", "max_context=256,prefill=64,expert_cache=32,spec_adapt=true"]
+    words += ["--load", "max_context=256,prefill=64,expert_cache=16,spec_adapt=true"]
     assert main(list(map(str, words))) == 0
     cases = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert len(loads) == 2 and len({each["hash"] for each in cases.values()}) == 1

@@ -54,15 +54,15 @@ class LowestNumbersStay:
 
 @pytest.mark.parametrize("policy", [POLICIES["lru"], POLICIES["ema"], LowestNumbersStay()], ids=str)
 @pytest.mark.slow
-def test_the_replay_counts_what_the_engine_counts(one_kind_of_layer, shape, policy):
+def test_the_replay_counts_what_the_engine_counts(moe, shape, policy):
     """The record lacks a draft head's experts, which would pass through the cache too."""
-    with Engine.load(one_kind_of_layer, **shape, mtp="none", expert_cache=20, expert_policy=policy) as engine:
-        results = [engine.generate([first, 2, 3], max_new_tokens=30, record=True) for first in (1, 9)]
+    with Engine.load(moe, **shape, mtp="none", expert_cache=24, expert_policy=policy) as engine:
+        results = [engine.generate([first, 2, 3], max_new_tokens=16, record=True) for first in (1, 9)]
     requests = requests_of(results)
-    hits = replay(policy, requests, 20, engine.config.moe.experts)
+    hits = replay(policy, requests, 24, engine.config.moe.experts)
     assert 0 < sum(hits) == sum(each.expert_hits for each in results)
     assert sum(map(len, requests)) - sum(hits) == sum(each.expert_misses for each in results)
-    assert (hits == least_recently_used(requests, 20)) == (policy == POLICIES["lru"])
+    assert (hits == least_recently_used(requests, 24)) == (policy == POLICIES["lru"])
 
 
 def changing_topics(layers=6, experts=32, used=4):
@@ -96,7 +96,7 @@ def test_the_curve_rises_to_all_hits_under_the_optimum(moe, shape, tmp_path, que
     own = f"{__name__}:LowestNumbersStay"
     measure_curve(moe, shape, tmp_path, questions=questions, max_new=12, points=3, policy=[own])
     points = json.loads((tmp_path / "cache_curve.json").read_text())["points"]
-    assert [each["slots"] for each in points] == [16, 32, 64]
+    assert [each["slots"] for each in points] == [16, 24, 48]
     assert all(
         0 < max(each[name] for name in ("ema", "lfru", "lru", "fixed", own)) <= each["optimum"] for each in points
     )

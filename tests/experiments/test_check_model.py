@@ -12,13 +12,13 @@ from strata_jax.checkpoint import open_checkpoint
 from strata_jax.runners import activation_peak, picture_check
 from strata_jax.runners.check_model import check_model
 from tests.checkpoint.files import GOLDEN, SMALL, load_gguf, save_gguf
+from tests.experiments.models import one_layer_model
 
 
 @pytest.fixture
 def check(tiny_model, shape, tmp_path, text, questions, monkeypatch):
     def model(seed):
-        """The check compiles five kinds of program, so the model is as small as it can be."""
-        return str(tiny_model("tiny-qwen3moe", f32=True, seed=seed, **SMALL | {"layers": 1, "vocab": 1024}))
+        return str(one_layer_model(tiny_model, seed))
 
     def run(seed=0, tokenize=lambda text, ids: ids):
         class Llama:

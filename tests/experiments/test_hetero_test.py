@@ -14,6 +14,7 @@ from strata_jax.placement.devices import Capability
 from strata_jax.runners.hetero_test import check_placements
 from strata_jax.runners.parity.matrix import Rig, Skipped, build_matrix, select
 from strata_jax.runners.parity.runs import Runs, Variant, Worker, Workload, stream_hash, verdict
+from tests.experiments.models import moe_model
 
 REQUEST = {"prompt_tokens": 40, "max_new": 12, "temperature": 2.0, "seed": 7, "repeats": 2, "fresh_processes": False}
 CPUS = [Capability("cpu", index, "CPU", None, 1, 1, False) for index in range(3)]
@@ -33,11 +34,12 @@ def skipped(matrix):
 
 
 def test_three_devices_run_the_whole_matrix():
-    matrix = matrix_on(CPUS)
+    matrix = matrix_on(CPUS, sizes=("min", "90", "50%"))
     assert not skipped(matrix) and {*(f"V{number}" for number in range(8)), "V1f", "plain"} < set(matrix)
     assert matrix["V2"].load == {"main_device": "cpu:1", "draft_device": "cpu:0", "draft_chain_batch": False}
     assert matrix["split-3"].load == {"layer_split": "16,32", "split_device": "cpu:1,cpu:2"}
-    assert [matrix[name].load["expert_cache"] for name in ("cache-min", "cache-50%", "V1f")] == [80, 500, 1000]
+    slots = [matrix[name].load["expert_cache"] for name in ("cache-min", "cache-90", "cache-50%", "V1f")]
+    assert slots == [80, 90, 500, 1000]
 
 
 def test_one_gpu_splits_on_itself_and_drafts_on_the_cpu():
@@ -110,18 +112,18 @@ def test_a_planted_difference_and_a_crash_fail_while_the_rest_pass(
     def faulty_load(model, **options):
         if "layer_split" in options:
             raise RuntimeError("the card fell off the bus")
-        return Engine(tiny_model("tiny-qwen35moe", seed=1) if options.get("expert_cache") == 20 else model, **options)
+        return Engine(moe_model(tiny_model, seed=1) if "expert_cache" in options else model, **options)
 
     def check(*variants):
-        return check_placements(moe, shape, tmp_path, cache_sizes=["min", "20"], variants=variants, **REQUEST)
+        return check_placements(moe, shape, tmp_path, cache_sizes=["min"], variants=variants, **REQUEST)
 
     assert check("V7", "cache-min")
     good = report()
     assert good["plain"][0] == good["V7"][0] == good["cache-min"][0]
     assert int(good["V7"][3].split("/")[0]) > 0 and good["cache-min"][1] == "16" and int(good["cache-min"][2]) > 16
     monkeypatch.setattr(Engine, "load", faulty_load)
-    assert not check("cache-20")
-    assert report()["cache-20"][-1].startswith("FAIL: run 1 differs from plain")
+    assert not check("cache-min")
+    assert report()["cache-min"][-1].startswith("FAIL: run 1 differs from plain")
     assert not check("split-same")
     assert report()["split-same"][-1] == "CRASH: RuntimeError: the card fell off the bus"
     assert report()["plain"][-1] == "PASS" and "Traceback" in (tmp_path / "logs" / "split-same.log").read_text()

@@ -8,6 +8,7 @@ import pytest
 from experiments.quant_quality import measure_quality
 from strata_jax import StrataError
 from strata_jax.runners.divergence import Divergence
+from tests.experiments.models import one_layer_model
 
 
 def test_divergence_of_distributions_small_enough_to_follow():
@@ -17,9 +18,9 @@ def test_divergence_of_distributions_small_enough_to_follow():
 
 
 @pytest.mark.slow
-def test_a_rounded_cache_is_near_and_other_weights_are_far(moe, tiny_model, shape, tmp_path, text):
-    other = str(tiny_model("tiny-qwen35moe", seed=1))
-    measure_quality(moe, shape, tmp_path, weights=[other], kv_types=["bf16"], text=text)
+def test_a_rounded_cache_is_near_and_other_weights_are_far(tiny_model, shape, tmp_path, text):
+    model, other = (str(one_layer_model(tiny_model, seed)) for seed in (0, 1))
+    measure_quality(model, shape, tmp_path, weights=[other], kv_types=["bf16"], text=text)
     same, rounded, unrelated = json.loads((tmp_path / "quant_quality.json").read_text())["points"]
     assert (same["mean_kl"], same["top1"]) == (0, 1)
     assert 0 < rounded["mean_kl"] < 1e-3 < unrelated["mean_kl"] and unrelated["top1"] < 0.5

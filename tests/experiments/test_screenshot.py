@@ -6,7 +6,7 @@ import pytest
 from experiments import screenshot
 from experiments.engine_process import after_a_start
 from strata_jax import Engine
-from tests.server.models import SHAPE, random_model, seeing_model
+from tests.server.models import SHAPE, seeing_model
 
 
 class EngineInThisProcess(contextlib.AbstractContextManager):
@@ -41,9 +41,9 @@ def process_and_reply(engine, prompt):
 
 
 @pytest.mark.slow
-def test_an_engine_in_a_new_process_answers_as_one_here_does(tiny_model):
-    model, prompt = str(random_model(tiny_model)), [1, 2, 3]
-    child, reply = after_a_start(model, SHAPE, process_and_reply, prompt)
-    with Engine.load(model, **SHAPE) as engine:
+def test_an_engine_in_a_new_process_answers_as_one_here_does(moe, shape):
+    load, prompt = shape | {"spec": 1, "suffix_draft": 0}, [1, 2, 3]
+    child, reply = after_a_start(moe, load, process_and_reply, prompt)
+    with Engine.load(moe, **load) as engine:
         assert reply == process_and_reply(engine, prompt)[1]
     assert child != os.getpid()

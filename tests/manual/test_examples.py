@@ -95,6 +95,11 @@ SHORT_RUNS = {  # by beginning, and the first match counts
         "--max-context=2048 --prefill=96 --spec=1 --turns=10 --scale=0.02", prints="drops reasoning"
     ),
 }
+PAGE_MODELS = {
+    "pictures.md": (served.seeing_model, served.SHAPE),
+    "python.md": (served.scripted_model, served.SHAPE),  # an example sets no limit, and this model's reply ends soon
+    "README.md": (served.scripted_model, served.SHAPE),
+}
 
 
 def words_of(line):
@@ -194,14 +199,14 @@ def test_a_blocks_commands_run(lines, tiny_model, users_folder, monkeypatch, cap
 def test_a_pages_python_runs(page, tiny_model, users_folder, monkeypatch):
     """In order, as later examples use the names and the engine of earlier ones."""
     code = "\n".join(block.text for block in BLOCKS if (block.page, block.language) == (page, "python"))
-    # Some examples set no limit to a reply, and a scripted one ends soon.
-    model = served.seeing_model(tiny_model) if page == "pictures.md" else served.scripted_model(tiny_model)
+    make_model, shape = PAGE_MODELS.get(page, (runners.moe_model, runners.SHAPE))
+    model = make_model(tiny_model)
     code = with_tiny_model(code, model)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with contextlib.ExitStack() as stack:
 
         def load(model, load=Engine.load, **options):
-            return stack.enter_context(load(model, **options | served.SHAPE))
+            return stack.enter_context(load(model, **options | shape))
 
         monkeypatch.setattr(Engine, "load", load)
         if "127.0.0.1:8080" in code:

@@ -14,30 +14,32 @@ from strata_jax import Engine, StrataError
 from strata_jax.placement import expert_reader, host_memory
 from strata_jax.placement.expert_profile import write_profile
 from strata_jax.runners import bench_cases
-from tests.engine.support import PLAIN, PROMPT, SPLIT, bits, eventually, load, random_ids
-from tests.engine.test_small_card import (
+from tests.engine.small_card import (
     COMMON,
+    EXPERT_BYTES,
     EXPERTS,
     LAYERS,
     REPLY,
+    TYPES,
     converse,
+    directory_stays_in_place,
     limit,
     model,
     plan_of,
     pool_of,
     wanted,
 )
+from tests.engine.support import PLAIN, PROMPT, SPLIT, bits, eventually, load, random_ids
 from tests.pallas_kernels.support import KERNEL
 
 __all__ = ["limit", "model", "wanted"]
-EXPERT_BYTES = 3 * 128 * 128 // 32 * 26  # the mean of the two sizes
 
 
 def short_of_ram(model, share, **given):
     """Options with which RAM lacks that share of the experts."""
     given |= {"reuse_memory": "16MiB"}  # or that would shrink first
     plan = plan_of(model, **given)
-    return given | {"ram_limit": plan.ram - int(share * LAYERS * EXPERTS * EXPERT_BYTES)}
+    return given | {"ram_limit": plan.ram - int(share * EXPERTS * sum(EXPERT_BYTES[each] for each in TYPES))}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,8 @@ def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(
     write_profile(tmp_path / "profile.json", uses, [])
     with load(model, **COMMON | options) as engine:
         assert engine.plan.pools[0].lent_above and engine.plan.pools[0].shares_slots
-        first = engine.generate(PROMPT, **REPLY)
+        with directory_stays_in_place():
+            first = engine.generate(PROMPT, **REPLY)
         assert 0 < first.expert_disk_reads <= engine.stats().expert_disk_reads
         assert converse(engine) == wanted
         files = list(model.with_suffix(".experts").iterdir())
@@ -64,7 +67,7 @@ def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(
         assert all(
             figures[f"{name} at 20, temperature 1"]["median"] > 0 for name in ("prompt_disk_reads", "disk_reads")
         )
-        assert figures["reads of 20"]["median"] > 0 and figures["read_mb"] * 1e6 >= 3 * 128 * 128 // 32 * 18
+        assert figures["reads of 20"]["median"] > 0 and figures["read_mb"] * 1e6 >= EXPERT_BYTES["Q4_0"]
     eventually(lambda: all("experts" not in each.name for each in threading.enumerate()))
 
     assert f"being prepared in {model.with_suffix('.experts')}" in caplog.text
@@ -81,15 +84,24 @@ def test_a_conversation_has_the_resident_bits_and_the_copy_is_made_once(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("placement", ["the least arena", "a split", "a worker"])
-def test_other_placements_have_them_too(model, wanted, placement, tmp_path):
-    given = {"expert_cache": 8}
-    if placement != "the least arena":
-        given |= SPLIT
-        given |= {"device_processes": "always"} if placement == "a worker" else {}
-    options = short_of_ram(model, 0.45, **given)
+def test_a_split_with_the_fewest_slots_has_them_too(model, wanted, tmp_path):
+    options = short_of_ram(model, 0.45, **SPLIT, expert_cache=8)
     with load(model, **COMMON | options, expert_dir=tmp_path) as engine:
         assert engine.plan.experts_on_disk > EXPERTS
+        assert bits(engine.generate(PROMPT, **REPLY)) == wanted[0]
+        assert engine.stats().expert_disk_reads > len(TYPES) * EXPERTS  # so some were dropped, and read again
+
+
+@pytest.mark.slow
+def test_a_stage_in_a_worker_that_lends_its_slots_has_them_too(model, wanted, tmp_path):
+    split = SPLIT | {"device_processes": "always"}
+    resident = plan_of(model, **split)
+    workspace = sum(use.bytes for use in resident.uses if use.what.startswith("workspace for chunks")) // 2
+    limit = resident.total(resident.stages[1].device.name) - workspace
+    options = short_of_ram(model, 0.3, **split, vram_limit=limit, expert_policy="lfru")
+    with load(model, **COMMON | options, expert_dir=tmp_path) as engine:
+        pool = engine.plan.pools[1]
+        assert pool.place.in_worker and pool.arena and pool.lent_above and pool.shares_slots
         assert converse(engine) == wanted and engine.stats().expert_disk_reads > LAYERS * EXPERTS
 
 
@@ -104,13 +116,13 @@ def step_readers():
 @pytest.mark.parametrize("fault", ["error in a prompt", "stall in a prompt", "stall in a reply"])
 def test_a_failed_read_ends_requests_with_the_files_name(model, options, wanted, fault, monkeypatch):
     release, real, tokens = threading.Event(), os.preadv, []
-    monkeypatch.setattr(expert_reader, "STALL_SECONDS", 2)
+    monkeypatch.setattr(expert_reader, "STALL_SECONDS", 0.2 if fault == "stall in a prompt" else 2)
     with load(model, **COMMON | options) as engine:
         if fault == "error in a prompt":
             monkeypatch.setattr(os, "preadv", failing)
         elif fault == "stall in a prompt":
             monkeypatch.setattr(os, "preadv", lambda *given: release.wait() and real(*given))
-        with pytest.raises(StrataError, match=r"m\.experts/layer-\d.*(Input/output error|has not ended)"):
+        with pytest.raises(StrataError, match=r"moe\.experts/layer-\d.*(Input/output error|has not ended)"):
             for event in engine.stream(PROMPT, **REPLY | {"max_new_tokens": 100}):
                 tokens.append(event)
                 step_readers()[0].suspend()

@@ -9,74 +9,31 @@ import numpy as np
 import pytest
 
 from strata_jax import StrataError
-from strata_jax.engine import loading
-from strata_jax.options import LoadOptions
-from strata_jax.runners import synth_gguf
 from strata_jax.runtime import roles
 from strata_jax.runtime.resources import Resources
-from tests.engine.support import (
-    PLAIN,
-    PROMPT,
-    SAMPLED,
-    SHAPE,
-    SPLIT,
-    assert_varied,
-    bits,
-    caches_of,
-    load,
-    random_ids,
-    runner_of,
+from tests.engine.small_card import (
+    COMMON,
+    EXPERT_BYTES,
+    EXPERTS,
+    LAYERS,
+    REPLY,
+    converse,
+    directory_stays_in_place,
+    limit,
+    model,
+    plan_of,
+    pool_of,
+    wanted,
 )
+from tests.engine.support import PROMPT, load, runner_of
 
-LAYERS, EXPERTS = 6, 32
-TYPES = "Q4_0 Q8_0"  # of the layers' experts, in turn
-COMMON = {"batch": 2, "reuse": True, "suffix_draft": 0, "invariant": False}
-REPLY = SAMPLED | {"max_new_tokens": 12}
+__all__ = ["limit", "model", "wanted"]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    sizes = {"layers": LAYERS, "experts": EXPERTS, "used": 1, "ffn": 128, "width": 128, "out": "Q8_0"}
-    sizes |= {"up": TYPES, "down": TYPES}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("strata_jax.placement.arithmetic._WIDEN_UP_TO", 0)
-        yield synth_gguf.generate("tiny-qwen35moe", tmp_path_factory.mktemp("mixed") / "m.gguf", overrides=sizes)
-
-
-def plan_of(model, **given):
-    options = LoadOptions.of(**SHAPE | COMMON | given)
-    return loading.plan_for(loading.open_model(model, options), options)
-
-
-@pytest.fixture(scope="module")
-def limit(model):
-    """Too little for the workspace, the snapshot, the pages and a fifth of the experts."""
-    resident = plan_of(model)
-    sizes = {"main experts": 0.2, "main workspace for chunks of 32": 1, "main pool: 512 tokens of K/V": 1}
-    sizes["main one snapshot"] = 1
-    short = sum(use.bytes * sizes.get(f"{use.role} {use.what}", 0) for use in resident.uses)
-    return resident.total(resident.stages[0].device.name) - int(short)
-
-
-def converse(engine):
-    """Two turns, and beside the second a prompt and a text to score, whose chunks come between its steps."""
-    first = engine.generate(PROMPT, **REPLY)
-    second = engine.submit(PROMPT + first.tokens + random_ids(20, seed=1), **REPLY | {"max_new_tokens": 60})
-    next(iter(second))
-    other, score = engine.generate(random_ids(100, seed=2), **REPLY), engine.score(random_ids(70, seed=3))
-    assert_varied(first)
-    assert second.result.reused_tokens > len(PROMPT)
-    return [*map(bits, (first, second.result, other)), score.logprobs.tolist()]
-
-
-@pytest.fixture(scope="module")
-def wanted(model):
-    with load(model, **COMMON | PLAIN) as engine:
-        return converse(engine)
-
-
-def pool_of(engine):
-    return caches_of(engine).pools[0].value
+def test_slots_give_way_without_moving_the_directory(model, limit):
+    with directory_stays_in_place(), load(model, **COMMON, vram_limit=limit, spec_adapt=True) as engine:
+        assert not engine.plan.reads_experts_from_disk
+        engine.generate(PROMPT, **REPLY)
 
 
 @pytest.mark.slow
@@ -109,22 +66,10 @@ def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wa
         assert converse(engine) == wanted
         layout = engine.plan.pools[0].layout
     assert engine.plan.embedding_on_host
-    assert [4 * size.words for size in layout.sizes] == [3 * 128 * 128 // 32 * size for size in (18, 34)]
+    assert [4 * size.words for size in layout.sizes] == [EXPERT_BYTES["Q4_0"], EXPERT_BYTES["Q8_0"]]
     assert all(size.lent for size in layout.sizes) and layout.slots < (LAYERS + 1) * EXPERTS
     assert sizes == {"prompt": {layout.nbytes - layout.lent_bytes()}, "window": {layout.nbytes}}
     assert len(strays) > 3 and not any(strays)
-
-
-@pytest.mark.slow
-def test_a_stage_in_a_worker_lends_its_slots_too(model, wanted):
-    split = SPLIT | {"device_processes": "always"}
-    resident = plan_of(model, **split)
-    workspace = sum(use.bytes for use in resident.uses if use.what.startswith("workspace for chunks")) // 2
-    limit = resident.total(resident.stages[1].device.name) - workspace
-    with load(model, **COMMON | split, vram_limit=limit, expert_policy="lfru") as engine:
-        assert engine.plan.pools[1].place.in_worker and engine.plan.pools[1].lent_above
-        assert engine.plan.pools[1].shares_slots
-        assert converse(engine) == wanted
 
 
 @pytest.mark.slow

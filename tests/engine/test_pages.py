@@ -14,11 +14,11 @@ from strata_jax.decoding.state import DRAFTER, Held, stage_role
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
 from strata_jax.runtime.programs import program
+from tests.engine.shallow import ON_CPU, SPLIT, shallow_model
 from tests.engine.support import (
     PLAIN,
     SAMPLED,
     SECOND,
-    SPLIT,
     bits,
     caches_of,
     eventually,
@@ -33,7 +33,9 @@ SHAPE = {"max_context": 3 * 256 - 16, "batch": 3, "kv": "int8", "suffix_draft": 
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    sizes = {"layers": 4, "experts": 32, "used": 2, "ffn": 128, "v_heads": 2, "vocab": 512, "kv_heads": 1}
+    sizes = {"experts": 32, "used": 2, "ffn": 128, "v_heads": 2, "vocab": 512, "kv_heads": 1}
+    if ON_CPU:
+        return shallow_model(tiny_model, **sizes, head=64)  # with smaller pages, a limit would skip `FRAMES`
     types = dict.fromkeys(["up", "down", "out", "embd", "qkv", "gate", "o", "shared", "shared_down"], "Q8_0")
     return tiny_model("tiny-qwen4exp", **sizes, **types)
 
@@ -105,7 +107,7 @@ def test_a_mix_that_overcommits_the_pool_gives_each_request_its_own_bits(model, 
         assert_every_page_is_free_or_cached(engine)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="offline_compile checks a GPU's programs")
+@pytest.mark.skipif(not ON_CPU, reason="offline_compile checks a GPU's programs")
 @pytest.mark.parametrize("chunk", [False, True])
 @pytest.mark.slow
 def test_no_program_copies_the_pool(model, chunk):
@@ -124,7 +126,9 @@ def test_no_program_copies_the_pool(model, chunk):
             decoder.embedding,
             stage.Batch(np.zeros((8, 3), np.int32), rows, np.zeros((8, *runner_of(engine)._table.row_shape), np.uint8)),
         )
-        lowered = [program(stage.layer, donate=(2, 3)).lower(decoder.layers[3], residual, layers.value[3], pool, step)]
+        lowered = [
+            program(stage.layer, donate=(2, 3)).lower(decoder.layers[-1], residual, layers.value[-1], pool, step)
+        ]
         drafter = deployment.drafter.target.weights, caches[DRAFTER]._replace(pool=Held(pool))
         kept = DrafterRows(residual.streams, np.zeros(8, np.int32), *spans[:3])
         if chunk:

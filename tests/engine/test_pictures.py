@@ -12,13 +12,12 @@ from strata_jax import Engine, StrataError
 from strata_jax.placement import planner
 from strata_jax.runtime import pictures as runtime_pictures
 from strata_jax.text.pictures import Picture, PlacedPicture, Prompt
-from tests.engine.seeing import PAD, load, picture, prompt_of, seeing_model
+from tests.engine.seeing import PAD, SPLIT_WITH_A_CACHE, load, picture, prompt_of, seeing_model
 from tests.engine.support import (
     GOLDEN,
     PLAIN,
     PROMPT,
     SAMPLED,
-    SPLIT,
     as_on_a_gpu,
     assert_varied,
     bits,
@@ -108,31 +107,30 @@ def test_larger_chunks_and_reuse_keep_the_hash(engine, cold_hash):
 @pytest.mark.parametrize(
     "options",
     [
-        {"prefill": 8, "spec": 1, "reuse": True},
         {"prefill": 128, "spec": 8, "draft_device": "cpu:1", "draft_chain_batch": False},
-        SPLIT | {"expert_cache": 64, "spec_adapt": True, "reuse": True, "suffix_draft": 3},
-        SPLIT | {"device_processes": "always", "reuse": True, "suffix_draft": 3},
+        SPLIT_WITH_A_CACHE | {"reuse": True, "suffix_draft": 3},
     ],
-    ids=["no drafts", "drafter apart", "split with a cache", "workers"],
+    ids=["drafter apart", "split with a cache"],
 )
 def test_chunks_and_placements_keep_the_hash(seeing, cold_hash, options):
+    """test_reuse_dir.py has a later stage in a worker read a picture."""
     with load(seeing, **options) as placed:
         assert conversation(placed)[0] == cold_hash
 
 
 @pytest.mark.slow
-def test_the_encoder_follows_the_first_stage_into_a_worker(seeing, cold_hash, monkeypatch):
-    """As with --main-device on a card of another architecture, for which this process cannot compile."""
+def test_without_drafts_and_with_the_encoder_in_a_worker_the_hash_stays(seeing, cold_hash, monkeypatch):
+    """It follows the first stage there, as with --main-device on a card for which this process cannot compile."""
     monkeypatch.setattr(planner, "needs_worker", lambda *_, **__: True)
     monkeypatch.setattr(runtime_pictures, "engine_encoder", lambda *_: pytest.fail("it was loaded in this process"))
-    with load(seeing, **PLAIN) as placed:
+    with load(seeing, **PLAIN, prefill=8, reuse=True) as placed:
         assert conversation(placed)[0] == cold_hash
 
 
 @pytest.mark.slow
-def test_the_fused_loop_has_the_pictures_positions(seeing):
+def test_the_fused_loop_has_the_pictures_positions(seeing, engine):
+    staged = engine.generate(FIRST_TURN, **REPLY)
     with load(seeing, ngram_table="device") as fusing:
-        staged = fusing.generate(FIRST_TURN, **REPLY)
         fused = as_on_a_gpu(fusing, fused=True).generate(FIRST_TURN, **REPLY)
     assert fused.tokens == staged.tokens
     assert_close(np.float32(fused.logprobs), np.float32(staged.logprobs))  # a CPU rounds otherwise inside a loop

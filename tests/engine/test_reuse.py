@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from tests.engine import seeing
 from tests.engine.support import (
     CHUNK,
     PROMPT,
@@ -83,20 +84,20 @@ def test_two_requests_at_once_continue_one_conversation(reusing, engine):
 
 @pytest.mark.slow
 def test_short_requests_do_not_evict_the_main_chat_when_memory_is_short(tiny_model):
-    model = tiny_model("tiny-qwen4exp")
-    memory, side_requests = 15 << 20, SIDE_REQUESTS[:4]  # seven snapshots, and their pages
-    with (
-        load(model, suffix_draft=0, batch=2, reuse=True, reuse_memory=memory) as reusing,
-        load(model, suffix_draft=0) as engine,
-    ):
-        history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
-        reusing.generate_batch(side_requests, **TURN)
-        eventually(lambda: reusing._loop._thread is None)
-        assert memory / 2 < reusing.stats().prefix_cache_bytes <= memory
-        result = reusing.generate([*history, 1, 2], **TURN)
-        assert result.reused_tokens == len(history) - 1
-        assert_as_cold(result, engine.generate([*history, 1, 2], **TURN))
-        assert 0 in [each.reused_tokens for each in reusing.generate_batch(side_requests, max_new_tokens=1, **SAMPLED)]
+    """With two slots, in the shape that the tests of pictures compile."""
+    model, side_requests = seeing.seeing_model(tiny_model), SIDE_REQUESTS[:4]
+    with seeing.load(model) as engine:
+        memory = 7 * engine.plan.snapshot_bytes + engine.plan.pools[0].page_bytes
+        with seeing.load(model, reuse=True, reuse_memory=memory) as reusing:
+            history = PROMPT + reusing.generate(PROMPT, **TURN).tokens
+            reusing.generate_batch(side_requests, **TURN)
+            eventually(lambda: reusing._loop._thread is None)
+            assert memory / 2 < reusing.stats().prefix_cache_bytes <= memory
+            result = reusing.generate([*history, 1, 2], **TURN)
+            assert result.reused_tokens == len(history) - 1
+            assert_as_cold(result, engine.generate([*history, 1, 2], **TURN))
+            again = reusing.generate_batch(side_requests, max_new_tokens=1, **SAMPLED)
+            assert 0 in [each.reused_tokens for each in again]
 
 
 def test_without_reuse_everything_is_read_again(engine):

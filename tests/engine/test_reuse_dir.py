@@ -11,11 +11,12 @@ import pytest
 from strata_jax import Result
 from strata_jax.conversations.folder import SUBFOLDER
 from strata_jax.text import Prompt
-from tests.engine.seeing import load, picture, prompt_of, seeing_model
-from tests.engine.support import SAMPLED, SECOND, SPLIT, assert_varied, bits, forget_conversations, random_ids
+from tests.engine.seeing import SPLIT_WITH_A_CACHE, load, picture, prompt_of, seeing_model
+from tests.engine.support import SAMPLED, SECOND, assert_varied, bits, forget_conversations, random_ids
 
 REPLY = SAMPLED | {"max_new_tokens": 12, "logprobs": 3}
 QUESTION = random_ids(20, seed=1)
+SHOWN = picture(2, 5, seed=2)  # before the question, so that every placement also reads a picture
 SAVED_TOKENS = 270 + 11  # the first prompt, and its reply but for the last token
 
 
@@ -47,7 +48,7 @@ def saved(model, tmp_path_factory):
         reply = engine.generate(first_turn(), **REPLY).tokens
         forget_conversations(engine)  # which first waits for the disk
         shutil.copytree(written, folder, dirs_exist_ok=True)
-        next_turn = prompt_of(first_turn(), reply, QUESTION)
+        next_turn = prompt_of(first_turn(), reply, SHOWN, QUESTION)
         cold = engine.submit(next_turn, scope="another", **REPLY).result
     assert_varied(cold)
     return Saved(folder, reply, next_turn, cold)
@@ -74,7 +75,7 @@ def restarted(later_engine, later_folder, saved):
 
 
 def assert_restores_beside_another(engine, saved):
-    shorter = prompt_of(first_turn(), saved.reply, QUESTION[:-5])
+    shorter = prompt_of(first_turn(), saved.reply, SHOWN, QUESTION[:-5])
     restored, beside = engine.generate_batch([saved.next_turn, shorter], **REPLY)
     assert (restored.reused_tokens, beside.reused_tokens) == (SAVED_TOKENS, SAVED_TOKENS)
     assert bits(restored) == bits(saved.cold)
@@ -94,12 +95,8 @@ def test_a_restored_conversation_has_the_bits_of_a_cold_one_and_is_saved_on(rest
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "placement",
-    [
-        {"draft_device": SECOND, "device_processes": "always"},
-        SPLIT | {"expert_cache": 64},
-        SPLIT | {"device_processes": "always"},
-    ],
-    ids=["drafter apart", "split", "workers"],
+    [{"draft_device": SECOND}, SPLIT_WITH_A_CACHE | {"device_processes": "always", "suffix_draft": 3}],
+    ids=["drafter apart", "split with a worker"],
 )
 def test_placements_read_each_others_conversations(model, restarted, later_folder, saved, placement):
     with started(model, later_folder, **placement) as placed:

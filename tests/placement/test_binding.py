@@ -14,6 +14,7 @@ from jax._src.interpreters import pxla
 
 from strata_jax.model import weights
 from strata_jax.runtime.resources import Resources
+from tests.engine import seeing, shallow
 from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load, narrow_flash, runner_of
 
 REQUEST = SAMPLED | {"max_new_tokens": 24}
@@ -82,13 +83,15 @@ def test_a_drafter_beside_the_model_shares_its_head_and_embedding(model):
         assert head.embedding.data is trunk.embedding.tokens.data
 
 
-def test_the_batched_draft_pass_takes_fewer_steps_and_gives_the_same_tokens(model, monkeypatch, caplog):
+def test_the_batched_draft_pass_takes_fewer_steps_and_gives_the_same_tokens(tiny_model, monkeypatch, caplog):
+    """In a shape that the tests of pictures compile."""
+    model, split = seeing.seeing_model(tiny_model), shallow.SPLIT | {"split_device": "cpu:0"}
     steps, accepted, replies = {}, {}, {}
     for setting, logged in (("1", "batched, one pass per chunk"), ("0", "window by window")):
         monkeypatch.setenv("STRATA_SPLIT_MTP_BATCH", setting)
         with (
             caplog.at_level(logging.INFO),
-            load(model, layer_split=2, split_device="cpu:0", invariant=False, **ON_CPU) as engine,
+            seeing.load(model, invariant=False, **split | ON_CPU) as engine,
         ):
             drafter = runner_of(engine).deployment.drafter.target
             with mock.patch.object(drafter, "_fill", wraps=drafter._fill) as fill:

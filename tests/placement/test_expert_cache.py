@@ -4,13 +4,15 @@ import collections
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 from strata_jax import StrataError
 from strata_jax.placement.expert_profile import read_profile, write_profile
-from strata_jax.runners import synth_gguf, synth_model
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, caches_of, load, narrow_flash
+from tests.checkpoint.files import SMALL
+from tests.engine import small_card
+from tests.engine.support import PLAIN, PROMPT, SAMPLED, SPLIT, bits, caches_of, load, narrow_flash
 
 SLOTS = 44
 LRU = {"expert_cache": SLOTS, "expert_policy": "lru", "mtp": "none", "suffix_draft": 1}
@@ -20,7 +22,10 @@ VERSION_1 = Path(__file__).with_name("profile-v1.json")
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    return tiny_model("tiny-qwen35moe")
+    """On a CPU it is narrow, and has one kind of layer."""
+    if jax.default_backend() != "cpu":
+        return tiny_model("tiny-qwen35moe")
+    return tiny_model("tiny-qwen3moe", f32=True, **SMALL | {"vocab": 1024, "experts": 16, "used": 4, "rope": 32})
 
 
 def lookups(*results):
@@ -51,20 +56,19 @@ def test_reported_misses_equal_a_replay_and_a_prompt_does_not_flush_the_cache(mo
 
 
 @pytest.mark.slow
-def test_quantised_experts_of_different_sizes_share_a_cache(tmp_path, monkeypatch):
-    def block(preset, layer, attends, plain=synth_model._block):
-        for name, shape, kind in plain(preset, layer, attends):
-            yield name, shape, ("Q4_0", "Q8_0")[layer] if name.endswith("_exps") else kind
-
-    monkeypatch.setattr(synth_model, "_block", block)
+def test_quantised_experts_of_different_sizes_share_a_cache(tiny_model, monkeypatch):
     monkeypatch.setattr("strata_jax.placement.arithmetic._WIDEN_UP_TO", 0)
-    model = synth_gguf.generate("tiny-qwen35moe", tmp_path / "mixed.gguf", mtp="none", overrides={"layers": 2})
-    with load(model, **PLAIN) as resident, load(model, expert_cache=16, expert_policy="lru", **PLAIN) as cached:
+    model, options = small_card.mixed_model(tiny_model), small_card.COMMON | PLAIN
+    with (
+        load(model, **options) as resident,
+        load(model, **options, expert_cache=SLOTS, expert_policy="lru") as cached,
+    ):
         wanted, result = (each.generate(PROMPT[:8], **REQUEST) for each in (resident, cached))
     assert bits(result) == bits(wanted)
-    hits, misses = replay(16, result)
+    hits, misses = replay(SLOTS, result)
     assert result.expert_hits == hits.total() > 0
-    assert result.expert_bytes_moved == 3 * 256 * 256 // 32 * (18 * misses[0] + 34 * misses[1])
+    sizes = [small_card.EXPERT_BYTES[each] for each in small_card.TYPES]
+    assert result.expert_bytes_moved == sum(count * sizes[layer] for layer, count in misses.items())
 
 
 def test_a_saved_profile_ranks_by_use_and_fills_the_next_cache(model, tmp_path):
@@ -83,7 +87,8 @@ def test_a_saved_profile_ranks_by_use_and_fills_the_next_cache(model, tmp_path):
     assert warm.expert_misses < cold.expert_misses
 
 
-def test_each_stage_takes_its_own_layers_from_a_version_1_profile(model):
+def test_each_stage_takes_its_own_layers_from_a_version_1_profile(tiny_model):
+    model = narrow_flash(tiny_model)
     with load(
         model, layer_split=2, split_device="cpu:1", main_device="cpu:0", expert_cache=16, expert_profile=VERSION_1
     ) as engine:
@@ -92,9 +97,9 @@ def test_each_stage_takes_its_own_layers_from_a_version_1_profile(model):
 
 
 def test_the_drafters_experts_pass_through_the_cache_too(tiny_model):
-    with load(narrow_flash(tiny_model), suffix_draft=0, expert_cache=16) as engine:
+    with load(narrow_flash(tiny_model), suffix_draft=0, expert_cache=16, **SPLIT) as engine:
         result = engine.generate(PROMPT, **REQUEST)
-        uses = np.array(caches_of(engine).pools[0].value.cache.directory.uses)
+        uses = np.array(caches_of(engine).pools[-1].value.cache.directory.uses)
     assert sum(use.bytes for use in engine.plan.uses if use.what == "experts" and use.place != "host") == 0
     assert uses[4].sum() == result.rounds * 3 * 4  # three drafts, each from one row with four experts
 

@@ -57,17 +57,27 @@ def crowded(model, **placement):
 
 @pytest.fixture(scope="module")
 def mix(model):
-    """Two texts that soon need their third page, then turns and branches. Each with what it gives alone and cold."""
-    rng, texts, made = np.random.default_rng(0), [], []
+    """Two texts of two pages, then turns and branches. Each with what it gives alone and cold.
+
+    The first reply needs a third page after 16 tokens, so the second must wait for it to end.
+    """
+    made = []
+
+    def add(beginning, new_tokens=8):
+        """Returns the prompt with its reply."""
+        prompt = beginning + random_ids(30, 10 + len(made), 500)
+        options = SAMPLED | {"max_new_tokens": new_tokens, "seed": len(made)}
+        alone = plain.generate(prompt, **options)
+        made.append((prompt, options, bits(alone)))
+        return prompt + alone.tokens
+
     with Engine.load(model, **SHAPE | PLAIN | {"reuse": False}) as plain:
-        for number in range(7):
-            old = texts[rng.integers(len(texts))] if number > 1 else random_ids(330, number, 500)
-            kept = old if number < 2 or rng.random() < 0.6 else old[: rng.integers(len(old) + 1)]
-            prompt = kept + random_ids(30, 10 + number, 500)
-            options = SAMPLED | {"max_new_tokens": 160 if number < 2 else 8, "seed": number}
-            alone = plain.generate(prompt, **options)
-            texts.append(prompt + alone.tokens)
-            made.append((prompt, options, bits(alone)))
+        first, second = add(random_ids(330, 0, 500), 160), add(random_ids(330, 1, 500), 48)
+        add(first)
+        turn = add(first)
+        add(second)
+        add(second[:8])
+        add(add(turn[:510]))
     return made
 
 

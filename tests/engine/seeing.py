@@ -4,16 +4,16 @@ import numpy as np
 
 from strata_jax.text.pictures import Picture, PlacedPicture, Prompt
 from tests.engine import support
-from tests.engine.shallow import ON_CPU, SPLIT, shallow_model
+from tests.engine.shallow import SPLIT, shallow_model
 
 PAD = 1015
 TWO_PAGES = {"max_context": 500, "batch": 2, "suffix_draft": 0}
-SPLIT_WITH_A_CACHE = SPLIT | {"expert_cache": 16 if ON_CPU else 64, "spec_adapt": True}
+SPLIT_WITH_A_CACHE = SPLIT | {"expert_cache": 64 if support.HAS_GPU else 16, "spec_adapt": True}
 
 
 def seeing_model(tiny_model):
     """It has every kind of state. On a GPU it keeps the preset's sizes, as the kernels take no smaller ones."""
-    if not ON_CPU:
+    if support.HAS_GPU:
         return tiny_model("tiny-qwen4exp", encoder="tiny")
     return shallow_model(tiny_model, encoder="tiny", vocab=1024, experts=16)
 

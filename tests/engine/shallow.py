@@ -1,15 +1,16 @@
-"""A Flash-Next of two layers that still has every kind of state. Each kind of layer costs a program for every pool."""
+"""A Flash-Next of two layers that still has every kind of state. Each kind of layer costs a program for every pool.
+
+Unlike `write_shallow_flash`'s model it ends with attention, so that a later stage has pages on which the bits depend.
+On a GPU the tests keep the preset, as the kernels take no smaller sizes.
+"""
 
 import functools
 import shutil
 
-import jax
-
 from tests.checkpoint.files import SMALL, load_gguf, save_gguf
-from tests.engine.support import SECOND
+from tests.engine.support import HAS_GPU, SECOND
 
-ON_CPU = jax.default_backend() == "cpu"  # on a GPU the tests keep the preset, as the kernels take no smaller sizes
-SPLIT = {"layer_split": 1 if ON_CPU else 2, "split_device": SECOND}  # only the second stage has attention
+SPLIT = {"layer_split": 2 if HAS_GPU else 1, "split_device": SECOND}  # only the second stage has attention
 _KEPT = {"blk.1": "blk.0", "blk.3": "blk.1", "blk.4": "blk.2"}  # DeltaNet with n-grams, attention, and the draft head
 _LEFT_OUT = ("blk.0.", "blk.2.")  # DeltaNet alone
 

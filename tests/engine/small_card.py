@@ -13,7 +13,18 @@ import pytest
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
 from strata_jax.runtime.resources import Resources
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, SHAPE, assert_varied, bits, caches_of, load, random_ids
+from tests.engine.support import (
+    HAS_GPU,
+    PLAIN,
+    PROMPT,
+    SAMPLED,
+    SHAPE,
+    assert_varied,
+    bits,
+    caches_of,
+    load,
+    random_ids,
+)
 
 LAYERS, EXPERTS = 6, 32
 # Of each layer's experts, and last of the draft head's. The layers with attention have the larger type.
@@ -27,7 +38,7 @@ def mixed_model(tiny_model):
     """On a CPU, only its experts are quantised and DeltaNet is narrow. On a GPU the kernels need the preset's sizes."""
     sizes = {"layers": LAYERS, "experts": EXPERTS, "used": 1, "ffn": 128, "width": 128}
     sizes |= dict.fromkeys(["up", "down"], " ".join(TYPES))
-    sizes |= {"f32": True, "state": 16} if jax.default_backend() == "cpu" else {"out": "Q8_0"}
+    sizes |= {"out": "Q8_0"} if HAS_GPU else {"f32": True, "state": 16}
     return tiny_model("tiny-qwen35moe", **sizes)
 
 

@@ -14,8 +14,9 @@ from strata_jax.decoding.state import DRAFTER, Held, stage_role
 from strata_jax.engine import loading
 from strata_jax.options import LoadOptions
 from strata_jax.runtime.programs import program
-from tests.engine.shallow import ON_CPU, SPLIT, shallow_model
+from tests.engine.shallow import SPLIT, shallow_model
 from tests.engine.support import (
+    HAS_GPU,
     PLAIN,
     SAMPLED,
     SECOND,
@@ -34,7 +35,7 @@ SHAPE = {"max_context": 3 * 256 - 16, "batch": 3, "kv": "int8", "suffix_draft": 
 @pytest.fixture(scope="module")
 def model(tiny_model):
     sizes = {"experts": 32, "used": 2, "ffn": 128, "v_heads": 2, "vocab": 512, "kv_heads": 1}
-    if ON_CPU:
+    if not HAS_GPU:
         return shallow_model(tiny_model, **sizes, head=64)  # with smaller pages, a limit would skip `FRAMES`
     types = dict.fromkeys(["up", "down", "out", "embd", "qkv", "gate", "o", "shared", "shared_down"], "Q8_0")
     return tiny_model("tiny-qwen4exp", **sizes, **types)
@@ -117,7 +118,7 @@ def test_a_mix_that_overcommits_the_pool_gives_each_request_its_own_bits(model, 
         assert_every_page_is_free_or_cached(engine)
 
 
-@pytest.mark.skipif(not ON_CPU, reason="offline_compile checks a GPU's programs")
+@pytest.mark.skipif(HAS_GPU, reason="offline_compile checks a GPU's programs")
 @pytest.mark.parametrize("chunk", [False, True])
 @pytest.mark.slow
 def test_no_program_copies_the_pool(model, chunk):

@@ -4,7 +4,6 @@ import collections
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
@@ -12,7 +11,7 @@ from strata_jax import StrataError
 from strata_jax.placement.expert_profile import read_profile, write_profile
 from tests.checkpoint.files import SMALL
 from tests.engine import small_card
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, SPLIT, bits, caches_of, load, narrow_flash
+from tests.engine.support import HAS_GPU, PLAIN, PROMPT, SAMPLED, SPLIT, bits, caches_of, load, narrow_flash
 
 SLOTS = 44
 LRU = {"expert_cache": SLOTS, "expert_policy": "lru", "mtp": "none", "suffix_draft": 1}
@@ -23,7 +22,7 @@ VERSION_1 = Path(__file__).with_name("profile-v1.json")
 @pytest.fixture(scope="module")
 def model(tiny_model):
     """On a CPU it is narrow, and has one kind of layer."""
-    if jax.default_backend() != "cpu":
+    if HAS_GPU:
         return tiny_model("tiny-qwen35moe")
     return tiny_model("tiny-qwen3moe", f32=True, **SMALL | {"vocab": 1024, "experts": 16, "used": 4, "rope": 32})
 

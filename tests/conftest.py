@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests import hub, program_cache
+from tests.children import sitecustomize  # which holds for this process too
 
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(sitecustomize.__file__).parent)])
+)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes may share one GPU
 # The count is part of a program's key, so child processes get it too, and find what the tests have compiled.
 os.environ["JAX_NUM_CPU_DEVICES"] = "3"
@@ -30,7 +34,6 @@ from tests import compiler_effort
 
 program_cache.share_between_cpu_devices()
 drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted run may have left one
-gc.set_threshold(50_000, 20, 100)  # tracing makes objects by the million, and few of them are garbage in cycles
 
 # Each loaded program maps memory of its own. At Linux's limit of 65,530 mappings, LLVM "cannot allocate memory".
 # Programs are dropped only between files, so that must leave room for all of one file's.

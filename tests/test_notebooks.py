@@ -30,8 +30,7 @@ import gc, sys
 sys.path = [folder for folder in sys.path if folder != ".."]
 sys.modules.pop("experiments", None)
 gc.collect()
-gc.freeze()  # this and the threshold spare the collector, as in conftest.py
-gc.set_threshold(50_000, 20, 100)
+gc.freeze()  # to spare the collector, as in conftest.py
 del gc, sys
 """
 

@@ -6,6 +6,7 @@ PROGRAM = """
 import contextlib, gc, sys
 from strata_jax.server import memory
 
+gc.set_threshold(700, 10, 10)  # Python 3.12's own
 thresholds, before = gc.get_threshold(), gc.get_stats()[2]["collections"]
 with memory.making_lasting_objects() if sys.argv[1] == "lasting" else contextlib.nullcontext():
     kept = [[] for _ in range(1_000_000)]

@@ -13,15 +13,15 @@ from strata_jax.model.decoder import run_layer
 from tests.checkpoint.files import GOLDEN
 
 FLOAT32 = {"kv": "f32", "kernels": "reference", "main_device": "cpu:0", "max_context": 96, "prefill": 48}
-FLOAT32 |= {"spec": 1, "suffix_draft": 0, "reuse": False}
+FLOAT32 |= {"batch": 2, "spec": 4, "suffix_draft": 0, "reuse": False}
 
 # These programs are tiny and run once, so their time is all the compiler's.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
-@quick_jit
-def logits_of(model, ids):
-    return model(ids)
+def logits_of(model, ids, **options):
+    """Not under `jit`: a plain call has a program for each kind of layer, which other models and tests share."""
+    return np.asarray(model(ids, **options))
 
 
 def through_layers(decoder, residual, states, pool, step):

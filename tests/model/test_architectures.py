@@ -20,7 +20,7 @@ SAMPLED = {"max_new_tokens": 24, "ignore_eos": True, "temperature": 1.0, "seed":
 
 @pytest.fixture(scope="module", params=["qwen3", "qwen3moe", "qwen3next", "qwen4", "qwen4moe"])
 def loaded(request):
-    with Engine.load(GOLDEN / f"hf-{request.param}", **FLOAT32 | {"batch": 2, "spec": 4}) as engine:
+    with Engine.load(GOLDEN / f"hf-{request.param}", **FLOAT32) as engine:
         yield engine, np.load(GOLDEN / f"hf-{request.param}.npz")
 
 
@@ -58,7 +58,7 @@ def test_a_converted_file_equals_llama_cpp(name):
 
 def test_a_converted_file_with_a_draft_head_equals_llama_cpp():
     golden = np.load(GOLDEN / "converted-qwen3next.npz")
-    with Engine.load(GOLDEN / "converted-qwen3next.gguf", **FLOAT32 | {"batch": 2, "spec": 4}) as engine:
+    with Engine.load(GOLDEN / "converted-qwen3next.gguf", **FLOAT32) as engine:
         assert_close(engine.logits(golden["ids"]), golden["logits"])
         assert_close(engine.draft_logits(golden["ids"]), golden["draft_logits"])
 

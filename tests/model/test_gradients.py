@@ -16,7 +16,7 @@ from strata_jax.checkpoint import Tensor
 from strata_jax.checkpoint.hf_tensors import trunk_from_hf
 from strata_jax.engine.load_model import pending_model
 from strata_jax.model import FLOAT_PARAMS, Layer
-from tests.model.support import GOLDEN, assert_close, golden, logits_of, next_token_loss, quick_jit
+from tests.model.support import GOLDEN, assert_close, golden, next_token_loss, quick_jit
 
 LABEL_STEP = 2**-8
 
@@ -56,16 +56,9 @@ def norms_and_projections(model, gradients, shapes):
     return np.sqrt(sums["squares"]), sums["projections"]
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35", "qwen4moe"])
-def test_logits_and_gradients_equal_transformers(name):
-    model, ids, wanted = load_model(GOLDEN / f"hf-{name}"), golden(f"hf-{name}")["ids"], golden(f"gradients-{name}")
-
-    def loss(model):
-        logits = model(np.stack([ids[::-1], ids]))[1]  # a neighbour in the batch must not leak in
-        return next_token_loss(logits, ids), logits
-
-    gradients, logits = quick_jit(jax.grad(loss, has_aux=True))(model)
+def assert_as_transformers(name, model, gradients, logits):
     assert_close(logits, golden(f"hf-{name}")["logits"])
+    wanted = golden(f"gradients-{name}")
     shapes = json.loads(str(wanted["shapes"]))
     norms, projections = norms_and_projections(model, gradients, shapes)
     trained = np.array(["ngram_embedding" not in each for each in shapes])  # the table stays in its file
@@ -76,9 +69,35 @@ def test_logits_and_gradients_equal_transformers(name):
     )
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen35", "qwen4moe"])
+def test_logits_and_gradients_equal_transformers(name):
+    model, ids = load_model(GOLDEN / f"hf-{name}"), golden(f"hf-{name}")["ids"]
+
+    def loss(model):
+        logits = model(np.stack([ids[::-1], ids]))[1]  # a neighbour in the batch must not leak in
+        return next_token_loss(logits, ids), logits
+
+    assert_as_transformers(name, model, *quick_jit(jax.grad(loss, has_aux=True))(model))
+
+
+def test_vmap_and_nnx_grad_equal_transformers():
+    model, ids = load_model(GOLDEN / "hf-qwen3moe"), golden("hf-qwen3moe")["ids"]
+
+    def loss(model, ids):
+        logits = model(ids)
+        return next_token_loss(logits, ids), logits
+
+    by_example = quick_jit(jax.vmap(nnx.grad(loss, has_aux=True), in_axes=(None, 0)))
+    results = jax.device_get(by_example(model, np.stack([ids[::-1], ids])))
+    gradients, logits = jax.tree.map(lambda each: each[1], results)
+    nnx.update(as_a_model := nnx.clone(model), gradients)
+    assert_as_transformers("qwen3moe", model, as_a_model, logits)
+
+
 def test_quantised_weights_give_the_logits_of_their_exact_values(tiny_model):
     wanted = golden("tiny-qwen35moe")  # longer than one of DeltaNet's chunks
-    assert_close(logits_of(load_model(tiny_model("tiny-qwen35moe")), wanted["ids"]), wanted["exact_logits"])
+    in_a_loop = quick_jit(lambda model, ids: model(ids))  # which selects each layer's quantised weights
+    assert_close(in_a_loop(load_model(tiny_model("tiny-qwen35moe")), wanted["ids"]), wanted["exact_logits"])
 
 
 def test_gradients_through_quantised_weights_equal_finite_differences():

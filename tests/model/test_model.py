@@ -1,6 +1,5 @@
-"""The module that `load_model` returns: its weights, its transformations, its points and its refusals."""
+"""The module that `load_model` returns: its weights, its points and its refusals."""
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +13,7 @@ from strata_jax.checkpoint import open_checkpoint
 from strata_jax.engine.load_model import pending_model
 from strata_jax.model import Layer, Source
 from strata_jax.model.points import LAYER_POINTS
-from tests.model.support import GOLDEN, assert_close, golden, logits_of, next_token_loss, quick_jit
+from tests.model.support import GOLDEN, assert_close, golden, quick_jit
 
 IDS, LOGITS = golden("hf-qwen3moe")["ids"], golden("hf-qwen3moe")["logits"]
 
@@ -45,18 +44,6 @@ def test_the_manuals_example_runs_on_flash_next():
 def test_a_display_names_the_submodules(model):
     shown = treescope.render_to_text(model)
     assert [name for name in ("q_proj", "o_proj", "router", "experts", "Param") if name not in shown] == []
-
-
-def test_vmap_and_nnx_grad(model):
-    def loss(model, ids):
-        logits = model(ids)
-        return next_token_loss(logits, ids), logits
-
-    by_example = quick_jit(jax.vmap(nnx.grad(loss, has_aux=True), in_axes=(None, 0)))
-    gradients, logits = by_example(model, np.stack([IDS[::-1], IDS]))
-    assert_close(logits[1], LOGITS)
-    wanted = golden("gradients-qwen3moe")["norms"][0]  # of the embedding
-    chex.assert_trees_all_close(np.linalg.norm(gradients["embedding"]["tokens"]["weight"][1]), wanted, rtol=1e-4)
 
 
 def test_the_captured_points_fit_together(model):
@@ -109,7 +96,8 @@ def test_state_that_a_layer_would_lose_is_refused(model):
 
 
 def test_a_traced_id_outside_the_vocabulary_gives_no_numbers(model):
-    assert np.isnan(logits_of(model, np.append(IDS[:-1], 128))[-1]).all()
+    logits = quick_jit(lambda model, ids: model(ids))(model, np.append(IDS[:-1], 128))
+    assert np.isnan(np.asarray(logits)[-1]).all()
 
 
 @pytest.mark.parametrize(

@@ -21,18 +21,13 @@ from strata_jax.model import Loader, Patches, PictureSpans, Source, rotary_posit
 from strata_jax.model.serving import EditedCheckpoint, engine_encoder
 from strata_jax.text.pictures import Picture, PictureLimits, PlacedPicture, Prompt, prepare
 from tests.checkpoint.files import GOLDEN, SMALL, load_gguf, values_of
-from tests.model.support import FLOAT32, assert_close, golden, next_token_loss, noise, pictures_of, quick_jit
+from tests.model.support import FLOAT32, assert_close, golden, logits_of, next_token_loss, noise, pictures_of, quick_jit
 
 WANTED = golden("sees-qwen35")
 IDS, PICTURES, PAD = WANTED["ids"], pictures_of(WANTED), 2
 FIRST = WANTED["features"][:10]  # the rows of the first picture
 ADAPTER = GOLDEN / "peft-sees-qwen35"
 FOLDERS = ("sees-qwen35", "sees-qwen35moe", "sees-qwen4", "sees-qwen4moe", "sees-qwen4exp")
-
-
-@quick_jit
-def logits_of(model, ids=IDS, pictures=PICTURES):
-    return model(ids, pictures=pictures)
 
 
 @quick_jit
@@ -56,7 +51,7 @@ def model():
 )
 def test_two_pictures_with_text_between_them(name):
     wanted = golden(name.removeprefix("converted-").removesuffix(".gguf"))
-    assert_close(logits_of(load_model(GOLDEN / name), wanted["ids"], pictures_of(wanted)), wanted["logits"])
+    assert_close(logits_of(load_model(GOLDEN / name), wanted["ids"], pictures=pictures_of(wanted)), wanted["logits"])
 
 
 @pytest.mark.parametrize(
@@ -85,7 +80,7 @@ def test_one_program_serves_every_picture_of_a_bucket(implementation, tolerance)
     encoder = Loader().load(engine_encoder(open_checkpoint(GOLDEN / "sees-qwen35"), source), None)
     first, second = (Patches.of(pixels, 16) for pixels in PICTURES)
     program = encode.lower(encoder, first).compile()
-    rows = np.concatenate([program(encoder, first)[:10], program(encoder, second)[:12]])
+    rows = np.concatenate([np.asarray(program(encoder, first))[:10], np.asarray(program(encoder, second))[:12]])
     chex.assert_trees_all_close(rows, WANTED["features"], atol=tolerance, rtol=0)
 
 
@@ -103,17 +98,25 @@ def test_each_sequence_of_a_batch_has_its_own_pictures(model):
     """The second sequence has none, and the third only the golden's first."""
     text = np.where(IDS == PAD, 9, IDS)
     shorter = np.where(np.arange(len(IDS)) < 24, IDS, text)
-    logits = logits_of(model, np.stack([IDS, text, shorter]), [*PICTURES, PICTURES[0]])
+    logits = logits_of(model, np.stack([IDS, text, shorter]), pictures=[*PICTURES, PICTURES[0]])
     assert_close(logits[0], WANTED["logits"])
-    assert_close(logits[1], model(text))
+    assert_close(logits[1], logits_of(model, text))
     assert_close(logits[2, :24], WANTED["logits"][:24])
 
 
 def test_the_encoders_points_are_captured_and_hooked(model):
+    """Under `jit`, the ids are traced too."""
+
     @quick_jit
-    def run(model, scale):
+    def traced(model, ids, scale):
         hooks = {"encoder.blocks.1.mlp.output": lambda x: scale * x}
-        return model(IDS, pictures=PICTURES, hooks=hooks, capture=["encoder.*", "layers.0.residual"])
+        return model(ids, pictures=PICTURES, hooks=hooks, capture=["encoder.*", "layers.0.residual"])
+
+    def run(model, scale, ids=IDS):
+        return jax.device_get(traced(model, ids, scale))
+
+    with_a_stray_pad = np.where(np.arange(len(IDS)) == 0, PAD, IDS)
+    assert np.isnan(run(model, 1.0, with_a_stray_pad)[0]).all()  # it cannot be refused
 
     logits, captured = run(model, 1.0)
     assert_close(logits, WANTED["logits"])
@@ -155,7 +158,7 @@ def test_the_encoders_gradients_are_transformers(model):
 
 def test_pefts_adapter_reaches_the_encoder_and_is_saved_as_peft_saved_it(tmp_path):
     model = load_model(GOLDEN / "converted-sees-qwen35.gguf", lora=ADAPTER)
-    assert_close(logits_of(model), WANTED["adapter_logits"])
+    assert_close(logits_of(model, IDS, pictures=PICTURES), WANTED["adapter_logits"])
     model.save_lora(tmp_path)
     chex.assert_trees_all_equal(*(safetensors.numpy.load_file(folder / WEIGHTS) for folder in (tmp_path, ADAPTER)))
 
@@ -197,13 +200,13 @@ def test_an_edited_encoder_is_saved_and_served(tmp_path):
     qkv.base_module.bias[...] += 0.5
     model.encoder.patch_embed.positions[...] *= 2
     patches = Patches.of(PICTURES[0])
-    wanted = encode(model.encoder, patches)
+    wanted = np.asarray(model.encoder(patches))
     assert np.abs(wanted - FIRST).max() > 0.1
 
     model.save(tmp_path / "edited.gguf")
-    assert_close(encode(load_model(tmp_path / "edited.gguf").encoder, patches), wanted)
+    assert_close(load_model(tmp_path / "edited.gguf").encoder(patches), wanted)
     served = engine_encoder(EditedCheckpoint.of(model.origin.checkpoint, model), Source({}, widen=True))
-    assert_close(encode(Loader().load(served, None), patches), wanted)
+    assert_close(Loader().load(served, None)(patches), wanted)
 
 
 def test_saving_keeps_a_quantised_encoders_bytes_and_replaces_no_other_file(tiny_model, tmp_path):
@@ -227,9 +230,9 @@ def test_a_conversation_is_read_through_the_template(tiny_model):
     model = load_model(tiny_model("tiny-qwen35", f32=True, encoder="tiny", **SMALL | {"layers": 1, "experts": 0}))
     image = Image.fromarray(noise(256, 256))
     prompt = model.template.prompt([{"role": "user", "content": [{"type": "image", "image": image}]}])
-    logits = model(prompt)
-    assert_close(logits, model(prompt.ids, pictures=[np.asarray(image)]))
-    assert np.abs(logits - model(prompt.ids))[-1].max() > 0.1
+    logits = logits_of(model, prompt)
+    assert_close(logits, logits_of(model, prompt.ids, pictures=[np.asarray(image)]))
+    assert np.abs(logits - logits_of(model, prompt.ids))[-1].max() > 0.1
 
 
 @pytest.mark.parametrize(
@@ -247,11 +250,6 @@ def test_a_conversation_is_read_through_the_template(tiny_model):
 def test_what_does_not_fit_is_refused(model, arguments, message):
     with pytest.raises(StrataError, match=message):
         model(IDS, **arguments)
-
-
-@pytest.mark.slow
-def test_pad_tokens_that_cannot_be_checked_give_nan(model):
-    assert np.isnan(logits_of(model, np.where(np.arange(len(IDS)) == 0, PAD, IDS))).all()
 
 
 def test_a_model_without_an_encoder_says_why():

@@ -12,6 +12,7 @@ from strata_jax.model import Expert
 from strata_jax.model.points import Points
 from tests.checkpoint.files import load_folder, save_folder
 from tests.model.support import GOLDEN, assert_close, golden, logits_of, quick_jit
+from tests.pallas_kernels.support import silu
 
 FOLDER = GOLDEN / "hf-qwen3moe"
 IDS, LOGITS = golden("hf-qwen3moe")["ids"], golden("hf-qwen3moe")["logits"]
@@ -25,7 +26,7 @@ def stored_experts(layer, **options):
 
 @pytest.fixture(scope="module")
 def seen():
-    return jax.device_get(quick_jit(lambda model: model(IDS, capture=["layers.1.*"])[1])(load_model(FOLDER)))
+    return jax.device_get(load_model(FOLDER)(IDS, capture=["layers.1.*"])[1])
 
 
 @pytest.mark.parametrize("quantize", ["none", "q4_0"])
@@ -97,9 +98,10 @@ def test_a_mistaken_edit_changes_nothing(edit, message):
 def test_the_experts_points_follow_the_formula(seen):
     x, logits, chosen = (seen[f"layers.1.{point}"] for point in ("ffn.input", "router", "experts.chosen"))
     np.testing.assert_array_equal(chosen, np.argsort(-logits)[:, :2].astype(np.int32), strict=True)
-    weights = jax.nn.softmax(np.take_along_axis(logits, chosen, 1))
+    shares = np.exp(np.take_along_axis(logits, chosen, 1))
+    weights = shares / shares.sum(1, keepdims=True)
     gate, up, down = (stack[chosen] for stack in stored_experts(1))
-    inner = jax.nn.silu(np.einsum("rk,runk->run", x, gate)) * np.einsum("rk,runk->run", x, up)
+    inner = silu(np.einsum("rk,runk->run", x, gate)) * np.einsum("rk,runk->run", x, up)
     outputs = np.einsum("ruk,runk->run", inner, down)
     assert_close(seen["layers.1.experts.weights"], weights)
     assert_close(seen["layers.1.experts.output"], outputs)
@@ -109,7 +111,7 @@ def test_the_experts_points_follow_the_formula(seen):
 def test_hooked_weights_may_be_zero_or_negative(seen):
     factors = np.float32([0, -2])
     hooks = {"layers.1.experts.weights": lambda x: x * factors, "layers.1.experts.output": lambda x: x + 1}
-    _, hooked = quick_jit(lambda model: model(IDS, hooks=hooks, capture=["layers.1.ffn.output"]))(load_model(FOLDER))
+    _, hooked = load_model(FOLDER)(IDS, hooks=hooks, capture=["layers.1.ffn.output"])
     weights, outputs = seen["layers.1.experts.weights"] * factors, seen["layers.1.experts.output"] + 1
     assert_close(hooked["layers.1.ffn.output"], np.einsum("ru,run->rn", weights, outputs))
 

@@ -1,4 +1,4 @@
-"""The ways in which converters store one model. Each must give the logits of the plain float32 file."""
+"""The ways in which converters store one model. Each must give the model of the plain float32 file."""
 
 import functools
 import logging
@@ -15,7 +15,8 @@ from tests.checkpoint.files import FP8, GOLDEN, load_gguf, save_gguf, values_of
 
 NVFP4 = gguf.GGMLQuantizationType.NVFP4
 TABLE = "per_layer_token_embd.weight"
-IDS = np.random.default_rng(0).integers(300, size=64).tolist()  # twice the indexer's budget
+UP_TO_THE_TABLE = {"layers": 2}  # the second layer reads it
+IDS = np.random.default_rng(0).integers(300, size=64).tolist()
 SHAPE = {"kv": "f32", "main_device": "cpu:0", "max_context": 96, "prefill": 64, "suffix_draft": 0, "reuse": False}
 
 
@@ -23,6 +24,13 @@ SHAPE = {"kv": "f32", "main_device": "cpu:0", "max_context": 96, "prefill": 64, 
 def logits(path, **options):
     with Engine.load(path, mtp="none", **SHAPE, **options) as engine:
         return engine.logits(IDS)
+
+
+def assert_same_model(path, plain):
+    """An engine computes from the config and the tensors alone."""
+    found, wanted = open_checkpoint(path), open_checkpoint(plain)
+    assert found.config == wanted.config
+    chex.assert_trees_all_equal(values_of(found.tensors), values_of(wanted.tensors))
 
 
 def random_fp8(shape):
@@ -54,7 +62,8 @@ def test_rotated_weights_are_refused_in_a_model_a_sidecar_and_a_folder(tmp_path,
 def test_ratios_of_zero_give_sparse_attention(tmp_path, small):
     metadata, arrays = load_gguf(small())
     path = save_gguf(tmp_path / "m.gguf", metadata | {"qwen4exp.attention.compress_ratios": [0, 0, 0, 0, 4]}, arrays)
-    chex.assert_trees_all_equal(logits(path), logits(small()))
+    assert_same_model(path, small())
+    assert open_checkpoint(path).config.sparse[3]
 
 
 def test_a_sidecar_with_its_mixer_at_the_top_level(tmp_path, small):
@@ -76,7 +85,7 @@ def test_ollamas_layout(tmp_path, small, caplog):
     arrays = {name.replace("ssm_dt.bias", "ssm_dt"): array for name, array in arrays.items()}
     arrays |= {"v.blk.0.attn_q.weight": np.ones((8, 8)), "mtp.fc.weight": np.ones((64, 128))}
     with caplog.at_level(logging.INFO):
-        chex.assert_trees_all_equal(logits(save_gguf(tmp_path / "sha256-0a", metadata, arrays)), logits(plain))
+        assert_same_model(save_gguf(tmp_path / "sha256-0a", metadata, arrays), plain)
     assert "mtp.* tensors are not used" in caplog.text
 
 
@@ -121,7 +130,7 @@ def test_fused_attention_projections(tmp_path, small):
 
 
 def test_an_fp8_table_in_a_file_of_its_own(tmp_path, small):
-    metadata, arrays = load_gguf(small())
+    metadata, arrays = load_gguf(small(**UP_TO_THE_TABLE))
     table, values = random_fp8(arrays.pop(TABLE).shape)
     plain = save_gguf(tmp_path / "plain.gguf", metadata, arrays | {TABLE: values * 0.01})
     save_gguf(tmp_path / "ple-m.gguf", metadata, {TABLE: table})
@@ -148,11 +157,11 @@ def test_a_table_that_is_missing_foreign_or_one_of_two_is_refused(tmp_path, smal
 
 def test_a_table_on_disk_is_the_loaded_files_or_an_error(tmp_path, small):
     model, other = tmp_path / "m.gguf", tmp_path / "other.gguf"
-    model.write_bytes(small().read_bytes())
-    other.write_bytes(small(seed=1).read_bytes())
+    model.write_bytes(small(**UP_TO_THE_TABLE).read_bytes())
+    other.write_bytes(small(seed=1, **UP_TO_THE_TABLE).read_bytes())
     with Engine.load(model, mtp="none", ngram_table="disk", **SHAPE) as engine, model.open("r+b") as loaded_file:
         other.replace(model)
-        chex.assert_trees_all_close(engine.logits(IDS), logits(small()), atol=1e-4, rtol=0)
+        chex.assert_trees_all_close(engine.logits(IDS), logits(small(**UP_TO_THE_TABLE)), atol=1e-4, rtol=0)
         loaded_file.truncate(1000)
         with pytest.raises(StrataError, match=r"m\.gguf was cut off"):
             engine.logits(IDS)

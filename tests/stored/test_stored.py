@@ -74,7 +74,7 @@ def test_a_draft_head_can_be_written_again(model, tmp_path):
 
 
 def test_an_expert_profile_opens_whole(model, tmp_path):
-    with Engine.load(model, **LOAD, expert_profile=PROFILE) as engine:
+    with Engine.load(model, **LOAD, spec=1, expert_profile=PROFILE) as engine:
         engine.save_expert_profile(tmp_path / "copy.json")
         result = engine.generate(PROMPT, max_new_tokens=1)
     stored, copy = json.loads(PROFILE.read_text()), json.loads((tmp_path / "copy.json").read_text())

@@ -48,5 +48,5 @@ def test_the_heads_drafts_end_before_the_first_unsure_one_and_yield_to_a_repeat_
     ]
     texts, tokens, probabilities, wanted = zip(*cases, strict=True)
     chain = Draft(np.int32(tokens).T, np.float32(probabilities).T, confidence=np.ones_like(probabilities).T)
-    head, _ = MtpProposer(None, steps=3, min_p=0.5).cut(None, chain)
-    assert drafts(prefer_repeats(head, repeats_of(texts, 2))) == list(wanted)
+    head, _ = jax.jit(lambda chain: MtpProposer(None, steps=3, min_p=0.5).cut(None, chain))(chain)
+    assert drafts(jax.jit(prefer_repeats)(head, repeats_of(texts, 2))) == list(wanted)

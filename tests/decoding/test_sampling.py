@@ -9,7 +9,7 @@ from strata_jax.decoding.sampling import SamplingParams, apply_mask, penalise, s
 
 VOCAB, DRAWS = 100, 6000
 LOGITS = np.random.default_rng(0).normal(0, 0.7, VOCAB).astype(np.float32)
-jitted_sample = jax.jit(sample, static_argnames="filters")
+jitted_sample, jitted_scores = (jax.jit(each, static_argnames="filters") for each in (sample, sampling_scores))
 
 
 def params_for(rows, **values):
@@ -78,10 +78,10 @@ def test_a_pick_depends_on_both_halves_of_the_seed_and_on_the_position_but_not_t
 def test_a_subset_gets_the_noise_of_its_token_ids():
     ids, picks = np.arange(VOCAB, dtype=np.int32)[::-2], draw(temperature=1)[:200]
     logits, params = np.tile(LOGITS[ids], (200, 1)), params_for(200, temperature=1)
-    columns = sampling_scores(logits, np.arange(200, dtype=np.int32), params, filters=False, token_ids=ids).argmax(1)
+    scores = jitted_scores(logits, np.arange(200, dtype=np.int32), params, filters=False, token_ids=ids)
     among = np.isin(picks, ids)
     assert among.any()
-    chex.assert_trees_all_equal(ids[np.asarray(columns)][among], picks[among])
+    chex.assert_trees_all_equal(ids[np.asarray(scores).argmax(1)][among], picks[among])
 
 
 def test_penalties():
@@ -114,6 +114,6 @@ def test_a_mask_of_packed_bits():
 
 def test_top_p_keeps_all_of_equal_logits():
     logits, params = np.stack([np.zeros(VOCAB, np.float32), LOGITS]), params_for(2, temperature=0.5, top_p=0.9)
-    scores = jax.jit(sampling_scores, static_argnames="filters")(logits, np.zeros(2, np.int32), params, filters=True)
+    scores = np.asarray(jitted_scores(logits, np.zeros(2, np.int32), params, filters=True))
     assert np.isfinite(scores[0]).all()
     chex.assert_trees_all_equal(np.isfinite(scores[1]), distribution(0.5, top_p=0.9) > 0)

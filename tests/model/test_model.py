@@ -96,7 +96,7 @@ def test_state_that_a_layer_would_lose_is_refused(model):
 
 
 def test_a_traced_id_outside_the_vocabulary_gives_no_numbers(model):
-    logits = quick_jit(lambda model, ids: model(ids))(model, np.append(IDS[:-1], 128))
+    logits = quick_jit(lambda model, ids: model(ids))(model, np.int32([*IDS[:-1], 128]))
     assert np.isnan(np.asarray(logits)[-1]).all()
 
 

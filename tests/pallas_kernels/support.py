@@ -1,10 +1,13 @@
 """The kernel tests run the real kernels where there is a GPU, and interpret the same bodies elsewhere."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.attention import PAGE, Pages
+from pallas_kernels.attention.cache import write
 from pallas_kernels.expert_cache import Directory, ExpertCache, Pool
 from pallas_kernels.expert_cache.layout import ROW_WORDS
 from pallas_kernels.expert_cache.ranking import rank
@@ -29,9 +32,14 @@ def normal(rng, *shape):
     return rng.standard_normal(shape).astype(np.float32)
 
 
+# The helpers run under `jit`: one program compiles sooner than one for each operation.
+_rows = jax.jit(Rows.of, static_argnames=("size", "chunk"))
+written = jax.jit(write)
+
+
 def rows_of(size, *spans, chunk=False):
     """Each span is a slot's (first row, count, start, settled)."""
-    return Rows.of(size, *np.array(spans, np.int32).T, chunk=chunk)
+    return _rows(size, *np.array(spans, np.int32).T, chunk=chunk)
 
 
 def relative_error(got, want):
@@ -49,9 +57,10 @@ def scattered_pages(format, slots, positions, seed=0):
     count = -(-positions // PAGE)
     frames = np.random.default_rng(seed).permutation(slots * count).reshape(slots, count)
     memory = np.full((slots * count * (format.rows + 3), ROW_WORDS), 0xFFFFFFFF, np.uint32)
-    return Pages(jnp.int32(frames * (format.rows + 3) + 1), format, jnp.asarray(memory))
+    return Pages(jnp.asarray(np.int32(frames * (format.rows + 3) + 1)), format, jnp.asarray(memory))
 
 
+@jax.jit
 def with_index_keys(pages, keys):
     """`keys` is [slots, blocks, dim]."""
     slot, block = np.indices(keys.shape[:2]).reshape(2, -1)
@@ -59,6 +68,7 @@ def with_index_keys(pages, keys):
     return pages.within(pages.format.index_keys.write(pages.memory, *where, keys.reshape(len(slot), 1, -1)))
 
 
+@functools.partial(jax.jit, static_argnames=("layout", "layers", "experts", "policy"))
 def empty_pool(layout, layers, experts, policy):
     """With all its arrays."""
     directory = Directory.empty(layers, experts, layout.slots)

@@ -1,11 +1,22 @@
+import functools
+
 import chex
+import jax
 import numpy as np
 import pytest
 
 from pallas_kernels.attention import PageFormat, append, attend, empty_ring, index_append, rope_turns, select_blocks
-from pallas_kernels.attention.cache import write
 from pallas_kernels.attention.selection import read_index
-from tests.pallas_kernels.support import BOTH, normal, relative_error, rows_of, scattered_pages, with_index_keys
+from tests.pallas_kernels.support import (
+    BOTH,
+    KERNEL,
+    normal,
+    relative_error,
+    rows_of,
+    scattered_pages,
+    with_index_keys,
+    written,
+)
 
 TOLERANCE = {"f32": 2e-3, "bf16": 1e-2, "int8": 2e-2}  # the rounding of 11, 8 and about 7 bits
 
@@ -16,6 +27,11 @@ def turned(x, gain, positions, dims):
         1j * positions[:, None, None] * 1e4 ** (-np.arange(0, dims, 2) / dims)
     )
     return np.concatenate([pairs.real, pairs.imag, x[..., dims:]], -1)
+
+
+@functools.partial(jax.jit, static_argnames="back")
+def turns_at(rows, back=0):
+    return rope_turns(rows.position - back, 64, 1e4)
 
 
 def passes(tokens):
@@ -34,7 +50,13 @@ def spread(values, positions, first, size):
 @pytest.mark.parametrize("implementation", BOTH)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "kv", "sparse"),
-    [(24, 2, 256, "bf16", True), (16, 2, 256, "int8", False), (9, 3, 64, "f32", False), (4, 2, 128, "bf16", False)],
+    [
+        (24, 2, 256, "int8", True),
+        (8, 1, 256, "bf16", False),  # interpreting dense attention is slow, for each K/V head and each column
+        (9, 3, 64, "f32", False),
+        (4, 2, 128, "int8", False),
+        *([(24, 2, 256, "bf16", True), (16, 2, 256, "int8", False)] if KERNEL == "cuda" else []),
+    ],
 )
 def test_attention_matches_the_plain_formula(heads, kv_heads, dim, kv, sparse, implementation):
     rng, tokens, budget = np.random.default_rng(0), 264, 20
@@ -46,17 +68,16 @@ def test_attention_matches_the_plain_formula(heads, kv_heads, dim, kv, sparse, i
         row[: min(budget, row[0])] = np.sort(rng.permutation(row[0])[:budget])
     visible = (every <= every[:, None]) & ((every[:, None] // 4 == blocks[:, None]).any(-1) | (not sparse))
     wide_keys, wide_values = (np.repeat(x, heads // kv_heads, 1) for x in (turned(keys, norms[1], every, 64), values))
-    scores = np.einsum("qhd,khd->hqk", turned(projected[..., :dim], norms[0], every, 64), wide_keys) * dim**-0.5
+    einsum = functools.partial(np.einsum, optimize=True)
+    scores = einsum("qhd,khd->hqk", turned(projected[..., :dim], norms[0], every, 64), wide_keys) * dim**-0.5
     shares = np.exp(scores) * visible
-    want = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), wide_values) / (
-        1 + np.exp(-projected[..., dim:])
-    )
+    attended = einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), wide_values)
+    want = attended / (1 + np.exp(-projected[..., dim:]))
 
     cache = scattered_pages(PageFormat.of(kv_heads, dim, kv), 2, tokens)
     for positions, first, rows in passes(tokens):
         q, k, v, chosen = (spread(each, positions, first, len(rows.slot)) for each in (projected, keys, values, blocks))
-        turns = rope_turns(rows.position, 64, 1e4)
-        queries, cache = append(q, k, v, norms, turns, cache, rows, 1e-6, implementation=implementation)
+        queries, cache = append(q, k, v, norms, turns_at(rows), cache, rows, 1e-6, implementation=implementation)
         out = attend(queries, cache, rows, dim**-0.5, chosen if sparse else None, q, implementation=implementation)
         got = np.asarray(out)[first : first + len(positions)]
         assert relative_error(got, want[positions].reshape(len(positions), -1)) < TOLERANCE[kv]
@@ -69,10 +90,11 @@ def test_a_long_row_depends_on_neither_its_place_nor_its_pages(implementation):
     outputs = []
     for capacity, row, spans in [(4352, 0, [(0, 1, 4299, 0)]), (8192, 5, [(3, 5, 4297, 0), (0, 3, 7, 0)])]:
         empty = scattered_pages(PageFormat.of(1, 64, "f32"), len(spans), capacity, seed=capacity)
-        cache = write(empty, keys[:, None], values[:, None], rows_of(4300, (0, 4300, 0, 0), chunk=True))
+        cache = written(empty, keys[:, None], values[:, None], rows_of(4300, (0, 4300, 0, 0), chunk=True))
         queries = normal(rng, 8, 2, 64).astype(np.float16)
         queries[row] = query
-        outputs.append(attend(queries, cache, rows_of(8, *spans), 0.125, implementation=implementation)[row])
+        out = attend(queries, cache, rows_of(8, *spans), 0.125, implementation=implementation)
+        outputs.append(np.asarray(out)[row])
     chex.assert_trees_all_equal(*outputs)
     shares = np.exp(query @ keys.T / 8)
     assert relative_error(outputs[0], (shares / shares.sum(1, keepdims=True) @ values).ravel()) < TOLERANCE["f32"]
@@ -87,16 +109,13 @@ def test_the_indexer_pools_each_complete_block(heads, dim, implementation):
     ring = empty_ring(2, dim)
     for positions, first, rows in passes(tokens):
         q, k = (spread(each, positions, first, len(rows.slot)) for each in (projected, keys))
-        turns = tuple(rope_turns(rows.position - back, 64, 1e4) for back in (0, 3))
+        turns = turns_at(rows), turns_at(rows, 3)
         queries, ring, cache = index_append(q, k, norms, turns, ring, cache, rows, 1e-6, implementation=implementation)
-        assert (
-            relative_error(
-                queries[first : first + len(positions)], turned(projected[positions], norms[0], positions, 64)
-            )
-            < 5e-4
-        )
+        got = np.asarray(queries)[first : first + len(positions)]
+        assert relative_error(got, turned(projected[positions], norms[0], positions, 64)) < 5e-4
     want = turned(keys.reshape(-1, 4, dim).mean(1, keepdims=True), norms[1], np.arange(0, tokens, 4), 64)
-    assert relative_error(read_index(cache, 1)[: tokens // 4], want[:, 0]) < 5e-4
+    pooled = np.asarray(jax.jit(read_index)(cache, 1))
+    assert relative_error(pooled[: tokens // 4], want[:, 0]) < 5e-4
 
 
 @pytest.mark.parametrize("implementation", BOTH)

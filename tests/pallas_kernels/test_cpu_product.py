@@ -6,7 +6,6 @@ import pytest
 
 from pallas_kernels import cpu_product as products
 from pallas_kernels.attention import PAGE, PageFormat, attend
-from pallas_kernels.attention.cache import write
 from pallas_kernels.cpu_product import cpu_product
 from pallas_kernels.matmul import matmul
 from pallas_kernels.rows import by_window
@@ -15,7 +14,8 @@ from pallas_kernels.weights import FORMATS, Layout, Matrix, pack, rearrange, unp
 from strata_jax.checkpoint import dequantize
 from strata_jax.runners.synth_gguf import random_blocks
 from strata_jax.runtime.programs import COMPILER_OPTIONS, FOR_CPU
-from tests.pallas_kernels.support import normal, relative_error, rows_of, scattered_pages
+from tests.model.support import quick_jit
+from tests.pallas_kernels.support import normal, relative_error, rows_of, scattered_pages, written
 
 FLOAT32_SUMS = 1e-6
 QUICK_TYPES = ("BF16", "Q5_K")  # floats, and integers in two planes with scales and minima
@@ -54,9 +54,8 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_company(type_name):
     assert relative_error(product(halves, data, layout), halves @ values.T) < FLOAT32_SUMS
     for count in range(8):
         np.testing.assert_array_equal(product(first_rows(x, count), data, layout), first_rows(whole, count))
-        np.testing.assert_array_equal(
-            product(first_rows(x, 1)[np.roll(np.arange(8), count)], data, layout)[count], whole[0]
-        )
+        alone = np.asarray(product(np.roll(first_rows(x, 1), count, 0), data, layout))
+        np.testing.assert_array_equal(alone[count], whole[0])
     np.testing.assert_array_equal(product(x[::-1], data, layout), whole[::-1])
     if type_name not in QUICK_TYPES:  # to spare CI one more program for each
         np.testing.assert_array_equal(product(np.tile(x, (5, 1)), data, layout), np.tile(whole, (5, 1)))
@@ -67,10 +66,16 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_company(type_name):
 )
 def test_lanes_lose_nothing(type_name):
     raw, layout, _ = random_case(type_name)
-    data, tiled = pack(raw, layout), Matrix.from_blocks(raw, type_name)
-    values = jax.jit(unpack, static_argnums=1)(data, layout)[: layout.rows]
+    data = pack(raw, layout)
+
+    @quick_jit
+    def unpacked_and_made_from_tiles(data, raw):
+        tiled = Matrix.from_blocks(raw, type_name)
+        return unpack(data, layout)[: layout.rows], rearrange(tiled.data, tiled.layout, layout)
+
+    values, from_tiles = unpacked_and_made_from_tiles(data, raw)
     np.testing.assert_allclose(values, dequantize(raw, type_name), rtol=1e-6, atol=1e-8)
-    np.testing.assert_array_equal(jax.jit(rearrange, static_argnums=(1, 2))(tiled.data, tiled.layout, layout), data)
+    np.testing.assert_array_equal(from_tiles, data)
 
 
 def test_neither_a_chunk_nor_blocks_of_strips_nor_the_width_of_vectors_change_a_bit(monkeypatch):
@@ -97,14 +102,14 @@ def test_attention_by_slot_is_right_and_a_row_ignores_the_rest_of_its_window():
     rng, tokens, position = np.random.default_rng(0), PAGE + 8, PAGE - 2  # some windows reach into the next page
     keys, values, query = normal(rng, tokens, 64), normal(rng, tokens, 64), normal(rng, 3, 64)
     pages = scattered_pages(PageFormat.of(1, 64, "f32"), 2, tokens)
-    store = jax.jit(write)
-    pages = store(pages, keys[:, None], values[:, None], rows_of(tokens, (0, tokens, 0, 0), (0, 0, 0, 0), chunk=True))
-    pages = store(pages, values[:, None], keys[:, None], rows_of(tokens, (0, 0, 0, 0), (0, tokens, 0, 0), chunk=True))
+    pages = written(pages, keys[:, None], values[:, None], rows_of(tokens, (0, tokens, 0, 0), (0, 0, 0, 0), chunk=True))
+    pages = written(pages, values[:, None], keys[:, None], rows_of(tokens, (0, 0, 0, 0), (0, tokens, 0, 0), chunk=True))
 
     def result_at(row, *spans):
         queries = normal(rng, 8, 3, 64)
         queries[row] = query
-        return attend(queries, pages, rows_of(8, *spans), 0.125, by_slot=True, implementation="reference")[row]
+        out = attend(queries, pages, rows_of(8, *spans), 0.125, by_slot=True, implementation="reference")
+        return np.asarray(out)[row]
 
     alone = result_at(0, (0, 1, position, 0), (0, 0, 0, 0))
     shares = np.exp(0.125 * query.astype(np.float64) @ keys[: position + 1].T)
@@ -121,7 +126,7 @@ def test_a_chunk_is_cut_into_windows_at_its_own_positions():
         return (rows.length, rows.slot, values + 100 * windows_so_far), windows_so_far + 1
 
     chunk, row = rows_of(24, (0, 0, 0, 0), (0, 11, 40, 40), chunk=True), np.arange(24)
-    (length, slot, stamped), windows = by_window(stamp, 0, chunk, row)
+    (length, slot, stamped), windows = jax.device_get(jax.jit(by_window, static_argnums=0)(stamp, 0, chunk, row))
     assert length.tolist() == [*range(41, 52), *[0] * 13]
     assert slot[:11].tolist() == [1] * 11
     assert stamped.tolist() == (row + 100 * (row // 8)).tolist() and windows == 3
@@ -129,5 +134,6 @@ def test_a_chunk_is_cut_into_windows_at_its_own_positions():
 
 def test_some_strips_of_a_matrix_in_lanes():
     raw, layout, x = random_case("Q5_K", rows=48)
-    some = strip_product(x[:2], Matrix(pack(raw, layout), layout), np.array([0, 2]), implementation="reference")
+    multiply = jax.jit(strip_product, static_argnames="implementation")
+    some = multiply(x[:2], Matrix(pack(raw, layout), layout), np.array([0, 2]), implementation="reference")
     assert relative_error(some, x[:2] @ dequantize(raw, "Q5_K")[np.r_[:16, 32:48]].T) < 1e-3

@@ -31,7 +31,8 @@ def token_by_token(sigmoid_gate, grouped):
 
 def run(passes, implementation, sigmoid_gate=True, grouped=False, first=0, **options):
     """Each pass is (rows offered, rows accepted); more than 8 make a chunk. Rejected rows hold other values."""
-    state = DeltaState(*(each + 7 for each in DeltaState.empty(2, CHANNELS, HEADS, DIM, DIM)))  # an old request's
+    empty = DeltaState.empty(2, CHANNELS, HEADS, DIM, DIM)
+    state = DeltaState(*(np.asarray(each) + 7 for each in empty))  # an old request's
     outputs, start, settled = [], 0, 0
     for offered, accepted in passes:
         chunk = offered > 8
@@ -45,7 +46,7 @@ def run(passes, implementation, sigmoid_gate=True, grouped=False, first=0, **opt
         )
         outputs.append(np.asarray(out)[row : row + accepted])
         start, settled = start + accepted, start + accepted if chunk else start
-    assert (np.asarray(state.memory[0]) == 7).all()
+    assert (np.asarray(state.memory)[0] == 7).all()
     return np.concatenate(outputs)
 
 

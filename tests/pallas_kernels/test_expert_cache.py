@@ -42,9 +42,9 @@ def test_the_cache_serves_the_right_bytes_and_evicts_the_least_recent(slots, imp
         assert max((last_used[key] for key in set(last_used) - kept), default=-1) <= min(last_used[key] for key in kept)
         last_used = {key: last_used[key] for key in kept}
     np.testing.assert_array_equal(pool.cache.directory.traffic, traffic)
-    np.testing.assert_array_equal(pool.cache.directory.uses.sum(1), traffic.sum(1))
+    np.testing.assert_array_equal(np.asarray(pool.cache.directory.uses).sum(1), traffic.sum(1))
     _, staged = stage(pool, hosts[1], np.int32(1), np.arange(12) < 9, implementation=implementation)
-    np.testing.assert_array_equal(staged[:9], hosts[1][:9])
+    np.testing.assert_array_equal(np.asarray(staged)[:9], hosts[1][:9])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,7 @@ def test_slots_of_two_sizes_with_loans(implementation, priorities):
 
     for window in range(12):
         if window % 4 == 1:  # so one window in four has only the kept slots
-            lent = (jnp.zeros((rows, 32), jnp.uint32) for rows in ARRAY_ROWS[1:])
+            lent = (np.zeros((rows, 32), np.uint32) for rows in ARRAY_ROWS[1:])
             pool = dataclasses.replace(pool, memory=Stacked((pool.paged_memory, *lent)))
         for layer in range(3):
             before, wanted = held(pool), rng.integers(-1, EXPERTS, 4, np.int32)
@@ -135,7 +135,7 @@ def test_no_expert_lands_on_a_page_and_a_freed_page_is_slots_again(implementatio
         memory, page_rows = np.array(pool.paged_memory), layout.page_starts[list(frames), None] + np.arange(7)
         memory[page_rows] = 0
         pool = dataclasses.replace(
-            pool.with_paged_memory(memory), cache=yield_to_pages(pool.cache, layout.slots_under(frames))
+            pool.with_paged_memory(memory), cache=jax.jit(yield_to_pages)(pool.cache, layout.slots_under(frames))
         )
         for wanted in rng.permutation(40)[:24].astype(np.int32).reshape(-1, 2):
             pool, rows = fetch(pool, host, np.int32(0), wanted, implementation=implementation)

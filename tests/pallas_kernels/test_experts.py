@@ -20,7 +20,10 @@ WINDOW, CHUNK = (16, [(0, 3, 9, 9), (6, 8, 0, 0)], False), (72, [(0, 70, 0, 0)],
 def test_routing_picks_the_best_and_groups_every_pick_once(experts, used, size, spans, chunk, implementation):
     logits = np.round(normal(np.random.default_rng(0), size, experts), 1) + 0  # many ties
     rows = rows_of(size, *spans, chunk=chunk)
-    routing, live = jax.device_get(route(logits, rows, used, implementation=implementation)), np.asarray(rows.live)
+    routing, live = (
+        jax.device_get(route(logits, rows, used, implementation=implementation)),
+        np.asarray(rows.length) > 0,
+    )
     best = np.argsort(-logits, axis=1, kind="stable")[:, :used]
     shares = np.exp(np.take_along_axis(logits, best, 1))
     np.testing.assert_array_equal(routing.experts, np.where(live[:, None], best, -1))
@@ -52,7 +55,7 @@ def test_each_row_gets_its_experts(types, size, spans, chunk, implementation):
         gate, up, down = (values for _, values in made[expert])
         return down @ (silu(gate @ x[row]) * (up @ x[row]))
 
-    live, picks = np.flatnonzero(rows.live), np.asarray(routing.experts)
+    live, picks = np.flatnonzero(np.asarray(rows.length)), np.asarray(routing.experts)
     assert (
         relative_error(np.asarray(routed)[live], [[expected(row, each) for each in picks[row]] for row in live]) < 2e-3
     )
@@ -65,7 +68,8 @@ def test_experts_of_several_rows_in_three_arrays_give_the_same_bits(implementati
     made = [[random_matrix(rng, "Q4_0", *shape)[0] for shape in [(64, 128)] * 2 + [(128, 64)]] for _ in range(count)]
     data = np.stack([np.concatenate([np.ravel(matrix.data) for matrix in expert]) for expert in made])
     layouts, x = tuple(matrix.layout for matrix in made[0]), normal(rng, 8, 128).astype(np.float16)
-    groups = route(normal(rng, 8, count), rows_of(8, (0, 8, 0, 0)), used, implementation=implementation).groups
+    routing = route(normal(rng, 8, count), rows_of(8, (0, 8, 0, 0)), used, implementation=implementation)
+    groups = jax.device_get(routing.groups)
     wanted, _ = apply_experts(x, Experts(data, layouts), groups, used, implementation=implementation)
 
     pool = Stacked(tuple(np.split(data.reshape(count * rows_each, -1), [2 * rows_each, 3 * rows_each])))
@@ -85,14 +89,14 @@ def test_experts_that_arrive_during_the_products_give_the_resident_bits(implemen
     beside = normal(rng, 16, 64).astype(np.float16), random_matrix(rng, "Q4_0", 256, 64)[0]
     layout = PoolLayout((SizeClass(data.shape[1], kept=4, lent=(slots - 6, 2)),))
     pool, rows = empty_pool(layout, 1, count, POLICIES["lru"]), rows_of(16, (0, 2, 0, 0), (8, 2, 0, 0))
-    live, traffic = np.flatnonzero(rows.live), []
+    live, traffic = np.flatnonzero(np.asarray(rows.length)), []
     for seed in (0, 1, 1):
         x, logits = (normal(np.random.default_rng(seed), 16, size) for size in (256, count))
         operands = x, experts, route(logits, rows, used, implementation=implementation).groups, used, beside
         wanted, wanted_dense = apply_experts(*operands, implementation=implementation)
         routed, dense, pool = apply_cached_experts(*operands, pool, np.int32(0), implementation=implementation)
-        chex.assert_trees_all_equal((routed[live], dense), (wanted[live], wanted_dense))
-        traffic.append(np.array(pool.cache.directory.traffic[0]))
+        chex.assert_trees_all_equal((np.asarray(routed)[live], dense), (np.asarray(wanted)[live], wanted_dense))
+        traffic.append(np.array(pool.cache.directory.traffic)[0])
     assert (np.diff(traffic, axis=0, prepend=0) > 0).tolist() == [[False, True], [True, True], [True, False]]
 
 

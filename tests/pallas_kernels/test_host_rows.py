@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -9,4 +10,5 @@ from tests.pallas_kernels.support import KERNEL
 def test_rows_of_any_width_are_those_of_the_array(width, dtype):
     rng = np.random.default_rng(0)
     array, numbers = rng.integers(256, size=(40, width)).astype(dtype), rng.integers(40, size=(8, 5))
-    np.testing.assert_array_equal(HostRows(array, KERNEL)[numbers], array[numbers])
+    rows = jax.jit(HostRows.__getitem__)(HostRows(array, KERNEL), numbers)
+    np.testing.assert_array_equal(rows, array[numbers])

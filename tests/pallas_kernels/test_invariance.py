@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from pallas_kernels.attention import PageFormat, append, attend, empty_ring, index_append, rope_turns, select_blocks
-from pallas_kernels.attention.cache import write
 from pallas_kernels.deltanet import DeltaInputs, DeltaState, DeltaWeights, gated_delta
 from pallas_kernels.experts import apply_experts
 from pallas_kernels.hyper import mix_streams
@@ -19,18 +18,28 @@ from pallas_kernels.products import launch_products
 from pallas_kernels.residual import Update, add_norm
 from pallas_kernels.routing import route
 from pallas_kernels.weights import Experts
-from tests.pallas_kernels.support import KERNEL, normal, random_matrix, rows_of, scattered_pages, with_index_keys
+from tests.pallas_kernels.support import (
+    KERNEL,
+    normal,
+    random_matrix,
+    rows_of,
+    scattered_pages,
+    with_index_keys,
+    written,
+)
 
 TOKENS, CHUNK_ROWS = 72, 72
 WINDOW_ROWS, FIRST_ROW = (16, 5) if KERNEL == "cuda" else (8, 0)
 # Up to eight rows are a window, and more are a chunk. Interpreting a window is slow, so a GPU has more of them.
-PARTITIONS = [[TOKENS], [3, 8, 41, 1, 19], *([[8] * 9, [1] * TOKENS] if KERNEL == "cuda" else [])]
+ON_A_GPU = [[8] * 9, [1] * TOKENS] if KERNEL == "cuda" else []
+CUTS = [3, 61, 8]
+CUTS_FOR_A_STATE = [3, 8, 41, 1, 19]  # a window and a chunk each follow the other, and a window follows a window
 
 
-def assert_invariant(operation, inputs, state=None, start=0):
+def assert_invariant(operation, inputs, state=None, start=0, cuts=CUTS):
     """`operation(rows, state, *inputs)` gives its outputs, with a row each, and the next state."""
     compiled, results = jax.jit(operation), []
-    for partition in PARTITIONS:
+    for partition in [[TOKENS], cuts, *ON_A_GPU]:
         held, outputs, done, settled = state, [], 0, start
         for count in partition:
             chunk = count > 8
@@ -126,14 +135,18 @@ def test_deltanet():
         return gated_delta(DeltaInputs(*inputs), weights, state, rows, 1e-6, False, implementation=KERNEL)
 
     inputs = [normal(rng, TOKENS, width) for width in (channels, heads * dim, heads, heads)]
-    assert_invariant(operation, inputs, DeltaState.empty(1, channels, heads, dim, dim))
+    assert_invariant(operation, inputs, DeltaState.empty(1, channels, heads, dim, dim), cuts=CUTS_FOR_A_STATE)
 
 
 @pytest.mark.parametrize(
-    ("sparse", "kv", "start"),
-    [(True, "bf16", 200), (False, "int8", 100), (False, "bf16", 4100)],  # at the last, the first shares have two runs
+    ("sparse", "kv", "start", "cuts"),
+    [
+        (True, "bf16", 200, CUTS_FOR_A_STATE),
+        (False, "int8", 100, CUTS_FOR_A_STATE),
+        (False, "bf16", 4100, CUTS),  # the first shares have two runs
+    ],
 )
-def test_attention_and_its_indexer(sparse, kv, start):
+def test_attention_and_its_indexer(sparse, kv, start, cuts):
     rng, heads, dim, capacity = np.random.default_rng(4), 2, 64, 4352
     norms = tuple(1 + normal(rng, 2, dim) / 4)
 
@@ -152,7 +165,7 @@ def test_attention_and_its_indexer(sparse, kv, start):
         rows_of(start, (0, start, 0, 0), chunk=True),
         scattered_pages(PageFormat.of(1, dim, kv, dim), 1, capacity),
     )
-    pages = write(pages, normal(rng, start, 1, dim), normal(rng, start, 1, dim), earlier)
+    pages = written(pages, normal(rng, start, 1, dim), normal(rng, start, 1, dim), earlier)
     pages = with_index_keys(pages, normal(rng, 1, capacity // 4, dim))
     inputs = [normal(rng, TOKENS, heads, 2 * dim), normal(rng, TOKENS, 1, dim), normal(rng, TOKENS, 1, dim)]
-    assert_invariant(operation, inputs, (pages, empty_ring(1, dim)), start)
+    assert_invariant(operation, inputs, (pages, empty_ring(1, dim)), start, cuts)

@@ -44,8 +44,9 @@ class Rig:
             for each in (self.rows, self.at_desk, self.landing)
         )
         self.arenas = [Arena(self.memory, desk, landing, each.shape) for each in self.weights]
-        level = RamLevel.empty(len(words), EXPERTS, arena)
-        self.pool = empty_pool(pool, len(words), EXPERTS, POLICIES[policy]).with_cache(ram=level)
+        level = jax.jit(lambda: RamLevel.empty(len(words), EXPERTS, arena))()
+        empty = empty_pool(pool, len(words), EXPERTS, POLICIES[policy]).with_cache(ram=level)
+        self.pool = jax.device_put(empty, jax.devices()[0])  # as after a fetch, or the first would have its own program
 
     @contextlib.contextmanager
     def serving(self, before_a_read=lambda: None):
@@ -126,14 +127,14 @@ def test_experts_that_give_way_to_a_loan_or_a_page_are_not_read_again(implementa
         everyone = held(rig.pool) | rig.in_ram()
         assert len(held(rig.pool)) == 10 and len(everyone) == len(rig.reads) == 12
 
-        rig.write_back(giving_way.lost_by_loan(rig.pool))
+        rig.write_back(jax.jit(giving_way.lost_by_loan)(rig.pool))
         first, last = rig.pool.memory.parts
         rig.pool = lend(dataclasses.replace(rig.pool, memory=Stacked((first,))), last, implementation=implementation)
         assert len(held(rig.pool)) == 7 and held(rig.pool) | rig.in_ram() == everyone
 
         rig.pool = dataclasses.replace(rig.pool, memory=Stacked((rig.pool.paged_memory, jnp.zeros_like(last))))
         rig.write_back(under := POOL.slots_under([0]))
-        rig.pool = dataclasses.replace(rig.pool, cache=giving_way.yield_to_pages(rig.pool.cache, under))
+        rig.pool = dataclasses.replace(rig.pool, cache=jax.jit(giving_way.yield_to_pages)(rig.pool.cache, under))
         assert len(held(rig.pool)) == 5 and held(rig.pool) | rig.in_ram() == everyone
 
         for window in windows:
@@ -229,7 +230,7 @@ def test_experts_in_ram_are_copied_while_the_disk_reads_the_others():
         rig.window(0, [5, 6])
         rig.window(0, [0, 1])
         assert rig.in_ram() == {5, 6}
-        slot = int(rig.pool.cache.ram.directory.slot_of[0, 6])
+        slot = np.asarray(rig.pool.cache.ram.directory.slot_of)[0, 6]
         watched.append(rig.rows.reshape(4, -1)[slot, :words])
         apply(2, 6)  # the one on disk has the lower number
         assert rig.in_ram() == {0, 1, 5} and has_overlapped == [True]

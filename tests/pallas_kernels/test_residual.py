@@ -39,7 +39,7 @@ def test_mix_streams(size, type_name, implementation):
     mixed, injected = mix_streams(normed, *matrices, 4, implementation=implementation)
     want = (sigmoid(silu(normed @ down.T / 4) @ up.T) * normed).reshape(size, 4, -1).mean(1)
     assert relative_error(mixed, want) < 1e-3
-    assert relative_error(injected.sum(0)[:, :4], normed @ inject.T) < 1e-3
+    assert relative_error(np.asarray(injected).sum(0)[:, :4], normed @ inject.T) < 1e-3
 
 
 @pytest.mark.parametrize("implementation", BOTH)

@@ -1,5 +1,6 @@
 """Choosing strips of a matrix, and multiplying by those alone."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -15,7 +16,8 @@ def test_the_product_is_that_of_the_strips_rows(implementation, type_name, rows)
     matrix, values = random_matrix(rng, type_name, 7 * 16, 1280)
     x = normal(rng, rows, 1280).astype(np.float16)
     wanted = x @ values.reshape(7, 16, -1)[strips].reshape(64, -1).T
-    assert relative_error(strip_product(x, matrix, strips, implementation=implementation), wanted) < 1e-3
+    multiply = jax.jit(strip_product, static_argnames="implementation")
+    assert relative_error(multiply(x, matrix, strips, implementation=implementation), wanted) < 1e-3
 
 
 @pytest.mark.parametrize("implementation", BOTH)
@@ -23,4 +25,5 @@ def test_the_product_is_that_of_the_strips_rows(implementation, type_name, rows)
 def test_the_best_blocks_with_the_earlier_of_equals(implementation, blocks, count):
     scores = np.random.default_rng(0).integers(50, size=blocks).astype(np.float32)
     wanted = np.sort(np.argsort(-scores, kind="stable")[:count])
-    np.testing.assert_array_equal(best_blocks(scores, count, implementation=implementation), wanted)
+    choose = jax.jit(best_blocks, static_argnames=("count", "implementation"))
+    np.testing.assert_array_equal(choose(scores, count, implementation=implementation), wanted)

@@ -92,7 +92,7 @@ def prompts(monkeypatch, scripted_engine):
     return seen
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def scripted(scripted_engine):
     with serving(scripted_engine) as site:
         yield site

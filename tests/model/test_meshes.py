@@ -1,11 +1,15 @@
 """Ids that are split over devices, and over processes, give what one device gives."""
 
+import contextlib
+import io
 import json
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import chex
 import jax
@@ -16,6 +20,7 @@ from strata_jax import StrataError, load_model
 from tests.model.support import GOLDEN, assert_close, golden, next_token_loss, quick_jit
 
 POINT = "layers.0.residual"
+TRAINED = GOLDEN / "hf-llama"  # the quickest to compile, which several processes do at every run
 
 
 def batch_of(name):
@@ -74,34 +79,58 @@ def recipe():
     return page.split("## Several devices and hosts")[1].split("```python")[2].split("```")[0]
 
 
-def train(folder, processes):
-    """Runs the manual's recipe, and returns the losses that its first process prints."""
+def write_inputs(folder):
     folder.mkdir()
     (folder / "train.py").write_text(recipe())
     np.save(folder / "batches.npy", np.tile(np.random.default_rng(0).integers(128, size=(2, 4, 12)), (4, 1, 1)))
+
+
+def train_here(folder):
+    """Runs the manual's recipe in this process, on one device. Returns what it prints."""
+    write_inputs(folder)
+    with (
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        mock.patch("sys.argv", ["train.py", str(TRAINED), "no coordinator", "1", "0"]),
+        mock.patch("jax.distributed.initialize"),
+        mock.patch("jax.device_count", return_value=1),
+        jax.set_mesh(None),  # on leaving, this undoes the recipe's
+        jax.default_matmul_precision("highest"),  # or a GPU would round more than the other processes' CPUs
+    ):
+        runpy.run_path("train.py")
+    return printed.getvalue()
+
+
+def train_in_two_processes(folder):
+    """Returns what the first prints."""
+    write_inputs(folder)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
     environment |= {"PYTHONPATH": str(GOLDEN.parents[1]), "no_proxy": "127.0.0.1"}
     del environment["JAX_NUM_CPU_DEVICES"]  # each process is a host with one device
-    command = [sys.executable, "train.py", GOLDEN / "hf-qwen3moe", address, str(processes)]
+    command = [sys.executable, "train.py", TRAINED, address, "2"]
     started = [
-        subprocess.Popen([*command, str(number)], cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
-        for number in range(processes)
+        subprocess.Popen([*command, number], cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
+        for number in "01"
     ]
     try:
         printed = [each.communicate(timeout=400)[0] for each in started]
     finally:
         for each in started:
             each.kill()
-    assert [each.returncode for each in started] == [0] * processes
-    return [json.loads(line.split()[-1]) for line in printed[0].splitlines() if line.startswith("loss")]
+    assert [each.returncode for each in started] == [0, 0]
+    return printed[0]
+
+
+def losses(printed):
+    return [json.loads(line.split()[-1]) for line in printed.splitlines() if line.startswith("loss")]
 
 
 @pytest.mark.slow
 def test_two_processes_train_a_lora_as_one_does(tmp_path):
-    alone, together = train(tmp_path / "one", 1), train(tmp_path / "two", 2)
+    alone, together = losses(train_here(tmp_path / "one")), losses(train_in_two_processes(tmp_path / "two"))
     assert len(alone) == 8 and alone[-2] < alone[0] - 0.05
     np.testing.assert_allclose(together, alone, atol=1e-4)
-    one, two = (load_model(GOLDEN / "hf-qwen3moe", lora=tmp_path / name / "my-adapter") for name in ("one", "two"))
+    one, two = (load_model(TRAINED, lora=tmp_path / name / "my-adapter") for name in ("one", "two"))
     chex.assert_trees_all_close(jax.tree.leaves(two), jax.tree.leaves(one), atol=1e-4)

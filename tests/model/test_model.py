@@ -32,13 +32,13 @@ def test_every_weight_is_a_param_of_about_its_size_in_the_file(hollow_model):
     assert in_file <= sum(each.nbytes for each in params) < 1.1 * in_file
 
 
-def test_the_manuals_example_runs_on_flash_next():
+def test_the_manuals_example_runs():
     page = (GOLDEN.parents[1] / "docs" / "python.md").read_text("utf-8")
     example = page.split("## The modules by themselves")[1].split("```")[1].removeprefix("python")
     example = example.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', "path").replace("jnp.arange(100, 108)", "prompt")
-    names = {"path": GOLDEN / "hf-qwen4exp", "prompt": golden("hf-qwen4exp")["ids"]}
+    names = {"path": GOLDEN / "hf-qwen3moe", "prompt": IDS}
     exec(example.replace("jax.jit", "quick_jit"), names | {"quick_jit": quick_jit}, names)
-    assert_close(names["logits"][0], golden("hf-qwen4exp")["logits"])
+    assert_close(np.asarray(names["logits"])[0], LOGITS)
 
 
 def test_a_display_names_the_submodules(model):
@@ -96,8 +96,8 @@ def test_state_that_a_layer_would_lose_is_refused(model):
 
 
 def test_a_traced_id_outside_the_vocabulary_gives_no_numbers(model):
-    logits = quick_jit(lambda model, ids: model(ids))(model, np.int32([*IDS[:-1], 128]))
-    assert np.isnan(np.asarray(logits)[-1]).all()
+    logits = quick_jit(lambda model, ids: model(ids))(model, np.int32([[*IDS[:-1], 128]]))
+    assert np.isnan(np.asarray(logits)[0, -1]).all()
 
 
 @pytest.mark.parametrize(

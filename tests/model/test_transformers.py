@@ -12,7 +12,7 @@ from tests.hub import GRANITE, SMOLLM
 from tests.model.support import FLOAT32, GOLDEN, assert_close, golden
 
 # Without `invariant`, or a real model's weights are read for every 8 tokens of a prompt.
-REAL = FLOAT32 | {"max_context": 400, "prefill": 64, "invariant": False}
+REAL = FLOAT32 | {"max_context": 400, "prefill": 64, "spec": 8, "invariant": False}
 PROSE = Path(__file__).with_name("prose.txt").read_text("utf-8")
 
 
@@ -30,6 +30,14 @@ def log_sum_exp(logits):
 def mean_divergence(logits, other_logits):
     exact, other = (each - log_sum_exp(each) for each in (logits, other_logits))
     return (np.exp(exact) * (exact - other)).sum(1).mean()
+
+
+def test_a_mixture_of_experts_in_q8_0():
+    wanted = golden("hf-qwen3moe")
+    with Engine.load(GOLDEN / "hf-qwen3moe", quantize="q8_0", **FLOAT32) as engine:
+        logits = engine.logits(wanted["ids"])
+    assert np.abs(logits - wanted["logits"]).max() > 1e-3
+    assert mean_divergence(wanted["logits"], logits) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -64,11 +72,3 @@ def test_a_real_models_q8_0():
     exact = prose_logits("none")
     assert len(exact) > 250
     assert 0 < mean_divergence(exact, prose_logits("q8_0")) < 0.01
-
-
-def test_a_mixture_of_experts_in_q8_0():
-    wanted = golden("hf-qwen3moe")
-    with Engine.load(GOLDEN / "hf-qwen3moe", quantize="q8_0", **FLOAT32) as engine:
-        logits = engine.logits(wanted["ids"])
-    assert np.abs(logits - wanted["logits"]).max() > 1e-3
-    assert mean_divergence(wanted["logits"], logits) < 0.01

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from pallas_kernels import cpu_product as products
+from pallas_kernels import weights
 from pallas_kernels.attention import PAGE, PageFormat, attend
 from pallas_kernels.cpu_product import cpu_product
 from pallas_kernels.matmul import matmul
 from pallas_kernels.rows import by_window
 from pallas_kernels.strip_product import strip_product
-from pallas_kernels.weights import FORMATS, Layout, Matrix, pack, rearrange, unpack
+from pallas_kernels.weights import FORMATS, Layout, Matrix, rearrange, unpack
 from strata_jax.checkpoint import dequantize
 from strata_jax.runners.synth_gguf import random_blocks
 from strata_jax.runtime.programs import COMPILER_OPTIONS, FOR_CPU
@@ -22,6 +23,7 @@ QUICK_TYPES = ("BF16", "Q5_K")  # floats, and integers in two planes with scales
 TYPES = [pytest.param(name, marks=[] if name in QUICK_TYPES else pytest.mark.slow) for name in FORMATS]
 
 product = jax.jit(cpu_product, static_argnames="layout", compiler_options=COMPILER_OPTIONS | FOR_CPU)
+pack = quick_jit(weights.pack, static_argnames="layout")  # it only moves bits
 
 
 @pytest.fixture(autouse=True)

@@ -246,10 +246,12 @@ def test_a_prompts_other_experts_are_copied_before_the_disk_has_answered():
         rig.window(0, [5, 6])
         rig.window(0, [0, 1])
         may_read.clear()
-        rig.pool, located = locate(rig.pool, rig.arenas[0], np.int32(0), np.ones(EXPERTS, bool), implementation=KERNEL)
+        find = jax.jit(locate, static_argnames="implementation")
+        rig.pool, located = find(rig.pool, rig.arenas[0], np.int32(0), np.ones(EXPERTS, bool), implementation=KERNEL)
         early = gather_experts(rig.pool.memory, rig.memory, located.sources, 96, implementation=KERNEL)
         np.testing.assert_array_equal(np.asarray(early)[[0, 1, 5, 6]], rig.weights[0][[0, 1, 5, 6]])
-        assert np.flatnonzero(located.late_rows >= 0).tolist() == [2, 3, 4, 7] and rig.desk.waiting is not None
+        assert np.flatnonzero(np.asarray(located.late_rows) >= 0).tolist() == [2, 3, 4, 7]
+        assert rig.desk.waiting is not None
         gather = jax.jit(lambda located, pool: located.gather(pool, implementation=KERNEL))
         gather = gather.lower(located, rig.pool).compile()
         threading.Timer(0.5, may_read.set).start()  # a kernel that does not wait would have gone on by then

@@ -155,32 +155,32 @@ class Order(pydantic.BaseModel, extra="forbid"):
     note: str = pydantic.Field(max_length=3)
 
 
-@streamed_and_not
-def test_forced_calls_of_random_weights_fit_their_schema(site, stream):
+def test_forced_calls_of_random_weights_fit_their_schema(site):
+    """Each call takes a hundred steps, so a protocol is either streamed or whole."""
     function = {"name": "order", "parameters": Order.model_json_schema()}
     [choice] = chat(
         site.client,
-        stream,
+        stream=True,
         messages=QUESTION,
         tools=[{"type": "function", "function": function}],
         tool_choice="required",
         parallel_tool_calls=False,
-        seed=int(stream),
+        seed=1,
         extra_body={"reasoning_budget": 3},
     ).choices
     response = respond(
         site.client,
-        stream,
+        stream=False,
         input="Rain?",
         tools=[{"type": "function", **function}],
         tool_choice={"type": "function", "name": "order"},
         reasoning={"effort": "none"},
-        extra_body={"seed": stream + 2},
+        extra_body={"seed": 2},
     )
     with anthropic_client(site.port) as client:
         tools = [{"name": "order", "input_schema": function["parameters"]}]
-        forced = {"tool_choice": {"type": "tool", "name": "order"}, "extra_body": {"seed": stream + 4}}
-        reply = message(client, stream, messages=QUESTION, tools=tools, **forced)
+        forced = {"tool_choice": {"type": "tool", "name": "order"}, "extra_body": {"seed": 5}}
+        reply = message(client, stream=True, messages=QUESTION, tools=tools, **forced)
     assert (choice.finish_reason, response.status, reply.stop_reason) == ("tool_calls", "completed", "tool_use")
     Order.model_validate_json(choice.message.tool_calls[0].function.arguments)
     Order.model_validate_json(response.output[0].arguments)

@@ -55,10 +55,11 @@ def test_a_stream_joins_to_the_whole_reply(site):
 
 def test_seeds(site):
     def texts(**given):
-        return [each.message.content for each in site.chat(temperature=1, extra=DIRECT, **given).choices]
+        return [each.message.content for each in site.chat(temperature=1, max_tokens=6, extra=DIRECT, **given).choices]
 
-    assert texts(seed=5, n=2) == texts(seed=5) + texts(seed=6)
-    assert len({*texts(seed=5), *texts(seed=6), *texts(), *texts()}) == 4
+    seeded = texts(seed=5) + texts(seed=6)
+    assert texts(seed=5, n=2) == seeded
+    assert len({*seeded, *texts(), *texts()}) == 4
 
 
 def test_sampling_parameters_reach_the_engine(site):
@@ -151,7 +152,10 @@ def test_a_json_schema(site, scripted):
     message = scripted.client.chat.completions.parse(**asked).choices[0].message
     assert message.reasoning_content == REASONING
     assert isinstance(message.parsed, Verdict)
-    assert site.chat(response_format={"type": "json_object"}, extra=DIRECT).choices[0].message.content[0] == "{"
+    assert (
+        site.chat(response_format={"type": "json_object"}, max_tokens=2, extra=DIRECT).choices[0].message.content[0]
+        == "{"
+    )
 
 
 def test_a_typed_control_token_stays_text(site):
@@ -163,7 +167,8 @@ def test_a_typed_control_token_stays_text(site):
 
 def test_system_messages_are_merged_never_dropped(site):
     def rated(messages):
-        return np.array([each.logprob for each in site.chat(messages, logprobs=True).choices[0].logprobs.content])
+        [choice] = site.chat(messages, logprobs=True, max_tokens=4).choices
+        return np.array([each.logprob for each in choice.logprobs.content])
 
     one, two = ({"role": "system", "content": text} for text in ("Be brief.", "Be kind."))
     merged = {"role": "system", "content": "Be brief.\n\nBe kind."}

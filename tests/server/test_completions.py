@@ -30,11 +30,10 @@ def test_logit_bias_in_openais_form_and_in_llama_cpps(site):
 
 def test_several_prompts(site):
     prompts = [IDS[:5], IDS[5:14], IDS[:2]]
-    reply = site.complete(prompts, n=2)
-    assert [(each.index, each.text) for each in reply.choices] == list(
-        enumerate(site.complete(prompt).choices[0].text for prompt in prompts for _ in range(2))
-    )
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (16, 96)
+    reply = site.complete(prompts, n=2, max_tokens=6)
+    alone = [site.complete(prompt, max_tokens=6).choices[0].text for prompt in prompts]
+    assert [(each.index, each.text) for each in reply.choices] == list(enumerate(np.repeat(alone, 2)))
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (16, 36)
 
 
 def test_echo_scores_the_prompt(site):

@@ -20,6 +20,10 @@ pytestmark = USES_COMPLETIONS
 ENDLESS = {"ignore_eos": True}
 
 
+def short_chat(site, messages=HELLO, **given):
+    return site.chat(messages, logprobs=True, max_tokens=8, **given)
+
+
 def rated(reply):
     return [(each.token, each.logprob) for each in reply.choices[0].logprobs.content]
 
@@ -31,7 +35,7 @@ def cached(reply):
 def test_each_of_many_requests_gets_what_it_gets_alone(site):
     def ask(number):
         messages = [{"role": "user", "content": f"{number % 6} is the code word. " * (1 + number % 3)}]
-        return rated(site.chat(messages, logprobs=True, temperature=number % 2, seed=4, extra=ENDLESS))
+        return rated(short_chat(site, messages, temperature=number % 2, seed=4, extra=ENDLESS))
 
     alone = [ask(number) for number in range(6)]
     with concurrent.futures.ThreadPoolExecutor(8) as pool, gated(site.engine):
@@ -43,9 +47,9 @@ def test_each_of_many_requests_gets_what_it_gets_alone(site):
 
 def test_turns_and_regenerated_replies_read_only_what_is_new(site):
     history = [{"role": "user", "content": "Tell me about 1, 2, 3, 4, 5, 6, 7, 8 and 9. " * 3}]
-    first = site.chat(history, logprobs=True)
+    first = short_chat(site, history)
     length = first.usage.prompt_tokens
-    again = site.chat(history, logprobs=True)
+    again = short_chat(site, history)
     assert (cached(first), rated(again)) == (0, rated(first))
     assert length - 8 <= cached(again) < length
     answered = {
@@ -53,9 +57,10 @@ def test_turns_and_regenerated_replies_read_only_what_is_new(site):
         "content": "Digits.",
         "reasoning_content": first.choices[0].message.reasoning_content,
     }
-    site.chat([{"role": "user", "content": "A title, please."}])
-    assert length - 8 <= cached(site.chat([*history, answered, *HELLO])) < length  # the template drops old reasoning
-    assert cached(site.chat([{"role": "user", "content": "Now " + history[0]["content"]}])) == 0
+    short_chat(site, [{"role": "user", "content": "A title, please."}])
+    next_turn = short_chat(site, [*history, answered, *HELLO])
+    assert length - 8 <= cached(next_turn) < length  # the template drops old reasoning
+    assert cached(short_chat(site, [{"role": "user", "content": "Now " + history[0]["content"]}])) == 0
 
 
 def test_the_longest_prompt_in_the_metrics(site):
@@ -71,7 +76,7 @@ def test_the_longest_prompt_in_the_metrics(site):
 
 @pytest.mark.parametrize(("problem", "status"), [(StrataError("out of memory"), 503), (RuntimeError("a bug"), 500)])
 def test_a_failure_ends_one_request_and_the_server_lives(site, monkeypatch, problem, status):
-    submit, alone = site.engine.submit, rated(site.chat(logprobs=True))
+    submit, alone = site.engine.submit, rated(short_chat(site))
 
     def fail_long_prompts(prompt, on_event, **options):
         def listen(event):
@@ -83,7 +88,7 @@ def test_a_failure_ends_one_request_and_the_server_lives(site, monkeypatch, prob
 
     monkeypatch.setattr(site.engine, "submit", fail_long_prompts)
     with concurrent.futures.ThreadPoolExecutor() as pool, gated(site.engine):
-        neighbour, large = pool.submit(site.chat, logprobs=True), pool.submit(site.complete, [9] * 200)
+        neighbour, large = pool.submit(short_chat, site), pool.submit(site.complete, [9] * 200)
         streamed = site.complete([9] * 200, stream=True)
         eventually(lambda: site.engine.stats().waiting == 3)
     assert large.exception().status_code == status
@@ -95,7 +100,7 @@ def test_a_failure_ends_one_request_and_the_server_lives(site, monkeypatch, prob
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("stage", "length"), [("reading", 10 * CHUNK), ("writing", 12), ("scoring", 10 * CHUNK)])
+@pytest.mark.parametrize(("stage", "length"), [("reading", 4 * CHUNK), ("writing", 12), ("scoring", 4 * CHUNK)])
 def test_a_client_that_leaves_frees_its_slot(site, monkeypatch, stage, length, stream):
     prompt, gate, handles = [300 + 2 * len(stage) + stream, *range(length)], Gate(), []
     asked = {"logprobs": 0, "max_tokens": 100, "echo": stage == "scoring", "temperature": 0}
@@ -119,10 +124,10 @@ def test_a_client_that_leaves_frees_its_slot(site, monkeypatch, stage, length, s
         eventually(lambda: site.metrics().get("strata_requests_total 499") == left + 1)
     *tokens, end = handles[0]
     assert (end.reason, bool(tokens)) == ("cancelled", stage == "writing")
-    asked["max_tokens"] = 30
+    asked["max_tokens"] = 8
     retry = site.complete(prompt, **asked, extra=ENDLESS)
-    expected = site.engine.generate(prompt, max_new_tokens=30, ignore_eos=True)
-    assert retry.choices[0].logprobs.token_logprobs[-30:] == expected.logprobs
+    expected = site.engine.generate(prompt, max_new_tokens=8, ignore_eos=True)
+    assert retry.choices[0].logprobs.token_logprobs[-8:] == expected.logprobs
 
 
 def test_a_full_queue_is_refused_at_once(scripted_engine):
@@ -167,6 +172,7 @@ def test_shutdown_lets_a_running_request_finish(scripted_engine):
 @pytest.mark.slow
 def test_the_command_under_a_short_soak_and_then_sigterm(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(soak, "_DISTINCT_REQUESTS", 4)
+    monkeypatch.setattr(soak, "IDLE_SECONDS", 0)  # it waits only to measure the memory
     profile = tmp_path / "experts.json"
     flags = [f"--model={random_model(tiny_model)}", "--shutdown-seconds=0", f"--save-expert-profile={profile}"]
     with running_server([*flags, *SHAPE_FLAGS]) as server, client_for(server.port) as client:

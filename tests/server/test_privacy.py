@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zlib
 
 import openai
 import pytest
@@ -45,9 +46,10 @@ def two_keys(scripted_engine):
     ],
 )
 def test_a_right_guess_reuses_only_ones_own_prompt(two_keys, request, path, first, second, shared):
-    secret = f"{request.node.callspec.id} " + "1234567890" * 8
+    secret = f"{zlib.crc32(request.node.callspec.id.encode()):010}" * 4  # 40 tokens, and other ones in each case
     given = {TEXT: {"prompt": secret}, RESPONSES: {"input": secret}}.get(path)
     body = given or {"messages": [{"role": "user", "content": secret}]}
+    body["max_output_tokens" if path == RESPONSES else "max_tokens"] = 1
 
     def reused(more):
         fields = {name: value for name, value in more.items() if name != "key"}
@@ -55,7 +57,8 @@ def test_a_right_guess_reuses_only_ones_own_prompt(two_keys, request, path, firs
         return json.loads(answer.body)["timings"]["cache_n"]
 
     reused(first)
-    assert (reused(second) > 64) == shared
+    assert (reused(second) > 24) == shared
+    assert reused(first) > 24
 
 
 def test_a_stored_response_belongs_to_its_key(puppet):

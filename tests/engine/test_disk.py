@@ -171,6 +171,7 @@ def test_on_kernels_windows_and_a_chunk_that_copies_ahead_wait_for_a_slow_disk(t
     model = tiny_model("tiny-qwen35moe", mtp="none", **sizes, **dict.fromkeys(["up", "down", "out"], "Q8_0"))
     given = {"kernels": "auto" if KERNEL == "cuda" else KERNEL, "max_context": 80, "prefill": 72, "reuse": False}
     given |= PLAIN | {"expert_cache": 5}
+    monkeypatch.setattr("strata_jax.placement.workspace.STEP_READERS", 0)  # or on a GPU an arena would save no RAM
     text, real = random_ids(16, vocab=300), os.preadv
     with Engine.load(model, **given) as engine:
         wanted, in_ram = engine.logits(text, window=8), engine.plan.ram

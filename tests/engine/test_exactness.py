@@ -205,10 +205,10 @@ def test_a_request_is_untouched_by_its_neighbours_settings(engines, plain):
         assert bits(stream.result) == bits(plain(FLASH, mode))
 
 
-@pytest.mark.parametrize("table", ["device", "host"])  # the other tests have it on disk
+@pytest.mark.parametrize("table", ["device", "host", "disk"])
 def test_the_place_of_the_ngram_table(engines, plain, table):
     engine = engines(FLASH, **HEAD[FLASH], ngram_table=table)
-    assert (engine.plan.ngram_table, engines(FLASH, **PLAIN).plan.ngram_table) == (table, "disk")
+    assert engine.plan.ngram_table == table
     assert bits(run(engine, "sampled")) == bits(plain(FLASH, "sampled"))
 
 

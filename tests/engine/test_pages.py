@@ -35,8 +35,9 @@ SHAPE = {"max_context": 3 * 256 - 16, "batch": 3, "kv": "int8", "suffix_draft": 
 @pytest.fixture(scope="module")
 def model(tiny_model):
     sizes = {"experts": 32, "used": 2, "ffn": 128, "v_heads": 2, "vocab": 512, "kv_heads": 1}
+    sizes["head"] = 256 if HAS_GPU else 64  # with smaller pages, a limit would skip `FRAMES`
     if not HAS_GPU:
-        return shallow_model(tiny_model, **sizes, head=64)  # with smaller pages, a limit would skip `FRAMES`
+        return shallow_model(tiny_model, **sizes)
     types = dict.fromkeys(["up", "down", "out", "embd", "qkv", "gate", "o", "shared", "shared_down"], "Q8_0")
     return tiny_model("tiny-qwen4exp", **sizes, **types)
 

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
-from jax._src.compilation_cache import decompress_executable  # only JAX knows which compression it chose
+from jax._src.compilation_cache import compress_executable, decompress_executable  # only JAX knows how
 from jax.experimental.compilation_cache import compilation_cache
 
 from strata_jax.errors import StrataError
@@ -23,6 +23,7 @@ from strata_jax.files import cache_folder
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_WRITE = 0.5  # an entry younger than this may still be in another process's hands
+_FIRST_BYTES = {b"\x78", b"\x28"}  # of zlib and of Zstandard, which JAX uses where it is installed
 
 
 def use_compilation_cache(choice: str | os.PathLike[str]) -> None:
@@ -106,7 +107,9 @@ def _drop_if_damaged(entry: Path) -> None:
 
 
 def _is_damaged(entry: Path) -> bool:
-    if _decompresses(entry.read_bytes()):
+    data = entry.read_bytes()
+    is_of_another_environment = data[:1] in _FIRST_BYTES - {compress_executable(b"")[:1]}
+    if is_of_another_environment or _decompresses(data):
         return False
     time.sleep(max(0, min(_SECONDS_TO_WRITE, entry.stat().st_mtime + _SECONDS_TO_WRITE - time.time())))
     return not _decompresses(entry.read_bytes())

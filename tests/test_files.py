@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+import zlib
 
 import pytest
+import zstandard
 
 from strata_jax import Engine, StrataError
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.files import OWN_FILE, write_text
 from strata_jax.text import read_prompt_file
 from tests.checkpoint.files import GOLDEN
@@ -66,3 +69,12 @@ for power in (2, 3):
     assert b"was cut off" in start()
     assert (cut.stat().st_size > 0.9 * whole, kept.stat().st_mtime_ns) == (True, written)
     assert b"cache" not in start()
+
+
+def test_a_program_that_another_environment_compressed_its_own_way_is_kept(tmp_path):
+    whole = {"zlib-cache": zlib.compress(b"program"), "zstandard-cache": zstandard.compress(b"program")}
+    for name, data in (whole | {"empty-cache": b"", "zeros-cache": bytes(9)}).items():
+        (tmp_path / name).write_bytes(data)
+        os.utime(tmp_path / name, (0, 0))  # so that nobody can still be writing it
+    drop_damaged_entries(tmp_path)
+    assert {each.name for each in tmp_path.glob("*-cache")} == set(whole)

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.engine.support import HAS_GPU, PLAIN, PROMPT, SAMPLED, load, narrow_flash, write_shallow_flash
+from tests.engine.shallow import write_shallow_flash
+from tests.engine.support import HAS_GPU, PLAIN, PROMPT, SAMPLED, load, narrow_flash
 
 
 @pytest.fixture(scope="session")

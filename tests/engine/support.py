@@ -1,7 +1,6 @@
 """What the engine's tests share. Every new shape costs a compilation, so they keep to one."""
 
 import contextlib
-import dataclasses
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +9,6 @@ import jax
 import numpy as np
 
 from strata_jax import Engine
-from strata_jax.runners import synth_gguf, synth_model, synth_presets
 from tests.checkpoint.files import SMALL
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -24,31 +22,13 @@ EVERYTHING = {"suffix_draft": 0, "batch_mtp": True, "expert_cache": 16, "ngram_t
 PLAIN = {"spec": 1, "suffix_draft": 0}
 GREEDY = {"ignore_eos": True}
 SAMPLED = {"ignore_eos": True, "temperature": 1.0, "seed": 7}
-_NARROW = SMALL | {"vocab": 1024, "experts": 16, "used": 4, "index_heads": 8}
-_NARROW |= dict.fromkeys(["embd", "out", "qkv", "gate", "o", "shared"], "Q8_0")  # the preset's need rows of 256
+NARROW = SMALL | {"vocab": 1024, "experts": 16, "used": 4, "index_heads": 8}
+NARROW |= dict.fromkeys(["embd", "out", "qkv", "gate", "o", "shared"], "Q8_0")  # the preset's need rows of 256
 
 
 def narrow_flash(tiny_model):
     """It has every kind of state, and half the preset's cost a step. On a GPU the kernels need the preset's sizes."""
-    return tiny_model("tiny-qwen4exp") if HAS_GPU else tiny_model("tiny-qwen4exp", **_NARROW)
-
-
-def write_shallow_flash(path):
-    """`narrow_flash` without its two plain DeltaNet layers, as the one with the n-gram table does all their work."""
-    preset = dataclasses.replace(synth_presets.PRESETS["tiny-qwen4exp"], **_NARROW)
-    kept = {"blk.3": "blk.0", "blk.1": "blk.1", "blk.4": "blk.2"}  # sparse attention, that layer, and the draft head
-    entries = []
-    for name, shape, kind in synth_model.model_entries(preset, "inside"):
-        block = name[: len("blk.0")]
-        if block in kept or not block.startswith("blk."):
-            entries.append((name.replace(block, kept.get(block, block)), shape, kind))
-    keys = synth_model.model_keys(preset, mtp=True) | {
-        "qwen4exp.block_count": 3,
-        "qwen4exp.attention.recurrent_layers": [0, 1, 0],
-        "qwen4exp.attention.compress_ratios": [4, 0, 4],
-    }
-    synth_gguf.write_gguf(path, keys, entries, seed=0)
-    return path
+    return tiny_model("tiny-qwen4exp") if HAS_GPU else tiny_model("tiny-qwen4exp", **NARROW)
 
 
 def load(model, **options):

@@ -152,10 +152,8 @@ def test_a_json_schema(site, scripted):
     message = scripted.client.chat.completions.parse(**asked).choices[0].message
     assert message.reasoning_content == REASONING
     assert isinstance(message.parsed, Verdict)
-    assert (
-        site.chat(response_format={"type": "json_object"}, max_tokens=2, extra=DIRECT).choices[0].message.content[0]
-        == "{"
-    )
+    [choice] = site.chat(response_format={"type": "json_object"}, max_tokens=2, extra=DIRECT).choices
+    assert choice.message.content[0] == "{"
 
 
 def test_a_typed_control_token_stays_text(site):

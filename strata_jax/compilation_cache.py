@@ -88,6 +88,8 @@ def drop_damaged_entries(folder: str | Path) -> None:
 
 
 def _entries_changed_since(folder: str | Path, time_ns: int) -> Iterator[Path]:
+    if not os.path.isdir(folder):  # JAX makes it with the first entry
+        return
     with os.scandir(folder) as entries:  # a cache has thousands, and pathlib takes several times as long over them
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):

@@ -78,3 +78,8 @@ def test_a_program_that_another_environment_compressed_its_own_way_is_kept(tmp_p
         os.utime(tmp_path / name, (0, 0))  # so that nobody can still be writing it
     drop_damaged_entries(tmp_path)
     assert {each.name for each in tmp_path.glob("*-cache")} == set(whole)
+
+
+def test_checking_a_cache_that_is_not_there_yet_makes_nothing(tmp_path):
+    drop_damaged_entries(tmp_path / "new")
+    assert list(tmp_path.iterdir()) == []

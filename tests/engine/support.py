@@ -74,7 +74,7 @@ def as_on_a_gpu(engine, *, fused):
     """Queue steps ahead, through the mailboxes, and with `fused` run them in one loop."""
     runner = runner_of(engine)
     runner.steps.queues_ahead, runner.steps.fuses = True, fused
-    if fused and jax.default_backend() == "cpu":
+    if fused and not HAS_GPU:
         _launch_in_a_thread(runner.steps._queue)
     return engine
 

@@ -16,6 +16,7 @@ from strata_jax import StrataError
 from strata_jax.text import Grammar
 from tests.engine.support import (
     EVERYTHING,
+    HAS_GPU,
     PLAIN,
     PROMPT,
     SAMPLED,
@@ -33,7 +34,6 @@ from tests.engine.support import (
     stop_at,
 )
 
-ON_CPU = jax.default_backend() == "cpu"
 PLACEMENTS = {
     "fused": {},
     "fused, table on the device": {"ngram_table": "device"},  # only then are many steps queued at once
@@ -80,7 +80,7 @@ def baselines(flash):
         engine = load(flash, **PLAIN, reuse=True, ngram_table="device")
         return Baseline(as_on_a_gpu(engine, fused=True) if fused else engine)
 
-    return lambda fused: baseline(fused and ON_CPU)
+    return lambda fused: baseline(fused and not HAS_GPU)
 
 
 @pytest.fixture(
@@ -225,7 +225,7 @@ def test_a_lone_request_with_a_grammar_has_its_steps_queued_before_their_masks(e
     assert not runner.steps._queue.masks.expired
 
 
-@pytest.mark.skipif(ON_CPU, reason="only a GPU has CUDA graphs")
+@pytest.mark.skipif(not HAS_GPU, reason="only a GPU has CUDA graphs")
 def test_an_engine_survives_both_ends_of_a_trace(tiny_model, tmp_path):
     """The first trace compiles, so graphs are recorded in it. The second meets graphs that were recorded before it."""
     prompts = [random_ids(length, length) for length in (800, *range(128, 135))]

@@ -3,7 +3,6 @@
 import hashlib
 from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -15,6 +14,7 @@ from strata_jax.text.pictures import Picture, PlacedPicture, Prompt
 from tests.engine.seeing import PAD, SPLIT_WITH_A_CACHE, load, picture, prompt_of, seeing_model
 from tests.engine.support import (
     GOLDEN,
+    HAS_GPU,
     PLAIN,
     PROMPT,
     SAMPLED,
@@ -168,7 +168,7 @@ def test_the_draft_head_reads_a_pictures_rows_and_positions(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the tolerance is float32's")
+@pytest.mark.skipif(HAS_GPU, reason="the tolerance is float32's")
 def test_a_steps_drafts_have_the_positions_of_a_prompts(engine):
     result = engine.generate(FIRST_TURN, max_new_tokens=8, ignore_eos=True, record=True)
     logits, position = engine.draft_logits(prompt_of(FIRST_TURN, result.tokens)), len(FIRST_TURN.ids) - 1

@@ -3,7 +3,6 @@
 import os
 import shutil
 
-import jax
 import numpy as np
 import pytest
 
@@ -15,6 +14,7 @@ from strata_jax.model import encoder
 from strata_jax.options import LoadOptions
 from tests.checkpoint.files import GOLDEN, SMALL
 from tests.checkpoint.test_hub import hub  # noqa: F401
+from tests.engine.support import HAS_GPU
 
 MODEL, ENCODER = GOLDEN / "converted-sees-qwen35.gguf", GOLDEN / "mmproj-converted-sees-qwen35.gguf"
 
@@ -65,7 +65,7 @@ def test_it_counts_which_file_is_the_model_and_which_the_draft_head(identity_of,
     assert identity_of(one, mtp=other) != identity_of(other, mtp=one)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a card's sums do not follow the CPU")
+@pytest.mark.skipif(HAS_GPU, reason="a card's sums do not follow the CPU")
 def test_a_cpus_instructions_count(identity_of, monkeypatch):
     here = identity_of(MODEL)
     monkeypatch.setitem(identity.__cpu_features__, "AVX512F", not identity.__cpu_features__["AVX512F"])

@@ -5,13 +5,13 @@ import fcntl
 import json
 import threading
 
-import jax
 import pytest
 
 from strata_jax import StrataError
 from strata_jax.cli.main import main
 from strata_jax.runners import bench, bench_cases
 from tests.checkpoint.files import SMALL
+from tests.engine.support import HAS_GPU
 
 
 def can_lock(path, kind):
@@ -46,7 +46,7 @@ def test_a_lock_file_that_cannot_be_made_is_named(tmp_path):
 @pytest.fixture
 def model(tiny_model):
     """On a GPU it keeps the preset's sizes, as the kernels take no smaller ones."""
-    if jax.default_backend() != "cpu":
+    if HAS_GPU:
         return tiny_model("tiny-qwen35moe", layers=2)
     return tiny_model("tiny-qwen35moe", f32=True, **SMALL | {"layers": 2, "vocab": 1024, "experts": 16, "used": 4})
 

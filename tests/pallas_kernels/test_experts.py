@@ -20,10 +20,8 @@ WINDOW, CHUNK = (16, [(0, 3, 9, 9), (6, 8, 0, 0)], False), (72, [(0, 70, 0, 0)],
 def test_routing_picks_the_best_and_groups_every_pick_once(experts, used, size, spans, chunk, implementation):
     logits = np.round(normal(np.random.default_rng(0), size, experts), 1) + 0  # many ties
     rows = rows_of(size, *spans, chunk=chunk)
-    routing, live = (
-        jax.device_get(route(logits, rows, used, implementation=implementation)),
-        np.asarray(rows.length) > 0,
-    )
+    routing = jax.device_get(route(logits, rows, used, implementation=implementation))
+    live = np.asarray(rows.length) > 0
     best = np.argsort(-logits, axis=1, kind="stable")[:, :used]
     shares = np.exp(np.take_along_axis(logits, best, 1))
     np.testing.assert_array_equal(routing.experts, np.where(live[:, None], best, -1))

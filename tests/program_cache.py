@@ -13,12 +13,20 @@ ROOT = Path(__file__).parents[1] / ".jax_cache"
 MOST_BYTES = 4 << 30  # the programs of code that has since changed pile up
 
 
+def _bytes_in(root):
+    total = 0
+    for each in root.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # another run may be writing here
+            total += each.stat().st_size
+    return total
+
+
 def prepare(root=ROOT):
     """JAX keys an entry by its program and flags. The folder adds the versions and the CPU that the code is for."""
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib")]
     key = repr([versions, platform.machine(), __cpu_features__])
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:16]
-    if sum(each.stat().st_size for each in root.rglob("*")) > MOST_BYTES:
+    if _bytes_in(root) > MOST_BYTES:
         shutil.rmtree(root)
     root.mkdir(mode=0o700, exist_ok=True)  # whoever can write there can run code here
     # A worker process has a folder for its kind of device. A CPU's programs are the same as its parent's.

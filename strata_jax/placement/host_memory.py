@@ -64,7 +64,9 @@ def _most_that_can_be_pinned(values: np.ndarray, device: Any) -> int:
     return 0
 
 
-def _release(registered: list[tuple[int, np.ndarray]]) -> None:
+def _release(registered: list[tuple[int, np.ndarray]], arrays: list[Array]) -> None:
+    for array in arrays:  # a kept traceback may refer to one, and reading it would then be a fault of the card
+        array.delete()
     while registered:
         ordinal, values = registered.pop()
         cuda.unregister(ordinal, values.ctypes.data)
@@ -79,7 +81,8 @@ class HostMemory:
     def __init__(self) -> None:
         self._registered: list[tuple[int, np.ndarray]] = []
         self._addresses: set[int] = set()
-        self.close = weakref.finalize(self, _release, self._registered)
+        self._arrays: list[Array] = []
+        self.close = weakref.finalize(self, _release, self._registered, self._arrays)
         self.close.atexit = False
         _OPEN.add(self)
 
@@ -106,13 +109,15 @@ class HostMemory:
         """`values` must begin at a page. The device may also read `spare` bytes after them."""
         if device.platform != "gpu":
             return jax.device_put(values, device, may_alias=True)
-        return array_at(self._pin(values, device, spare), values.shape, values.dtype, device)
+        self._arrays.append(array_at(self._pin(values, device, spare), values.shape, values.dtype, device))
+        return self._arrays[-1]
 
     def mapped(self, values: np.ndarray, device: Any, *, kernels: bool) -> Mapped:
         """For programs that write there too. Without `kernels` they call back, and the caller keeps `values` alive."""
         if not kernels:
             return jax.device_put(Mapped.numbered(values), device)
         first = array_at(self._pin(values, device), (1, *values.shape[1:]), values.dtype, device)
+        self._arrays.append(first)
         return Mapped(first, values.shape, values.dtype)
 
     def _pin(self, values: np.ndarray, device: Any, spare: int = 0) -> int:

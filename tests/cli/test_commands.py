@@ -116,7 +116,7 @@ def test_inspect_plans_for_cards_that_are_not_here(run, tiny_model):
 def test_inspect(run, model):
     described = json.loads(run("inspect", "--model", model, "--json").out)
     assert (described["architecture"], described["layers"], "plan" in described) == ("qwen35moe", 4, False)
-    placement = ["--layer-split", 1, "--expert-cache", 16]
+    placement = ["--main-device", "cpu:0", "--layer-split", 1, "--expert-cache", 16]
     assert json.loads(run("inspect", "--model", model, "--json", *placement).out)["plan"]["stages"] == [
         {"device": run_on, "layers": layers, "cache_slots": 16}
         for run_on, layers in (("cpu:0", [0, 0]), ("cpu:1", [1, 3]))

@@ -48,6 +48,7 @@ def test_the_fused_loop_leaves_it_out():
 def test_the_encoder_leaves_its_adapter_out_too():
     wanted = golden("sees-qwen35")
     prompt = Prompt(wanted["ids"].tolist(), tuple(map(PlacedPicture, (6, 25), map(Picture, pictures_of(wanted)))))
-    with Engine.load(GOLDEN / "sees-qwen35", lora=GOLDEN / "peft-sees-qwen35", **SHAPE) as engine:
+    in_float32 = SHAPE | {"main_device": "cpu:0"}  # a GPU rounds the activations to float16
+    with Engine.load(GOLDEN / "sees-qwen35", lora=GOLDEN / "peft-sees-qwen35", **in_float32) as engine:
         assert abs(engine.logits(prompt) - wanted["logits"]).max() > 1e-2
         assert_close(engine.logits(prompt, adapter=False), wanted["logits"])

@@ -100,7 +100,8 @@ def test_a_hook_reaches_no_other_request_in_its_batch_or_its_slot(engine, steere
 
 
 def test_snapshots_and_a_split_model(flash, engine, steered):
-    with load(flash, suffix_draft=0, reuse=True, layer_split=1, split_device="cpu:0") as split:
+    same_device = engine.plan.places[0].device.name
+    with load(flash, suffix_draft=0, reuse=True, layer_split=1, split_device=same_device) as split:
         first = split.generate(PROMPT, hooks=steering(engine), **REPLY)
         assert bits(first) == bits(steered) and not scheduler_of(split).prefix_cache.held_bytes
         plain = split.generate(PROMPT, **REPLY)

@@ -97,7 +97,8 @@ def test_the_draft_chain_is_one_scan_over_the_whole_head(engine):
     def count(jaxpr, name):
         return sum(name in each.primitive.name for each in equations(jaxpr))
 
-    work = "dot_general" if engine.plan.arithmetic.implementation == "reference" else "mpmd_map"
+    stored_kernel = "call_exported"
+    work = "dot_general" if engine.plan.arithmetic.implementation == "reference" else stored_kernel
     assert count(scan.params["jaxpr"], work) == count(traced, work) > 0
     assert count(traced, "callback") == 0
 

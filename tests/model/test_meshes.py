@@ -107,7 +107,8 @@ def train_in_two_processes(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
-    environment |= {"PYTHONPATH": str(GOLDEN.parents[1]), "no_proxy": "127.0.0.1"}
+    environment["PYTHONPATH"] += os.pathsep + str(GOLDEN.parents[1])
+    environment["no_proxy"] = "127.0.0.1"
     del environment["JAX_NUM_CPU_DEVICES"]  # each process is a host with one device
     command = [sys.executable, "train.py", TRAINED, address, "2"]
     started = [

@@ -33,7 +33,7 @@ def test_a_saved_adapter_reaches_a_later_stage(tmp_path):
 
 
 def test_an_edited_model_is_served_split_and_with_an_expert_cache():
-    model = load_model(GOLDEN / "hf-qwen3moe")
+    model = load_model(GOLDEN / "hf-qwen3moe", device=FLOAT32["main_device"])
     first, second = model.layers
     ones = nnx.initializers.constant(0.1)
     first.mixer.v_proj = nnx.LoRA(64, 2, 64, base_module=first.mixer.v_proj, b_initializer=ones, rngs=nnx.Rngs(0))

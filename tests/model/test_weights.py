@@ -38,4 +38,5 @@ def test_an_array_in_host_ram_is_converted_where_it_lies(tiny_model, monkeypatch
         weights, "_PIECE_WEIGHTS", 7 * 3 * 256 * 256
     )  # 16 experts in three pieces, the last overlapping
     monkeypatch.setattr(LocalFile, "read", None)  # which would make a fresh array
-    np.testing.assert_array_equal(Loader(host_array=HostMemory().array).load(experts, device).data, wanted)
+    memory = HostMemory()  # which must outlive its arrays
+    np.testing.assert_array_equal(Loader(host_array=memory.array).load(experts, device).data, wanted)

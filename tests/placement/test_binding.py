@@ -15,7 +15,7 @@ from jax._src.interpreters import pxla
 from strata_jax.model import weights
 from strata_jax.runtime.resources import Resources
 from tests.engine import seeing, shallow
-from tests.engine.support import PLAIN, PROMPT, SAMPLED, bits, load, narrow_flash, runner_of
+from tests.engine.support import NARROW, PLAIN, PROMPT, SAMPLED, bits, load, runner_of
 
 REQUEST = SAMPLED | {"max_new_tokens": 24}
 ON_CPU = {"main_device": "cpu:0", "suffix_draft": 0}
@@ -23,7 +23,7 @@ ON_CPU = {"main_device": "cpu:0", "suffix_draft": 0}
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    return narrow_flash(tiny_model)
+    return tiny_model("tiny-qwen4exp", **NARROW)
 
 
 @pytest.fixture(scope="module")

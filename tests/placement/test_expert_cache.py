@@ -96,7 +96,7 @@ def test_each_stage_takes_its_own_layers_from_a_version_1_profile(tiny_model):
 
 
 def test_the_drafters_experts_pass_through_the_cache_too(tiny_model):
-    with load(narrow_flash(tiny_model), suffix_draft=0, expert_cache=16, **SPLIT) as engine:
+    with load(narrow_flash(tiny_model), suffix_draft=0, spec_adapt=False, expert_cache=16, **SPLIT) as engine:
         result = engine.generate(PROMPT, **REQUEST)
         uses = np.array(caches_of(engine).pools[-1].value.cache.directory.uses)
     assert sum(use.bytes for use in engine.plan.uses if use.what == "experts" and use.place != "host") == 0

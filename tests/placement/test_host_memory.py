@@ -4,6 +4,8 @@ import contextlib
 import pickle
 from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 
 from strata_jax import StrataError
@@ -48,15 +50,15 @@ def test_a_refusal_to_pin_says_how_much_could_be(monkeypatch):
 
     monkeypatch.setattr(cuda, "register", register)
     monkeypatch.setattr(cuda, "unregister", lambda _, address: pinned.pop(address))
-    monkeypatch.setattr(host_memory, "array_at", lambda *_: None)
+    monkeypatch.setattr(host_memory, "array_at", lambda *_: jax.device_put(np.zeros(1)))
     monkeypatch.setattr(host_memory, "_OPEN", set())
     host, card = HostMemory(), SimpleNamespace(platform="gpu", local_hardware_id=0)
-    host.expose(anonymous_memory(100 << 20), card)
+    array = host.expose(anonymous_memory(100 << 20), card)
     with pytest.raises(PinningRefused, match="out of memory") as refusal:
         host.expose(anonymous_memory(1 << 30), card)
     assert 0.9 * allowed <= pickle.loads(pickle.dumps(refusal.value)).possible_bytes <= allowed
     host.close()
-    assert not pinned
+    assert not pinned and array.is_deleted()
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ from strata_jax.placement.plan import Plan, PoolPlan
 from strata_jax.placement.ram import return_free_memory
 from strata_jax.runtime import warm_up
 from strata_jax.runtime.attachments import Attachment
-from strata_jax.runtime.programs import drop_graphs
+from strata_jax.runtime.programs import under_the_profiler
 from strata_jax.text import ChatTemplate, Grammar, Prompt, Tokenizer
 from strata_jax.text.branch_points import branch_points
 
@@ -373,15 +373,9 @@ class Engine:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise StrataError(f"cannot write a trace to {folder}: {error.strerror}") from error
-        steps = self._loop.runner.steps
-        drop_graphs()  # a CUDA graph that lives across either end of a trace can crash
-        steps.profiling = True
-        try:
-            with jax.profiler.trace(os.fspath(folder), create_perfetto_trace=True, profiler_options=options):
-                yield
-        finally:
-            steps.profiling = False
-            drop_graphs()
+        self._loop.refuse_reentry()
+        with under_the_profiler(), jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
+            yield
 
     def save_expert_profile(self, path: str | os.PathLike[str]) -> None:
         """Write the experts in order of their use so far, for `expert_profile=`."""

@@ -1,7 +1,9 @@
 """How functions become compiled programs."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -35,9 +37,37 @@ FOR_CPU = {
     "xla_cpu_prefer_vector_width": 512,  # with AVX-512, the 16 lanes of a strip are then one vector
     "xla_disable_hlo_passes": "small-while-loop-hoisting",  # it would give a product's loop to one thread
 }
+_NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 _OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}  # a call to CUB would cut the graph in two
 _COMPILERS = 6  # threads. Lowering holds the interpreter, and cannot keep more of them busy.
 _OUTPUTS_OF_A_PART = 4  # the latest are kept; requests' hooks and drafters can make any number of variants
+
+_profiled = threading.Event()  # a trace is the whole process's
+
+
+class Program:
+    """A jitted function. In a trace on a GPU, it is compiled again without CUDA graphs.
+
+    A layer's graph is updated for each layer's weights, and under the profiler that ends in a fault of the card.
+    Elsewhere graphs stay, as a short prompt takes over half as long again without them.
+    """
+
+    def __init__(self, function: Callable[..., Any], compiler_options: dict[str, Any], **options: Any) -> None:
+        self._usual = jax.jit(function, compiler_options=compiler_options, **options)
+        self._without_graphs = jax.jit(function, compiler_options=compiler_options | _NO_GRAPHS, **options)
+
+    @property
+    def _jitted(self) -> Any:
+        return self._without_graphs if is_profiled() and jax.default_backend() == "gpu" else self._usual
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._jitted(*arguments, **options)
+
+    def trace(self, *arguments: Any, **options: Any) -> jax.stages.Traced:
+        return self._jitted.trace(*arguments, **options)
+
+    def lower(self, *arguments: Any, **options: Any) -> jax.stages.Lowered:
+        return self._jitted.lower(*arguments, **options)
 
 
 @functools.cache
@@ -49,11 +79,9 @@ def program(
     one_graph: bool = False,
     for_cpu: bool = False,
     keep_unused: bool = False,
-) -> Any:
+) -> Program:
     options = COMPILER_OPTIONS | ({**ONE_GRAPH, **_OWN_SORT} if one_graph else {}) | (FOR_CPU if for_cpu else {})
-    return jax.jit(
-        function, donate_argnums=donate, static_argnames=static, keep_unused=keep_unused, compiler_options=options
-    )
+    return Program(function, options, donate_argnums=donate, static_argnames=static, keep_unused=keep_unused)
 
 
 def _is_for_cpu(weights: object) -> bool:
@@ -61,10 +89,26 @@ def _is_for_cpu(weights: object) -> bool:
     return any(isinstance(each, Block) and each.for_cpu for each in parts)
 
 
-def drop_graphs() -> None:
+def _drop_graphs() -> None:
     """Have XLA record all CUDA graphs afresh. It has no call for that, but does so whenever it loads a program."""
     new_program = jax.jit(lambda x: x + 1, compiler_options=ONE_GRAPH)
     new_program(np.zeros(1, np.int32)).block_until_ready()
+
+
+@contextlib.contextmanager
+def under_the_profiler() -> Iterator[None]:
+    """To be put around a trace. A CUDA graph that lives across either of its ends can crash."""
+    _drop_graphs()
+    _profiled.set()
+    try:
+        yield
+    finally:
+        _profiled.clear()
+        _drop_graphs()
+
+
+def is_profiled() -> bool:
+    return _profiled.is_set()
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from strata_jax.runtime.memory import Memory, is_intact
 from strata_jax.runtime.messages import SlotWork
 from strata_jax.runtime.ngram_table import NgramReader
 from strata_jax.runtime.processes import ThisProcess
-from strata_jax.runtime.programs import Programs
+from strata_jax.runtime.programs import Programs, is_profiled
 from strata_jax.runtime.resources import Resources
 from strata_jax.runtime.roles import Drafter
 from strata_jax.runtime.step_queue import StepProgram, StepQueue
@@ -105,7 +105,6 @@ class Steps:
         )
         on_kernels = plan.arithmetic.implementation == "cuda"
         self.fuses = self._fused is not None and self.queues_ahead and on_kernels
-        self.profiling = False  # a trace would show one pass of a loop, and no part by itself
         self._inputs_follow_outputs = table.on_disk or self.adapts_width
         self._expert_bytes = np.sum([each.ask(Resources.expert_bytes) for each in deployment.resources.values()], 0)
         self._counted = np.zeros((plan.cache_layers, 2), np.int32)
@@ -123,7 +122,7 @@ class Steps:
 
     @property
     def in_one_loop(self) -> bool:
-        return self.fuses and not self.profiling
+        return self.fuses and not is_profiled()  # a trace would show one pass of a loop, and no part by itself
 
     @property
     def lookahead(self) -> int:
@@ -166,8 +165,8 @@ class Steps:
         masks = [work.masks for work, _ in members if work.masks]
         # A staged step that is launched for nothing costs a whole step, so only one that needs the host is sent early.
         needs_host = self._inputs_follow_outputs or bool(masks) or any(work.wish.make_drafts for work, _ in members)
-        # In a trace XLA uses no graphs, so a launch would wait at its first branch for inputs that cannot come.
-        can_wait = self.queues_ahead and not (timed or captures or self.profiling)
+        # In a trace XLA may use no graphs, and a launch would wait at its first branch for inputs that cannot come.
+        can_wait = self.queues_ahead and not (timed or captures or is_profiled())
         ahead = can_wait and (executor is fused or needs_host)
         inputs = messages.write_inputs(format, members, self._table)
         number = self._queue.put(StepProgram(executor, format, attachment), inputs, needs_masks=bool(masks))

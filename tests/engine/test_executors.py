@@ -226,10 +226,12 @@ def test_a_lone_request_with_a_grammar_has_its_steps_queued_before_their_masks(e
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="only a GPU has CUDA graphs")
-def test_an_engine_survives_both_ends_of_a_trace(tiny_model, tmp_path):
+@pytest.mark.parametrize("placement", [{}, {"expert_cache": 16}], ids=["resident", "cached"])
+def test_an_engine_survives_both_ends_of_a_trace(tiny_model, tmp_path, placement):
     """The first trace compiles, so graphs are recorded in it. The second meets graphs that were recorded before it."""
     prompts = [random_ids(length, length) for length in (800, *range(128, 135))]
-    with load(tiny_model("tiny-qwen4exp"), max_context=1024, prefill=256, batch_mtp=True, suffix_draft=0) as engine:
+    options = {"max_context": 1024, "prefill": 256, "batch_mtp": True, "suffix_draft": 0}
+    with load(tiny_model("tiny-qwen4exp"), **options, **placement) as engine:
 
         def replies():
             alone = engine.generate(prompts[0], **REPLY)

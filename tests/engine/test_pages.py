@@ -54,6 +54,8 @@ def crowded(model, **placement):
     while (planned := plan(vram_limit=limit)).frames > FRAMES or not any(pool.shares_slots for pool in planned.pools):
         page_bytes = min(pool.page_bytes for pool in planned.pools if pool.page_bytes)  # a stage may have no attention
         limit -= page_bytes * max(1, planned.frames - FRAMES)
+    while plan(vram_limit=limit).frames < FRAMES:  # in a split on one card, a step may skip a count
+        limit += page_bytes // 8
     return Engine.load(model, **SHAPE | placement, vram_limit=limit)
 
 

@@ -111,13 +111,13 @@ class PoolLayout:
     @functools.cached_property
     def page_starts(self) -> np.ndarray:
         """The first row of each frame, the room for one page. Low frames take from all sizes of slot alike."""
-        overlapping: list[tuple[float, int]] = []
+        shares, rows = [np.full(self.own_pages, -1.0)], [np.arange(self.own_pages) * self.page_rows]
         for slots in self.classes if self.page_rows else ():
             first_row = slots.first_rows[0] + slots.size.floor * slots.rows
             count = (slots.size.kept - slots.size.floor) * slots.rows // self.page_rows
-            overlapping += [((number + 0.5) / count, first_row + number * self.page_rows) for number in range(count)]
-        own = [number * self.page_rows for number in range(self.own_pages)]
-        return np.array(own + [row for _, row in sorted(overlapping)], np.int32)
+            shares.append((np.arange(count) + 0.5) / count)
+            rows.append(first_row + np.arange(count) * self.page_rows)
+        return np.concatenate(rows).astype(np.int32)[np.argsort(np.concatenate(shares), kind="stable")]
 
     def slots_under(self, frames: Iterable[int]) -> np.ndarray:
         """bool[slots]: those that these frames overlap."""

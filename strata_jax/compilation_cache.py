@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_WRITE = 0.5  # an entry younger than this may still be in another process's hands
 _FIRST_BYTES = {b"\x78", b"\x28"}  # of zlib and of Zstandard, which JAX uses where it is installed
 
+_repaired: set[Path] = set()  # by this process. What it damages itself, it also has in memory.
+
 
 def use_compilation_cache(choice: str | os.PathLike[str]) -> None:
     """The setting is JAX's, and so the whole process's. `auto` leaves a folder that was already chosen."""
@@ -44,7 +46,9 @@ def use_compilation_cache(choice: str | os.PathLike[str]) -> None:
     if fault:
         logger.warning("not using %s for compiled programs: %s; --compilation-cache names another", folder, fault)
         return _turn_off()
-    drop_damaged_entries(folder)
+    if folder not in _repaired:
+        drop_damaged_entries(folder)
+        _repaired.add(folder)
     if already:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))

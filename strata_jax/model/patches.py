@@ -2,12 +2,13 @@
 
 import functools
 import hashlib
-import inspect
+import operator
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -20,15 +21,19 @@ _SOURCES = [path for package in _OURS for path in sorted((Path(__file__).parents
 _last_seen: dict[tuple[str, ...], object] = {}
 
 
+def _namespaces() -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Of the traced packages' modules, and of their classes."""
+    traced = [name for name in list(sys.modules) if name.startswith(_TRACED)]
+    traced.remove(__name__)  # its paths and times would make the same code differ in another install
+    for module_name in sorted(traced):
+        yield (module_name,), (module_globals := vars(sys.modules[module_name]).copy())
+        for name, value in module_globals.items():
+            if isinstance(value, type) and value.__module__ == module_name:
+                yield (module_name, name), vars(value).copy()
+
+
 def _globals() -> Iterator[tuple[tuple[str, ...], object]]:
-    """Of the traced packages, with the attributes of their classes."""
-    traced = {name: module for name, module in sys.modules.copy().items() if name.startswith(_TRACED)}
-    del traced[__name__]  # its paths and times would make the same code differ in another install
-    for module_name, module in sorted(traced.items()):
-        for name, value in list(vars(module).items()):
-            yield (module_name, name), value
-            if inspect.isclass(value) and value.__module__ == module_name:
-                yield from (((module_name, name, key), each) for key, each in vars(value).items())
+    return (((*path, name), value) for path, namespace in _namespaces() for name, value in namespace.items())
 
 
 def forget_traces_if_patched() -> None:
@@ -54,8 +59,15 @@ def is_known(code: Any) -> bool:
     return inner is None or isinstance(code, type) or is_known(inner)
 
 
+def _time_of_change(path: Path) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
 def _times_of_change() -> list[int | None]:
-    return [path.stat().st_mtime_ns if path.exists() else None for path in _SOURCES]
+    return list(map(_time_of_change, _SOURCES))
 
 
 _AS_IMPORTED = _times_of_change()
@@ -66,16 +78,42 @@ def _source_digest() -> bytes:
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in _SOURCES)).digest()
 
 
+class _Described(NamedTuple):
+    """A namespace's digest, which holds while it has these very values."""
+
+    namespace: dict[str, Any]
+    digest: bytes | None  # None if a function is somebody else's
+
+    @classmethod
+    def of(cls, path: tuple[str, ...], namespace: dict[str, Any]) -> "_Described":
+        digest = hashlib.sha256(repr(path).encode())
+        for name, value in namespace.items():
+            if callable(value) or isinstance(value, property | classmethod):
+                if not is_known(value):
+                    return cls(namespace, None)
+                digest.update(repr((name, getattr(value, "__qualname__", None))).encode())
+            elif isinstance(value, int | float | str | tuple | list) and not name.startswith("__"):
+                digest.update(repr((name, value)).encode())
+        return cls(namespace, digest.digest())
+
+    def holds_for(self, namespace: dict[str, Any]) -> bool:
+        values = namespace.values()
+        is_same = list(namespace) == list(self.namespace) and all(map(operator.is_, values, self.namespace.values()))
+        return is_same and list not in map(type, values)  # a list may have changed in place
+
+
+_described: dict[tuple[str, ...], _Described] = {}  # every program asks, and describing them all takes 15 ms
+
+
 def code_digest() -> str | None:
     """Of our code as it runs now. None if a file has changed since its import, or a function is somebody else's."""
     if _times_of_change() != _AS_IMPORTED:
         return None
     digest = hashlib.sha256(_source_digest())
-    for key, value in _globals():
-        if callable(value) or isinstance(value, property | classmethod):
-            if not is_known(value):
-                return None
-            digest.update(repr((key, getattr(value, "__qualname__", None))).encode())
-        elif isinstance(value, int | float | str | tuple | list) and not key[-1].startswith("__"):
-            digest.update(repr((key, value)).encode())
+    for path, namespace in _namespaces():
+        if not (path in _described and _described[path].holds_for(namespace)):
+            _described[path] = _Described.of(path, namespace)
+        if (part := _described[path].digest) is None:
+            return None
+        digest.update(part)
     return digest.hexdigest()

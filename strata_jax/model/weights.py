@@ -23,11 +23,12 @@ from jax import Array, lax
 from pallas_kernels.simt import Implementation
 from pallas_kernels.simt.launching import check_implementation
 from pallas_kernels.weights import PLAIN, TILE_ROWS, Experts, Layout, Matrix, dequantize_blocks, pack
-from strata_jax.checkpoint import Tensor
+from strata_jax.checkpoint import Tensor, dequantize
 from strata_jax.errors import StrataError
 from strata_jax.model.transfer import send, zeros_on
 
 _PIECE_WEIGHTS = 1 << 26  # converted at a time, which bounds what loading needs beyond the weights themselves
+_FEW_WEIGHTS = 1 << 22  # NumPy widens these before XLA has compiled a program for their shape
 _READERS = 12
 _CONVERSIONS = 6  # at once, each with its pieces on the device
 
@@ -159,6 +160,13 @@ def _convert(raws: list[Array], types: tuple[str, ...], layouts: tuple[Layout, .
     return jnp.concatenate([one(*each) for each in zip(raws, types, layouts, strict=True)], 1).reshape(-1, width)
 
 
+def _widen_in_numpy(raws: list[np.ndarray], types: tuple[str, ...]) -> np.ndarray:
+    """As `_convert` to plain layouts, with the same bits."""
+    return np.concatenate(
+        [dequantize(raw, name).reshape(len(raw), -1) for raw, name in zip(raws, types, strict=True)], 1
+    )
+
+
 @functools.partial(jax.jit, donate_argnums=0)
 def _place(whole: Array, piece: Array, first: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, piece, first, 0)
@@ -263,6 +271,9 @@ class Loader:
                 yield first, raws[0]
                 continue
             types = tuple(tensor.type for tensor in pending.tensors)
+            if layouts[0].type == PLAIN and step * weights <= _FEW_WEIGHTS:
+                yield first, _widen_in_numpy(raws, types).reshape(-1, pending.shape[1])
+                continue
             with self._converting:
                 piece = _convert(send(raws, device), types, layouts, pending.shape[1]).block_until_ready()
             yield first, piece

@@ -2,10 +2,13 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels.weights import PLAIN, Layout
 from strata_jax.checkpoint import open_checkpoint
+from strata_jax.checkpoint.quants import BLOCKS
 from strata_jax.checkpoint.storage import LocalFile
 from strata_jax.model import Loader, Source, weights
 from strata_jax.placement.host_memory import HostMemory
+from strata_jax.runners.synth_gguf import random_blocks
 
 
 def test_pieces_make_the_whole_and_none_is_converted_before_it_has_arrived(tiny_model, monkeypatch):
@@ -23,6 +26,7 @@ def test_pieces_make_the_whole_and_none_is_converted_before_it_has_arrived(tiny_
 
     monkeypatch.setattr(jax, "block_until_ready", wait)
     monkeypatch.setattr(weights, "_convert", convert)
+    monkeypatch.setattr(weights, "_FEW_WEIGHTS", 0)
     monkeypatch.setattr(weights, "_PIECE_WEIGHTS", 100_000)  # 1,024 rows of 256 in three pieces, the last overlapping
     loaded = Loader().load(source.matrix("token_embd"), device)
     assert len(converted) == 3
@@ -40,3 +44,13 @@ def test_an_array_in_host_ram_is_converted_where_it_lies(tiny_model, monkeypatch
     monkeypatch.setattr(LocalFile, "read", None)  # which would make a fresh array
     memory = HostMemory()  # which must outlive its arrays
     np.testing.assert_array_equal(Loader(host_array=memory.array).load(experts, device).data, wanted)
+
+
+@pytest.mark.parametrize("type_name", ["BF16", "F16", "Q8_0", "Q4_K", "Q6_K", "IQ3_S", "NVFP4"])
+def test_numpy_widens_to_the_same_bits_as_a_program(type_name):
+    """A piece's size chooses between the two."""
+    raw = np.asarray(random_blocks(np.random.default_rng(0), type_name, 2 * 16 * 256 // BLOCKS[type_name][0], 0.1))
+    raws, types, layouts = [raw.reshape(2, 16, -1)], (type_name,), (Layout(PLAIN, 16, 256),)
+    np.testing.assert_array_equal(
+        weights._widen_in_numpy(raws, types), weights._convert(raws, types, layouts, 16 * 256)
+    )

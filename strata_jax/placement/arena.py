@@ -26,10 +26,12 @@ from strata_jax.progress import reading
 _CORES_TO_SPIN = 8  # for each arena, whose step readers then take four
 
 
-def readers_may_spin(plan: Plan) -> bool:
-    """Not beside a CPU's own arithmetic, nor where they would leave few cores for anything else."""
+def busy_poll_seconds(plan: Plan) -> float:
+    """Between two looks of a busy reader. They spin unless that would leave few cores for anything else."""
+    if plan.arithmetic.implementation != "cuda":
+        return 1e-3  # a layer takes longer than this, and needs the cores that the readers would take
     arenas = sum(pool.arena is not None for pool in plan.pools)
-    return plan.arithmetic.implementation == "cuda" and len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN * arenas
+    return 0 if len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN * arenas else 1e-4
 
 
 class HostArena:
@@ -42,7 +44,7 @@ class HostArena:
         self.memory: Mapped = host.mapped(self._rows, device, kernels=kernels)
         self._desk = host.mapped(self.desk.memory, device, kernels=kernels)
         self._landing = host.mapped(self._landed, device, kernels=kernels)
-        self._reader = ExpertReader(self._rows, self.desk, landing_memory, spins=readers_may_spin(plan))
+        self._reader = ExpertReader(self._rows, self.desk, landing_memory, busy_poll_seconds=busy_poll_seconds(plan))
         self.close = weakref.finalize(self, self._reader.close)
 
     def _convert(self, layers: list[Pending]) -> Iterator[Pieces]:

@@ -21,7 +21,7 @@ from strata_jax.placement.step_readers import Job, StepReaders
 
 STALL_SECONDS = 30  # in which no read has ended
 _THREADS = 8
-_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 1e-4, 5e-3
+_LEAST_POLL_SECONDS, _IDLE_POLL_SECONDS = 1e-4, 5e-3
 _BUSY_FOR_SECONDS = 0.5  # after a prompt's request
 
 
@@ -49,10 +49,12 @@ def _stalled(layer: PreparedLayer) -> StrataError:
 class ExpertReader:
     """After a failure it reads no more, as a read that stalled could still land in a row with another expert."""
 
-    def __init__(self, arena: np.ndarray, desk: SharedArray, landing: SharedArray, *, spins: bool) -> None:
+    def __init__(self, arena: np.ndarray, desk: SharedArray, landing: SharedArray, *, busy_poll_seconds: float) -> None:
+        """`busy_poll_seconds` is as in `Job`, but only the step readers spin."""
         self._bytes, self._desk = arena.reshape(-1).view(np.uint8).data, Desk(desk.memory.data)
         self._shared = desk, landing  # which keeps their descriptors open
-        self._job = Job(desk.descriptor, landing.descriptor, landing.memory[0].nbytes, {}, spins, os.getpid())
+        slot_bytes = landing.memory[0].nbytes
+        self._job = Job(desk.descriptor, landing.descriptor, slot_bytes, {}, busy_poll_seconds, os.getpid())
         self._step_readers: StepReaders | None = None
         self.failure: StrataError | None = None
         self._tasks = queue.SimpleQueue[_Task | None]()
@@ -91,12 +93,12 @@ class ExpertReader:
             time.sleep(_IDLE_POLL_SECONDS)
 
     def _serve(self) -> None:
-        busy_until = 0.0
+        busy_until, busy_poll_seconds = 0.0, max(self._job.busy_poll_seconds, _LEAST_POLL_SECONDS)
         try:
             while not self._desk.is_closed:
                 number = self._desk.waiting
                 if number is None:
-                    time.sleep(_BUSY_POLL_SECONDS if time.monotonic() < busy_until else _IDLE_POLL_SECONDS)
+                    time.sleep(busy_poll_seconds if time.monotonic() < busy_until else _IDLE_POLL_SECONDS)
                 elif is_of_step(number):
                     self._watch_step(number)
                     busy_until = 0.0

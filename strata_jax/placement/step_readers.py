@@ -24,7 +24,7 @@ from strata_jax.placement.prepared_layer import PARTS, PreparedLayer
 assert SHARES == PARTS
 
 _BUSY_FOR_SECONDS = 0.5  # after a request
-_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 1e-4, 5e-3
+_IDLE_POLL_SECONDS = 5e-3
 _ENDING_SECONDS = 1  # a process that waits for a stalled disk may not end at all
 _MAIN = "from strata_jax.placement.step_readers import main; main()"
 
@@ -34,7 +34,7 @@ class Job(NamedTuple):
     landing: int
     landing_slot_bytes: int
     layers: Mapping[int, PreparedLayer]
-    spins: bool  # while it is busy. That takes a core; otherwise it sleeps between looks at the desk.
+    busy_poll_seconds: float  # between two looks at the desk, soon after a request. With 0 it spins, and takes a core.
     parent: int
 
 
@@ -55,10 +55,10 @@ def _serve(job: Job, share: int) -> None:
                 desk.answer(number, len(reads))
         if time.monotonic() > busy_until:
             time.sleep(_IDLE_POLL_SECONDS)
-        elif job.spins:
-            os.sched_yield()
+        elif job.busy_poll_seconds:
+            time.sleep(job.busy_poll_seconds)
         else:
-            time.sleep(_BUSY_POLL_SECONDS)
+            os.sched_yield()
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import pytest
 from strata_jax import StrataError
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.options import LoadOptions
-from strata_jax.placement.arena import readers_may_spin
+from strata_jax.placement.arena import busy_poll_seconds
 from strata_jax.placement.planner import make_plan
 from strata_jax.placement.remedies import advice
 from strata_jax.runners import synth_gguf
@@ -354,4 +354,4 @@ def test_readers_spin_only_where_half_the_cores_stay_free(flash_next, monkeypatc
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
     plan = plan_for(flash_next, [*(gpu(number, 12) for number in range(cards)), cpu(free=20)], max_context=32768)
     assert [pool.arena is not None for pool in plan.pools] == [True] * cards
-    assert readers_may_spin(plan) == spins
+    assert (busy_poll_seconds(plan) == 0) == spins

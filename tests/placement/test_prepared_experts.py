@@ -69,7 +69,7 @@ class Host:
         self.arena = anonymous_memory(slots * RECORD).view(np.uint32).reshape(slots, -1)
         self.shared, landing = SharedArray(DESK_SHAPE), SharedArray((slots, RECORD // 4))
         self.desk, self.landing = Desk(self.shared.memory), landing.memory.view(np.uint32)
-        self.reader = ExpertReader(self.arena, self.shared, landing, spins=spins)
+        self.reader = ExpertReader(self.arena, self.shared, landing, busy_poll_seconds=0 if spins else 1e-4)
         self.reader.add_layers({7: layer})
         self.processes, self.close = self.reader._step_readers.processes, self.reader.close
 

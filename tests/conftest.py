@@ -62,11 +62,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def spare_the_collector():
-    """JAX's caches grow to millions of objects, which every full collection would walk, as closing an engine does."""
+def leave_room_for_programs():
     if MAPPINGS.exists() and MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
         jax.clear_caches()
         gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def spare_the_collector():
+    """JAX's caches grow to millions of objects, which every full collection would walk, as closing an engine does."""
     gc.collect()
     gc.freeze()
 

@@ -55,6 +55,9 @@ class Pool:
     def with_paged_memory(self, memory: Array) -> "Pool":
         return replace(self, memory=Stacked((memory, *self.memory.parts[1:])))
 
+    def only_pages(self) -> "Pool":
+        return Pool(Stacked((self.paged_memory,)), self.layout)
+
     def with_cache(self, **changes: Any) -> "Pool":
         return replace(self, cache=replace(self.cache, **changes))
 

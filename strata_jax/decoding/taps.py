@@ -28,6 +28,11 @@ class LayerTaps:
         """No hook can mix rows, so neither a rejected draft nor another request can reach an accepted row."""
         return Points(tuple((name, jax.vmap(hook.__call__)) for name, hook in self.hooks.items()), self.capture)
 
+    def only(self, is_wanted: Callable[[str], bool]) -> "LayerTaps | None":
+        hooks = {name: hook for name, hook in self.hooks.items() if is_wanted(name)}
+        capture = tuple(filter(is_wanted, self.capture))
+        return LayerTaps(hooks, capture) if hooks or capture else None
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One decoder for every architecture, assembled from a `ModelConfig`."""
 
+import copy
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -23,6 +24,8 @@ from strata_jax.model.residual import Entry, Residual
 from strata_jax.model.shapes import checks_shapes
 from strata_jax.model.step import Step
 from strata_jax.model.weights import Source
+
+_ENTRIES = {"ngram": "mixer_entry", "mixer": "mixer_entry", "ffn": "ffn_entry"}  # of a layer's sublayers, in order
 
 
 class LayerState(NamedTuple):
@@ -73,30 +76,42 @@ class Layer(Block):
         Annotated[Residual, "rows streams width"], LayerState, Pool | None, Annotated[Array | None, "rows used"]
     ]:
         """Also returns the experts picked."""
-        ring = state.ngram
+        (mixer_state, ring), picks = state, None
         if self.ngram is not None:
             with jax.named_scope("ngram"):
                 streams, ring = self.ngram(self.mixer_entry.settle(residual).streams, ring, step)
                 residual = Residual(streams)
-        if self.for_cpu:  # its products skip rows of zeros, and no sublayer makes anything else of them
-            residual = residual._replace(streams=jnp.where(step.rows.live[:, None, None], residual.streams, 0))
 
-        with jax.named_scope("mixer"):
-            streams, x, inject = self.mixer_entry(residual)
-            mixed, mixer_state, pool = self.mix(step.at("mixer.input", x), state.mixer, pool, step)
-            residual = Residual(streams, Update(step.at("mixer.output", mixed), inject=inject))
+        if self.mixer is not None:
+            if self.for_cpu:  # its products skip rows of zeros, and no sublayer makes anything else of them
+                residual = residual._replace(streams=jnp.where(step.rows.live[:, None, None], residual.streams, 0))
+            with jax.named_scope("mixer"):
+                streams, x, inject = self.mixer_entry(residual)
+                mixed, mixer_state, pool = self.mix(step.at("mixer.input", x), mixer_state, pool, step)
+                residual = Residual(streams, Update(step.at("mixer.output", mixed), inject=inject))
 
-        with jax.named_scope("feed_forward"):
-            streams, x, inject = self.ffn_entry(residual)
-            update, picks, pool = self.ffn(step.at("ffn.input", x), step, pool)
-            if step.wants("ffn.output"):
-                output = step.at("ffn.output", self.row_wise(summed, update))
-                update = Update(output) if step.changes("ffn.output") else update
-            residual = Residual(streams, update._replace(inject=inject))
-
-        if self.implementation == "reference":  # XLA would round the sum differently inside the next layer's program
-            residual = self.ffn_entry.settle(residual)
+        if self.ffn is not None:
+            with jax.named_scope("feed_forward"):
+                streams, x, inject = self.ffn_entry(residual)
+                update, picks, pool = self.ffn(step.at("ffn.input", x), step, pool)
+                if step.wants("ffn.output"):
+                    output = step.at("ffn.output", self.row_wise(summed, update))
+                    update = Update(output) if step.changes("ffn.output") else update
+                residual = Residual(streams, update._replace(inject=inject))
+            if self.implementation == "reference":  # XLA would round the sum otherwise inside the next layer's program
+                residual = self.ffn_entry.settle(residual)
         return lax.optimization_barrier(residual), LayerState(mixer_state, ring), pool, picks
+
+    def sublayers(self) -> list["Layer"]:
+        """Copies with one sublayer each, and None for the others. Called in turn, they do what this layer does."""
+
+        def only(sublayer: str) -> Layer:
+            part = copy.copy(self)
+            for name in {*_ENTRIES, *_ENTRIES.values()} - {sublayer, _ENTRIES[sublayer]}:
+                setattr(part, name, nnx.data(None))
+            return part
+
+        return [only(name) for name in _ENTRIES if getattr(self, name) is not None]
 
 
 class LayerOutput(NamedTuple):

@@ -25,6 +25,7 @@ from strata_jax.model.transfer import send, zeros_on
 from strata_jax.placement.workspace import copies_experts_ahead
 from strata_jax.runtime.programs import Device, Programs, bind, compile_chain, program
 from strata_jax.runtime.staging import ExpertsAhead
+from strata_jax.runtime.sublayers import CutLayer, is_worth_cutting
 
 
 def _write_slot(sequences: SequenceState, slot: Array, values: SequenceState) -> SequenceState:
@@ -63,12 +64,24 @@ def _slice_rows[T](tree: T, first: Array, *, size: int) -> T:
     return jax.tree.map(lambda each: lax.dynamic_slice_in_dim(each, first, size), tree)
 
 
-def _as_program(function: Callable[..., Any], module: object) -> Callable[..., Any]:
+def _as_program(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
     if function in (stage.layer, stage.tapped_layer):
+        if is_worth_cutting(module):
+            cut = CutLayer(module)
+            return cut.tapped if function is stage.tapped_layer else cut  # type: ignore[return-value]
         return bind(function, module, donate=(2, 3))
     if function is stage.rank_experts:
         return bind(function, module, donate=(1,))
     return bind(function, module, static=("with_logits",) if function is stage.compute_logits else ())
+
+
+def _programs_and_operands(pieces: Pieces, states: list[LayerState], pool: Pool) -> Iterator[tuple[Any, Any]]:
+    """Of the layers, in order. The operands are a state and a pool."""
+    for layer, state in zip(pieces.layers, states, strict=True):
+        if isinstance(layer, CutLayer):
+            yield from ((each.program, each.share_of(state, pool)) for each in layer.sublayers)
+        else:
+            yield layer, (state, stage.pool_if_used(state, pool))
 
 
 @contextlib.contextmanager
@@ -152,14 +165,11 @@ class Stage(LayerRole):
         if kind in self._compiled_chunks:
             return
 
-        def arguments_of(number: int, residual: Residual) -> tuple[Any, ...]:
-            return residual, states[number], stage.pool_if_used(states[number], pool), x.context
-
         if ahead:
             ahead.compile(states, pool, x)
         else:
-            programs: list[Any] = self._pieces.layers
-            compile_chain(programs, arguments_of, x.residual)
+            programs, operands = zip(*_programs_and_operands(self._pieces, states, pool), strict=True)
+            compile_chain(programs, lambda number, residual: (residual, *operands[number], x.context), x.residual)
         self._compiled_chunks.add(kind)
 
     def _head(self, *, adapter: bool) -> Callable[..., ModelOutput]:

@@ -1,5 +1,6 @@
 """What a step costs the host: one scan for the drafts, no read from the device, and no compilation."""
 
+import collections
 import contextlib
 import dataclasses
 import traceback
@@ -158,3 +159,10 @@ def test_after_warming_up_no_request_compiles_anything(flash, fused):
             engine.generate_batch([random_ids(length) for length in (2, 11, 47)], max_new_tokens=4, **SAMPLED)
             engine.score(random_ids(70), logprobs=2)
     assert events == []
+
+
+@pytest.mark.skipif(HAS_GPU, reason="on kernels a layer stays whole")
+def test_layers_of_three_kinds_share_their_sublayers_programs(engine):
+    layers = runner_of(engine).deployment.stages[0].target._pieces.layers
+    uses = collections.Counter(each.program.func for layer in layers for each in layer.sublayers)
+    assert sorted(uses.values()) == [1, 1, 3, 4]  # the n-gram table, attention, DeltaNet and the experts

@@ -5,9 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-
-_FEW_BYTES = 1 << 24  # a CPU copies these before XLA has compiled a program that makes them
 
 
 def send(arrays: Any, device: Any) -> Any:
@@ -29,8 +26,4 @@ def zeros_on(device: Any, like: Any) -> Any:
     """Zeros with the shapes and types of a tree's leaves. `jnp.zeros(device=)` would build them on device 0 first."""
     leaves, structure = jax.tree.flatten(like)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    is_small = sum(each.size * each.dtype.itemsize for each in shapes) <= _FEW_BYTES
-    if is_small and device is not None and device.platform == "cpu":
-        zeros = [np.zeros(each.shape, each.dtype) for each in shapes]
-        return jax.tree.unflatten(structure, jax.device_put(zeros, device, may_alias=False))  # so they can be donated
     return jax.tree.unflatten(structure, _filler(shapes, device)() if shapes else [])

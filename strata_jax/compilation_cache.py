@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_TO_WRITE = 0.5  # an entry younger than this may still be in another process's hands
 _FIRST_BYTES = {b"\x78", b"\x28"}  # of zlib and of Zstandard, which JAX uses where it is installed
 
-_repaired: set[Path] = set()  # by this process. What it damages itself, it also has in memory.
+_repaired: set[Path] = set()  # only a process's first load lists a folder's thousands of entries
 
 
 def use_compilation_cache(choice: str | os.PathLike[str]) -> None:

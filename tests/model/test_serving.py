@@ -1,5 +1,8 @@
 """The engine serves a model as it was edited in Python, or says why it cannot."""
 
+import gc
+import weakref
+
 import jax
 import numpy as np
 import pytest
@@ -97,3 +100,13 @@ def test_what_cannot_be_served_is_refused(edit, options, message):
     edit(model)
     with pytest.raises(StrataError, match=message):
         Engine.from_model(model, **FLOAT32, **options)
+
+
+def test_planning_for_a_model_does_not_keep_it_alive():
+    options = LoadOptions.of(**FLOAT32)
+    checkpoint = open_model(load_model(GOLDEN / "hf-qwen3moe", quantize="q8_0"), options)
+    plan_for(checkpoint, options)
+    planned = weakref.ref(checkpoint)
+    del checkpoint
+    gc.collect()
+    assert planned() is None

@@ -35,6 +35,8 @@ BY_PATH = {
     # Programs that run once or twice.
     "tests/checkpoint/": Effort.LEAST,
     "tests/decoding/": Effort.LEAST,
+    "tests/engine/test_adapter_off.py": Effort.LEAST,
+    "tests/engine/test_draft_heads.py": Effort.LEAST,
     "tests/model/": Effort.LEAST,
     "tests/pallas_kernels/": Effort.LEAST,
     "tests/stored/": Effort.LEAST,

@@ -16,6 +16,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes may share one GPU
 # The count is part of a program's key, so child processes get it too, and find what the tests have compiled.
 os.environ["JAX_NUM_CPU_DEVICES"] = "3"
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # programs compile sooner without their source lines
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes inherit it
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(program_cache.prepare())
@@ -31,6 +32,7 @@ from strata_jax.checkpoint import open_checkpoint
 from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.runners.synth_gguf import generate
 from tests import compiler_effort
+from tests.compiler_effort import Effort
 
 program_cache.share_between_cpu_devices()
 drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted run may have left one
@@ -48,9 +50,10 @@ CACHE_SETTINGS = [
 def pytest_collection_modifyitems(items):
     """The notebooks take long and would come late. They go first, so that the workers end together on short ones.
 
-    The files with the users' compiler follow in a row, as a worker forgets its programs when the effort changes.
+    The files of one compiler effort follow in a row, as a worker forgets its programs when the effort changes.
     """
-    items.sort(key=lambda item: compiler_effort.of_file(item) != compiler_effort.Effort.AS_FOR_USERS)
+    efforts = [Effort.AS_FOR_USERS, Effort.LEAST, Effort.SOME]
+    items.sort(key=lambda item: efforts.index(compiler_effort.of_file(item)))
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
 
 

@@ -68,6 +68,7 @@ def _launch_in_a_thread(queue):
         real()
 
     queue._send, queue._is_idle, queue._wait_for_launches = send, lambda: all(each.done() for each in launches), wait
+    queue._flush = lambda: time.sleep(1e-3)  # or the host would spin on the core that compiles and runs the loop
 
 
 def as_on_a_gpu(engine, *, fused):

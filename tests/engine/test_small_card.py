@@ -41,7 +41,8 @@ def test_prompts_borrow_slots_and_leave_nothing_in_their_memory(model, limit, wa
     sizes, before_loan, strays = {"prompt": set(), "window": set()}, set(), []
 
     def addresses():
-        return {each.unsafe_buffer_pointer(): each.nbytes for each in jax.live_arrays()}
+        on_one_device = (each for each in jax.live_arrays() if len(each.devices()) == 1)  # other tests leave the rest
+        return {each.unsafe_buffer_pointer(): each.nbytes for each in on_one_device}
 
     def prefill(stage, state, x, taps, *, real=roles.Stage.prefill, **options):
         sizes["prompt"].add(sum(part.nbytes for part in state.pool.value.memory.parts))

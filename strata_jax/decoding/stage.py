@@ -104,19 +104,25 @@ class Pieces(NamedTuple):
     """The functions above, each bound to its module. They may be traced into one program, or each be a program."""
 
     embed: Callable[..., Activations] | None  # in the first stage
-    layers: list[Callable[..., Any]]
-    tapped_layers: list[Callable[..., Any]]
+    layers: Sequence[Callable[..., Any]]
+    tapped_layers: Sequence[Callable[..., Any]]
     add_pending_update: Callable[..., Residual]
     extend_routing: Callable[..., Routing]
     rank_experts: Callable[..., ExpertCache] | None
     compute_logits: Callable[..., ModelOutput] | None  # in the last stage
 
     @classmethod
-    def of(cls, decoder: Decoder, bind: Callable[[Callable[..., Any], Any], Callable[..., Any]]) -> "Pieces":
+    def of(
+        cls,
+        decoder: Decoder,
+        bind: Callable[[Callable[..., Any], Any], Callable[..., Any]],
+        layers: Sequence[Callable[..., Any]],
+        tapped_layers: Sequence[Callable[..., Any]],
+    ) -> "Pieces":
         return cls(
             embed=None if decoder.embedding is None else bind(embed, decoder.embedding),
-            layers=[bind(layer, each) for each in decoder.layers],
-            tapped_layers=[bind(tapped_layer, each) for each in decoder.layers],
+            layers=layers,
+            tapped_layers=tapped_layers,
             add_pending_update=bind(Entry.settle, decoder.layers[-1].ffn_entry),
             extend_routing=bind(extend_routing, None),
             rank_experts=bind(rank_experts, None),
@@ -163,11 +169,13 @@ def forward(
     return Activations(residual, context, routing, chunk_experts, captured or None), state
 
 
-_TRACED_ONCE = {each: jax.jit(each) for each in (layer, tapped_layer)}  # for all layers of one shape
+_layer_traced_once, _tapped_layer_traced_once = jax.jit(layer), jax.jit(tapped_layer)  # for all layers of one shape
 
 
-def _in_line(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
-    return functools.partial(_TRACED_ONCE.get(function, function), module)
+def _in_line(decoder: Decoder) -> Pieces:
+    layers = [functools.partial(_layer_traced_once, each) for each in decoder.layers]
+    tapped_layers = [functools.partial(_tapped_layer_traced_once, each) for each in decoder.layers]
+    return Pieces.of(decoder, functools.partial, layers, tapped_layers)
 
 
 def verify(
@@ -177,4 +185,4 @@ def verify(
     if taps and not taps.adapter:
         decoder = without_adapters(decoder)
     with jax.named_scope("verify"):
-        return forward(Pieces.of(decoder, _in_line), state, x, taps)
+        return forward(_in_line(decoder), state, x, taps)

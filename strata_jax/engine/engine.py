@@ -366,6 +366,7 @@ class Engine:
 
         Each part of a step runs as its own program meanwhile, as a trace shows only one pass of a fused loop.
         """
+        _ = self._loop  # a closed engine says so
         folder = os.path.expanduser(folder)
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
@@ -373,7 +374,6 @@ class Engine:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise StrataError(f"cannot write a trace to {folder}: {error.strerror}") from error
-        self._loop.refuse_reentry()
         with under_the_profiler(), jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
             yield
 

@@ -161,7 +161,7 @@ def _convert(raws: list[Array], types: tuple[str, ...], layouts: tuple[Layout, .
 
 
 def _widen_in_numpy(raws: list[np.ndarray], types: tuple[str, ...]) -> np.ndarray:
-    """As `_convert` to plain layouts, with the same bits."""
+    """As `_convert` to plain layouts, with equal values."""
     return np.concatenate(
         [dequantize(raw, name).reshape(len(raw), -1) for raw, name in zip(raws, types, strict=True)], 1
     )

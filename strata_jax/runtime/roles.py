@@ -23,9 +23,9 @@ from strata_jax.decoding.taps import StageTaps, without_adapters
 from strata_jax.model import Decoder, Layer, LayerState, Residual, StateShape
 from strata_jax.model.transfer import send, zeros_on
 from strata_jax.placement.workspace import copies_experts_ahead
+from strata_jax.runtime.layer_programs import LayerPrograms
 from strata_jax.runtime.programs import Device, Programs, bind, compile_chain, program
 from strata_jax.runtime.staging import ExpertsAhead
-from strata_jax.runtime.sublayers import CutLayer, is_worth_cutting
 
 
 def _write_slot(sequences: SequenceState, slot: Array, values: SequenceState) -> SequenceState:
@@ -65,23 +65,13 @@ def _slice_rows[T](tree: T, first: Array, *, size: int) -> T:
 
 
 def _as_program(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
-    if function in (stage.layer, stage.tapped_layer):
-        if is_worth_cutting(module):
-            cut = CutLayer(module)
-            return cut.tapped if function is stage.tapped_layer else cut  # type: ignore[return-value]
-        return bind(function, module, donate=(2, 3))
     if function is stage.rank_experts:
         return bind(function, module, donate=(1,))
     return bind(function, module, static=("with_logits",) if function is stage.compute_logits else ())
 
 
-def _programs_and_operands(pieces: Pieces, states: list[LayerState], pool: Pool) -> Iterator[tuple[Any, Any]]:
-    """Of the layers, in order. The operands are a state and a pool."""
-    for layer, state in zip(pieces.layers, states, strict=True):
-        if isinstance(layer, CutLayer):
-            yield from ((each.program, each.share_of(state, pool)) for each in layer.sublayers)
-        else:
-            yield layer, (state, stage.pool_if_used(state, pool))
+def _as_programs(decoder: Decoder, layers: list[LayerPrograms]) -> Pieces:
+    return Pieces.of(decoder, _as_program, layers, tapped_layers=[each.tapped for each in layers])
 
 
 @contextlib.contextmanager
@@ -116,14 +106,16 @@ class Stage(LayerRole):
         super().__init__(device, decoder, list(decoder.layers), shape)
         self._on_kernels = decoder.layers[0].implementation != "reference"
         self._invariant = invariant and (self._on_kernels or decoder.layers[0].for_cpu)  # or else it reads in windows
-        self._pieces = Pieces.of(decoder, _as_program)
+        self._layer_programs = [LayerPrograms(each) for each in decoder.layers]
+        self._pieces = _as_programs(decoder, self._layer_programs)
         is_cached = decoder.layers[0].ffn.cache_layer is not None
         self._experts_ahead = ExpertsAhead(decoder, device) if is_cached and self._on_kernels else None
         self._compiled_chunks: set[Any] = set()
 
     @functools.cached_property
     def _unadapted_pieces(self) -> Pieces:
-        return Pieces.of(without_adapters(self.weights), _as_program)
+        decoder = without_adapters(self.weights)
+        return _as_programs(decoder, [LayerPrograms(each) for each in decoder.layers])
 
     def _pieces_for(self, *, adapter: bool) -> Pieces:
         return self._pieces if adapter else self._unadapted_pieces
@@ -168,7 +160,10 @@ class Stage(LayerRole):
         if ahead:
             ahead.compile(states, pool, x)
         else:
-            programs, operands = zip(*_programs_and_operands(self._pieces, states, pool), strict=True)
+            programs, operands = [], []
+            for layer, layer_state in zip(self._layer_programs, states, strict=True):
+                programs += [part.program for part in layer.parts]
+                operands += [part.share_of(layer_state, pool) for part in layer.parts]
             compile_chain(programs, lambda number, residual: (residual, *operands[number], x.context), x.residual)
         self._compiled_chunks.add(kind)
 

@@ -164,5 +164,5 @@ def test_after_warming_up_no_request_compiles_anything(flash, fused):
 @pytest.mark.skipif(HAS_GPU, reason="on kernels a layer stays whole")
 def test_layers_of_three_kinds_share_their_sublayers_programs(engine):
     layers = runner_of(engine).deployment.stages[0].target._pieces.layers
-    uses = collections.Counter(each.program.func for layer in layers for each in layer.sublayers)
+    uses = collections.Counter(each.program.func for layer in layers for each in layer.parts)
     assert sorted(uses.values()) == [1, 1, 3, 4]  # the n-gram table, attention, DeltaNet and the experts

@@ -103,6 +103,8 @@ def test_close_gives_the_memory_back_though_a_traceback_and_a_stream_remain(flas
     assert stream.result.finish_reason == "cancelled"
     with pytest.raises(StrataError, match="closed"):
         engine.generate([1])
+    with pytest.raises(StrataError, match="closed"), engine.profile(flash.parent):
+        pass
 
 
 def test_running_out_of_memory_while_loading_is_explained(flash, monkeypatch):

@@ -1,6 +1,7 @@
-"""Runs a layer as a program for each sublayer, so that layers of different kinds and caches share most of them.
+"""Runs a layer as one program or, without kernels, as one for each sublayer.
 
-Without kernels, compiling is most of a first start. A hooked layer is cut at the same places, and so rounds alike.
+There, compiling is most of a first start, and layers of different kinds and caches share most sublayers' programs.
+A hooked layer is cut at the same places, and so rounds alike.
 """
 
 import functools
@@ -14,20 +15,19 @@ from strata_jax.decoding.taps import LayerTaps
 from strata_jax.model import Layer, LayerState, Residual, Step
 from strata_jax.model.decoder import LayerOutput
 from strata_jax.model.feed_forward import FeedForward
-from strata_jax.model.mixers import AttentionState
 from strata_jax.runtime.programs import bind
 
 _LAYER_CALL = Layer.__call__
 
 
-def is_worth_cutting(layer: Layer) -> bool:
+def _is_worth_cutting(layer: Layer) -> bool:
     """A dense layer may take little longer than a launch. And a user's own call has no sublayers that we know."""
     is_ours = type(layer).__call__ is _LAYER_CALL and type(layer.ffn) is FeedForward
     return is_ours and layer.implementation == "reference" and layer.ffn.router is not None
 
 
-class Sublayer:
-    """One of `Layer.sublayers`. It is given only the state that it uses, so that its programs serve any other."""
+class LayerPart:
+    """A sublayer, or a whole layer. It is given only the state that it uses, so that its programs serve any other."""
 
     def __init__(self, module: Layer) -> None:
         self._module = module
@@ -38,12 +38,13 @@ class Sublayer:
         return bind(stage.tapped_layer, self._module, donate=(2, 3))
 
     def share_of(self, state: LayerState, pool: Pool | None) -> tuple[LayerState, Pool | None]:
-        if self._module.ngram is not None:
-            return LayerState(mixer=None, ngram=state.ngram), None
-        if self._module.mixer is not None:
-            has_pages = isinstance(state.mixer, AttentionState)
-            return LayerState(mixer=state.mixer, ngram=None), pool.only_pages() if pool and has_pages else None
-        return LayerState(mixer=None, ngram=None), pool if pool and pool.cache else None
+        own_state = LayerState(
+            mixer=None if self._module.mixer is None else state.mixer,
+            ngram=None if self._module.ngram is None else state.ngram,
+        )
+        if pool and self._module.ffn is None:
+            pool = pool.only_pages()
+        return own_state, pool and stage.pool_if_used(own_state, pool)
 
     def _has_point(self, name: str) -> bool:
         owner = self._module.mixer if name.startswith("mixer.") else self._module.ffn
@@ -58,22 +59,23 @@ class Sublayer:
             after = LayerOutput(residual, state, pool, experts, captured={})
         state = LayerState(*(old if new is None else new for old, new in zip(before.state, after.state, strict=True)))
         pool = after.pool or before.pool
-        if self._module.mixer is not None and before.pool and after.pool:
+        if self._module.ffn is None and before.pool and after.pool:
             pool = before.pool.with_paged_memory(after.pool.paged_memory)
         return LayerOutput(after.residual, state, pool, after.experts, before.captured | after.captured)
 
 
-class CutLayer:
+class LayerPrograms:
     def __init__(self, layer: Layer) -> None:
-        self.sublayers = [Sublayer(each) for each in layer.sublayers()]
+        modules = layer.sublayers() if _is_worth_cutting(layer) else [layer]
+        self.parts = [LayerPart(each) for each in modules]
 
     def tapped(
         self, residual: Residual, state: LayerState, pool: Pool | None, context: Step, taps: LayerTaps | None
     ) -> LayerOutput:
         """As `stage.tapped_layer`."""
         output = LayerOutput(residual, state, pool, experts=None, captured={})
-        for sublayer in self.sublayers:
-            output = sublayer(output, context, taps)
+        for part in self.parts:
+            output = part(output, context, taps)
         return output
 
     def __call__(

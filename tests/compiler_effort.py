@@ -37,6 +37,10 @@ BY_PATH = {
     "tests/decoding/": Effort.LEAST,
     "tests/engine/test_adapter_off.py": Effort.LEAST,
     "tests/engine/test_draft_heads.py": Effort.LEAST,
+    "tests/engine/test_pictures.py": Effort.LEAST,
+    "tests/engine/test_reuse_dir.py": Effort.LEAST,
+    "tests/experiments/test_cache_curve.py": Effort.LEAST,
+    "tests/experiments/test_train_draft_head.py": Effort.LEAST,
     "tests/model/": Effort.LEAST,
     "tests/pallas_kernels/": Effort.LEAST,
     "tests/stored/": Effort.LEAST,
@@ -46,15 +50,11 @@ _in_use = None
 _jaxs_options = compiler.get_compile_options
 
 
-def of_file(test):
-    return next((effort for start, effort in BY_PATH.items() if test.nodeid.startswith(start)), Effort.SOME)
-
-
 def of(test):
     runs_a_real_model = any(hub.names_weights(*mark.args, **mark.kwargs) for mark in test.iter_markers("hub"))
     if runs_a_real_model:  # which takes longer than compiling it
         return Effort.AS_FOR_USERS
-    return of_file(test)
+    return next((effort for start, effort in BY_PATH.items() if test.nodeid.startswith(start)), Effort.SOME)
 
 
 def is_chosen_here():

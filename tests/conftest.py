@@ -38,8 +38,8 @@ program_cache.share_between_cpu_devices()
 drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted run may have left one
 
 # Each loaded program maps memory of its own. At Linux's limit of 65,530 mappings, LLVM "cannot allocate memory".
-# Programs are dropped only between files, so that must leave room for all of one file's.
-MAPPINGS, MOST_MAPPINGS = Path("/proc/self/maps"), 20_000
+# Programs are dropped only between files, so that must leave room for all of one file's: up to 11,000.
+MAPPINGS, MOST_MAPPINGS = Path("/proc/self/maps"), 40_000
 CACHE_SETTINGS = [
     "jax_compilation_cache_dir",
     "jax_enable_compilation_cache",
@@ -50,10 +50,10 @@ CACHE_SETTINGS = [
 def pytest_collection_modifyitems(items):
     """The notebooks take long and would come late. They go first, so that the workers end together on short ones.
 
-    The files of one compiler effort follow in a row, as a worker forgets its programs when the effort changes.
+    The tests of one compiler effort follow in a row, as a worker forgets its programs when the effort changes.
     """
     efforts = [Effort.AS_FOR_USERS, Effort.LEAST, Effort.SOME]
-    items.sort(key=lambda item: efforts.index(compiler_effort.of_file(item)))
+    items.sort(key=lambda item: efforts.index(compiler_effort.of(item)))
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
 
 

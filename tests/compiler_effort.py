@@ -32,7 +32,7 @@ BY_PATH = {
     "tests/engine/test_cpu_arithmetic.py": Effort.AS_FOR_USERS,
     "tests/pallas_kernels/test_cpu_product.py": Effort.AS_FOR_USERS,
     "tests/pallas_kernels/test_invariance.py": Effort.AS_FOR_USERS,
-    # Programs that run once or twice.
+    # Programs that run only a few times.
     "tests/checkpoint/": Effort.LEAST,
     "tests/decoding/": Effort.LEAST,
     "tests/engine/test_adapter_off.py": Effort.LEAST,

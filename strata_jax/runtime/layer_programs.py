@@ -1,6 +1,6 @@
 """Runs a layer as one program or, without kernels, as one for each sublayer.
 
-There, compiling is most of a first start, and layers of different kinds and caches share most sublayers' programs.
+Without kernels, compiling is most of a first start, and layers of different kinds share most sublayers' programs.
 A hooked layer is cut at the same places, and so rounds alike.
 """
 

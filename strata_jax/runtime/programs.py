@@ -49,7 +49,7 @@ class Program:
     """A jitted function. In a trace on a GPU, it is compiled again without CUDA graphs.
 
     A layer's graph is updated for each layer's weights, and under the profiler that ends in a fault of the card.
-    Elsewhere graphs stay, as a short prompt waits for the host without them.
+    Elsewhere graphs stay, as a short prompt is much slower without them.
     """
 
     def __init__(self, function: Callable[..., Any], compiler_options: dict[str, Any], **options: Any) -> None:

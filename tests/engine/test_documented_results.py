@@ -39,3 +39,13 @@ def test_a_trace_has_the_hosts_spans(engine, tmp_path):
     assert spans["verify"] >= result.rounds > 1
     assert [name for name in ("read_prompt", "commit", "draft_chain") if not spans[name]] == []
     assert bool(traces.device_events(tmp_path)) == (jax.default_backend() == "gpu")
+
+
+def test_a_listener_may_take_a_trace(engine, tmp_path):
+    def trace_once(_):
+        if not any(tmp_path.iterdir()):
+            with engine.profile(tmp_path):
+                pass
+
+    assert engine.submit(PROMPT, on_event=trace_once, max_new_tokens=2, **GREEDY).result.tokens
+    assert list(tmp_path.glob("**/*.xplane.pb"))

@@ -1,4 +1,4 @@
-"""Runs a layer as one program or, without kernels, as one for each sublayer.
+"""Runs a layer as one program or, if it has experts and no kernels, as one for each sublayer.
 
 Without kernels, compiling is most of a first start, and layers of different kinds share most sublayers' programs.
 A hooked layer is cut at the same places, and so rounds alike.

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 TILE = 8  # rows that one tensor-core instruction takes, and so the most that one sequence has in a window
@@ -50,17 +51,26 @@ class Rows:
         return jnp.maximum(self.length - 1, 0)
 
 
-def look_back(ring: Array, values: Array, rows: Rows, distance: int) -> Array:
-    """Each row's value from `distance` positions earlier: from these rows, else from `ring` [slots, cells, width]."""
-    if distance == 0:
-        return values
-    earlier = rows.position - distance
+def _back_in_a_chunk(ring: Array, values: Array, rows: Rows, distance: int) -> Array:
+    """Only the first rows can need the ring."""
+    earlier = rows.position[:distance] - distance
     recent = jnp.pad(values, ((distance, 0), (0, 0)))[: len(values)]
-    if rows.chunk:  # only the first rows can need the ring
-        kept = ring[rows.slot[0], earlier[:distance] % ring.shape[1]]
-        return lax.dynamic_update_slice(recent, jnp.where(earlier[:distance, None] >= 0, kept, 0), (0, 0))
-    kept = jnp.where(earlier[:, None] >= 0, ring[rows.slot, earlier % ring.shape[1]], 0)
-    return jnp.where((rows.offset >= distance)[:, None], recent, kept)
+    kept = jnp.where(earlier[:, None] >= 0, ring[rows.slot[0], earlier % ring.shape[1]], 0)
+    return lax.dynamic_update_slice(recent, kept, (0, 0))
+
+
+def look_back(ring: Array, values: Array, rows: Rows, taps: int, stride: int = 1) -> list[Array]:
+    """What a causal convolution reads at each tap, the last being `values` themselves.
+
+    An earlier position's value comes from these rows, else from `ring` [slots, cells, width].
+    """
+    distances = stride * np.arange(taps - 1, 0, -1)
+    if rows.chunk:
+        return [*(_back_in_a_chunk(ring, values, rows, int(each)) for each in distances), values]
+    earlier = rows.position - distances[:, None]  # [taps - 1, rows]; one gather for all compiles sooner
+    recent = values[np.maximum(np.arange(len(values)) - distances[:, None], 0)]
+    kept = jnp.where(earlier[..., None] >= 0, ring[rows.slot, earlier % ring.shape[1]], 0)
+    return [*jnp.where((rows.offset >= distances[:, None])[..., None], recent, kept), values]
 
 
 def remember(ring: Array, values: Array, rows: Rows) -> Array:

@@ -22,12 +22,6 @@ def _reference(queries: Array, pages: Pages, slot: Array, length: Array, blocks:
     (size, heads, dim), kv_heads = queries.shape, pages.format.keys.data.heads
     grouped = queries.astype(jnp.float32).reshape(size, kv_heads, -1, dim)
     einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-    if blocks is not None:
-        chosen = (
-            jnp.zeros((size, pages.table.shape[1] * PAGE // INDEX_BLOCK), bool)
-            .at[jnp.arange(size)[:, None], blocks]
-            .set(True, mode="drop")
-        )
 
     def one_page(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, sums = carry
@@ -36,7 +30,9 @@ def _reference(queries: Array, pages: Pages, slot: Array, length: Array, blocks:
         position = number * PAGE + jnp.arange(PAGE)
         visible = position < length[:, None]
         if blocks is not None:
-            visible &= chosen[:, position // INDEX_BLOCK]
+            own_blocks = number * (PAGE // INDEX_BLOCK) + jnp.arange(PAGE // INDEX_BLOCK)
+            is_chosen = (blocks[:, :, None] == own_blocks).any(1)
+            visible &= jnp.repeat(is_chosen, INDEX_BLOCK, 1)
         scores = jnp.where(visible[:, None], einsum("rhgd,hkd->hrgk", grouped, keys) * scale, -jnp.inf)
         higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
         shares, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
@@ -48,7 +44,7 @@ def _reference(queries: Array, pages: Pages, slot: Array, length: Array, blocks:
         )
 
     zeros = jnp.zeros((kv_heads, size, heads // kv_heads, dim), jnp.float32)
-    runs = (length.max() + PAGE - 1) // PAGE
+    runs = lax.div(length.max() + PAGE - 1, PAGE)
     _, total, sums = lax.fori_loop(0, runs, one_page, (zeros[..., :1] + FLOOR, zeros[..., :1], zeros))
     return (sums / jnp.maximum(total, 1e-30)).swapaxes(0, 1).reshape(size, heads, dim)
 

@@ -1,6 +1,7 @@
 """What happens to one head's vector before it is used: RMS norm and RoPE. In a kernel a lane holds 8 of its values."""
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,9 +27,11 @@ def rope_turns(position: Array, dims: int, base: float, divisors: tuple[float, .
 def shape_heads(x: Array, norm: Array | None, turns: Array, eps: float) -> Array:
     """float32[rows, heads, dim], normalised if there is a `norm`, then turned."""
     x = x if norm is None else rms(x, eps) * norm
-    cos, sin, half = turns[:, None, 0], turns[:, None, 1], turns.shape[2]
-    first, second = x[..., :half], x[..., half : 2 * half]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, x[..., 2 * half :]], -1)
+    half, column = turns.shape[2], np.arange(x.shape[-1])
+    # As one expression over all columns, XLA compiles one loop. Joining the turned halves would take four.
+    cos, sin = (jnp.tile(turns[:, None, i], math.ceil(len(column) / half))[..., : len(column)] for i in range(2))
+    partner = x[..., (column + half) % (2 * half)]
+    return jnp.where(column < 2 * half, x * cos + partner * jnp.where(column < half, -sin, sin), x)
 
 
 def own_head(dim: int, heads: int) -> tuple[Array, Array, Array, Array]:

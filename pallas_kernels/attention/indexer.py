@@ -71,7 +71,7 @@ def index_append(
     ring and the pages.
     """
     if implementation == "reference":
-        terms = [look_back(ring, keys, rows, back) for back in reversed(range(INDEX_BLOCK))]
+        terms = look_back(ring, keys, rows, INDEX_BLOCK)
         key = shape_heads(sum(terms[1:], terms[0])[:, None] / INDEX_BLOCK, norms[1], turns[1], eps)
         closes = rows.live & (rows.length % INDEX_BLOCK == 0)
         where = pages.page_at(rows.slot, rows.position, closes), rows.position % PAGE // INDEX_BLOCK

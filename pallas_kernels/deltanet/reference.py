@@ -58,14 +58,14 @@ def prepare(
 
     def steps_of(by_tap: list[Array], alpha: Array, beta: Array) -> Steps:
         terms = [each * weights.conv[:, j] for j, each in enumerate(by_tap)]
-        mixed = jax.nn.silu(sum(terms[1:], terms[0]))
+        mixed = lax.optimization_barrier(jax.nn.silu(sum(terms[1:], terms[0])))  # or XLA repeats it for each use
         both = mixed[:, : -heads * value_dim].reshape(len(mixed), -1, key_dim)
         query, key = jnp.split(both * lax.rsqrt((both * both).sum(-1, keepdims=True) + L2_EPS), 2, axis=1)
         value = mixed[:, -heads * value_dim :].reshape(len(mixed), heads, value_dim)
         decay = jnp.exp(weights.rate * jax.nn.softplus(alpha + weights.bias))
         return Steps(query * key_dim**-0.5, key, value, jax.nn.sigmoid(beta), decay)
 
-    by_tap = [look_back(state.inputs, inputs.qkv, rows, taps - 1 - j) for j in range(taps)]
+    by_tap = look_back(state.inputs, inputs.qkv, rows, taps)
     steps = by_tile_if(for_cpu, steps_of, by_tap, inputs.alpha, inputs.beta)
     return steps, state._replace(inputs=remember(state.inputs, inputs.qkv, rows))
 
@@ -75,8 +75,11 @@ def recur(
 ) -> tuple[Array, DeltaState]:
     """Replayed and new rows run through one loop body, so that both round alike."""
     slots, heads, value_dim, key_dim = state.memory.shape
-    key_heads = steps.key.shape[1]
-    key_head = jnp.arange(heads) // (heads // key_heads) if grouped else jnp.arange(heads) % key_heads
+    sharing = heads // steps.key.shape[1]
+    queries, keys = (
+        jnp.repeat(each, sharing, 1) if grouped else jnp.tile(each, (1, sharing, 1))
+        for each in (steps.query, steps.key)
+    )
 
     def one_slot(slot: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         read, memories, updates = carry
@@ -86,7 +89,7 @@ def recur(
             memory, kept, read, updates = carry
             replayed, noted = position < start, updates[slot, position % RING]
             row = rows.first[slot] + jnp.maximum(position - start, 0)
-            key = jnp.where(replayed, noted[:, :key_dim], steps.key[row, key_head])
+            key = jnp.where(replayed, noted[:, :key_dim], keys[row])
             decay = jnp.where(replayed, noted[:, -4], steps.decay[row])
             memory = memory * decay[:, None, None]
             change = steps.beta[row, :, None] * (steps.value[row] - (memory * key[:, None]).sum(-1))
@@ -96,18 +99,19 @@ def recur(
             memory = memory + change[:, :, None] * key[:, None]
             if for_cpu:  # a window has one more use for it than a chunk, so XLA might fuse it otherwise
                 memory = lax.optimization_barrier(memory)
-            read = read.at[row].set((memory * steps.query[row, key_head, None]).sum(-1))
+            read = lax.dynamic_update_index_in_dim(read, (memory * queries[row, :, None]).sum(-1), row, 0)
             if rows.chunk:
                 return memory, kept, read, updates
             note = jnp.concatenate([key, change, jnp.repeat(decay[:, None], 4, 1)], 1)
-            return memory, jnp.where(replayed, memory, kept), read, updates.at[slot, position % RING].set(note)
+            updates = lax.dynamic_update_slice(updates, note[None, None], (slot, position % RING, 0, 0))
+            return memory, jnp.where(replayed, memory, kept), read, updates
 
         active = end > start
         memory = jnp.where((settled > 0) | ~active, memories[slot], 0)
         latest, kept, read, updates = lax.fori_loop(
             settled, jnp.where(active, end, 0), one_row, (memory, memory, read, updates)
         )
-        return read, memories.at[slot].set(latest if rows.chunk else kept), updates
+        return read, lax.dynamic_update_index_in_dim(memories, latest if rows.chunk else kept, slot, 0), updates
 
     empty = jnp.zeros((len(steps.key), heads, value_dim), jnp.float32)
     read, memory, updates = lax.fori_loop(0, slots, one_slot, (empty, state.memory, state.updates))

@@ -95,16 +95,17 @@ class NgramEmbedding(Block):
         in_one_piece = as_chunk or self.implementation != "reference"
         gated, normed = self._gate(*operands) if in_one_piece else by_tile(self._gate, *operands)
 
-        def back(distance: int) -> Array:
-            if ring is None:
-                return step.by_sequence(lambda own: jnp.pad(own, ((distance, 0), (0, 0)))[: len(own)], normed)
-            return look_back(ring, normed, rows, distance)
+        def shifted(distance: int) -> Array:
+            return step.by_sequence(lambda own: jnp.pad(own, ((distance, 0), (0, 0)))[: len(own)], normed)
 
         def join(streams: Array, gated: Array, earlier: list[Array]) -> Array:
             terms = [each * value_of(self.conv)[:, j] for j, each in enumerate(earlier)]
             return streams + gated + jax.nn.silu(sum(terms[1:], terms[0])).reshape(streams.shape)
 
-        earlier = [back((taps - 1 - j) * self.ngram.size) for j in range(taps)]
+        if ring is None:
+            earlier = [shifted((taps - 1 - j) * self.ngram.size) for j in range(taps)]
+        else:
+            earlier = look_back(ring, normed, rows, taps, stride=self.ngram.size)
         if as_chunk:
             joined = fenced(join, streams, gated, earlier) if invariant.value else join(streams, gated, earlier)
         else:

@@ -17,8 +17,8 @@ _GIVEN_FLAGS = os.environ.get("XLA_FLAGS", "")
 
 
 class Effort(enum.IntEnum):
-    LEAST = 0  # compiles in about 40% of the time, but a model's step takes two to six times as long
-    SOME = 1  # compiles in about 70% of the time
+    LEAST = 0  # compiles in about half the time, but a model's step takes two to six times as long
+    SOME = 1  # compiles in 70 to 90% of the time
     AS_FOR_USERS = 3
 
 
@@ -46,8 +46,11 @@ BY_PATH = {
     "tests/stored/": Effort.LEAST,
 }
 
+# The largest program. Users run it only on a GPU, so how LLVM rounds in it says nothing.
+_ALWAYS_LEAST = "jit_decode_loop"
+
 _in_use = None
-_jaxs_options = compiler.get_compile_options
+_jaxs_compile = compiler.compile_or_get_cached
 
 
 def of(test):
@@ -68,12 +71,12 @@ def use(effort):
         return
     _in_use = effort
     os.environ["XLA_FLAGS"] = f"{_GIVEN_FLAGS} {_FLAG}={effort}"
-    compiler.get_compile_options = _options  # XLA has read this process's flags already
+    compiler.compile_or_get_cached = _compile  # XLA has read this process's flags already
     jax.clear_caches()
     gc.unfreeze()  # conftest.py has frozen what those caches held
 
 
-def _options(*arguments, **named):
-    options = _jaxs_options(*arguments, **named)
-    options.executable_build_options.debug_options.xla_backend_optimization_level = _in_use
-    return options
+def _compile(backend, program, devices, options, *arguments, **named):
+    effort = Effort.LEAST if program.operation.attributes["sym_name"].value == _ALWAYS_LEAST else _in_use
+    options.executable_build_options.debug_options.xla_backend_optimization_level = effort
+    return _jaxs_compile(backend, program, devices, options, *arguments, **named)

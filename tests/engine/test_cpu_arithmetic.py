@@ -14,6 +14,8 @@ from tests.pallas_kernels.support import relative_error
 
 ON_CPU = {"main_device": "cpu:0"}
 REPLY = SAMPLED | {"max_new_tokens": 12}
+# These compile soonest, and test_cpu_product.py has every type.
+PLAIN_TYPES = dict.fromkeys(["embd", "out", "qkv", "gate", "o", "up"], "Q8_0") | {"down": "Q4_0"}
 
 
 @pytest.fixture
@@ -66,7 +68,7 @@ def test_a_served_model_gets_the_modules_that_the_file_gives(shallow_flash):
     ids=["a chunk that could be a window", "a chunk past the largest window"],
 )
 def test_it_agrees_with_the_reference_and_keeps_the_promise(tiny_model, shallow_flash, monkeypatch, preset, chunk):
-    model = shallow_flash if preset == "tiny-qwen4exp" else tiny_model(preset, layers=2)
+    model = shallow_flash if preset == "tiny-qwen4exp" else tiny_model(preset, layers=2, **PLAIN_TYPES)
     text = PROMPT[:30]
     with load(model, prefill=chunk, **PLAIN, **ON_CPU) as engine:
         assert engine.plan.arithmetic.for_cpu

@@ -12,7 +12,7 @@ from tests.hub import GRANITE, SMOLLM
 from tests.model.support import FLOAT32, GOLDEN, assert_close, golden
 
 # Without `invariant`, or a real model's weights are read for every 8 tokens of a prompt.
-REAL = FLOAT32 | {"max_context": 400, "prefill": 64, "spec": 8, "invariant": False}
+REAL = FLOAT32 | {"max_context": 400, "prefill": 64, "spec": 1, "invariant": False}
 PROSE = Path(__file__).with_name("prose.txt").read_text("utf-8")
 
 

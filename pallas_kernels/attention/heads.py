@@ -1,7 +1,6 @@
 """What happens to one head's vector before it is used: RMS norm and RoPE. In a kernel a lane holds 8 of its values."""
 
 import functools
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,11 +26,13 @@ def rope_turns(position: Array, dims: int, base: float, divisors: tuple[float, .
 def shape_heads(x: Array, norm: Array | None, turns: Array, eps: float) -> Array:
     """float32[rows, heads, dim], normalised if there is a `norm`, then turned."""
     x = x if norm is None else rms(x, eps) * norm
-    half, column = turns.shape[2], np.arange(x.shape[-1])
-    # As one expression over all columns, XLA compiles one loop. Joining the turned halves would take four.
-    cos, sin = (jnp.tile(turns[:, None, i], math.ceil(len(column) / half))[..., : len(column)] for i in range(2))
-    partner = x[..., (column + half) % (2 * half)]
-    return jnp.where(column < 2 * half, x * cos + partner * jnp.where(column < half, -sin, sin), x)
+    (rows, heads, dim), half = x.shape, turns.shape[2]
+    cos, sin = (turns[:, i].reshape(rows, 1, 1, 1, half) for i in range(2))
+    # Only the first run of two halves turns. XLA compiles that as one loop, and joined parts as four.
+    runs = jnp.pad(x, ((0, 0), (0, 0), (0, -dim % (2 * half)))).reshape(rows, heads, -1, 2, half)
+    turned = runs * cos + jnp.flip(runs, 3) * (sin * np.array([[-1], [1]], np.float32))
+    is_first = jnp.arange(runs.shape[2])[:, None, None] == 0
+    return jnp.where(is_first, turned, runs).reshape(rows, heads, -1)[..., :dim]
 
 
 def own_head(dim: int, heads: int) -> tuple[Array, Array, Array, Array]:

@@ -36,21 +36,27 @@ BY_PATH = {
     "tests/checkpoint/": Effort.LEAST,
     "tests/decoding/": Effort.LEAST,
     "tests/engine/test_adapter_off.py": Effort.LEAST,
+    "tests/engine/test_disk.py": Effort.LEAST,
     "tests/engine/test_draft_heads.py": Effort.LEAST,
+    "tests/engine/test_executors.py": Effort.LEAST,
+    "tests/engine/test_interface.py": Effort.LEAST,
+    "tests/engine/test_on_kernels.py": Effort.LEAST,
+    "tests/engine/test_own_proposer.py": Effort.LEAST,
+    "tests/engine/test_pages.py": Effort.LEAST,
     "tests/engine/test_pictures.py": Effort.LEAST,
     "tests/engine/test_reuse_dir.py": Effort.LEAST,
+    "tests/engine/test_small_card.py": Effort.LEAST,
     "tests/experiments/test_cache_curve.py": Effort.LEAST,
     "tests/experiments/test_train_draft_head.py": Effort.LEAST,
     "tests/model/": Effort.LEAST,
     "tests/pallas_kernels/": Effort.LEAST,
+    "tests/placement/test_expert_cache.py": Effort.LEAST,
+    "tests/placement/test_prepared_experts.py": Effort.LEAST,
     "tests/stored/": Effort.LEAST,
 }
 
-# The largest program. Users run it only on a GPU, so how LLVM rounds in it says nothing.
-_ALWAYS_LEAST = "jit_decode_loop"
-
 _in_use = None
-_jaxs_compile = compiler.compile_or_get_cached
+_jaxs_options = compiler.get_compile_options
 
 
 def of(test):
@@ -71,12 +77,12 @@ def use(effort):
         return
     _in_use = effort
     os.environ["XLA_FLAGS"] = f"{_GIVEN_FLAGS} {_FLAG}={effort}"
-    compiler.compile_or_get_cached = _compile  # XLA has read this process's flags already
+    compiler.get_compile_options = _options  # XLA has read this process's flags already
     jax.clear_caches()
     gc.unfreeze()  # conftest.py has frozen what those caches held
 
 
-def _compile(backend, program, devices, options, *arguments, **named):
-    effort = Effort.LEAST if program.operation.attributes["sym_name"].value == _ALWAYS_LEAST else _in_use
-    options.executable_build_options.debug_options.xla_backend_optimization_level = effort
-    return _jaxs_compile(backend, program, devices, options, *arguments, **named)
+def _options(*arguments, **named):
+    options = _jaxs_options(*arguments, **named)
+    options.executable_build_options.debug_options.xla_backend_optimization_level = _in_use
+    return options

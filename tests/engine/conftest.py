@@ -23,8 +23,8 @@ def engine(flash):
         yield loaded
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def reply(flash):
-    """40 tokens after `PROMPT` under `SAMPLED`, by plain decoding."""
+    """40 tokens after `PROMPT` under `SAMPLED`, by plain decoding, and with the bits of this file's compiler effort."""
     with load(flash, **PLAIN) as plain:
         return plain.generate(PROMPT, max_new_tokens=40, **SAMPLED)

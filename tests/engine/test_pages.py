@@ -159,5 +159,5 @@ def test_no_program_copies_the_pool(model, chunk):
                     )
                 )
         for each in lowered:
-            memory = each.compile({"xla_backend_optimization_level": 0}).memory_analysis()  # LLVM has no say in it
+            memory = each.compile().memory_analysis()
             assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < huge.size

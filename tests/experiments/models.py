@@ -1,14 +1,18 @@
 """The runners' models, which the manual's commands use too. Each has one shape, so that its programs compile once."""
 
 from tests.checkpoint.files import SMALL
+from tests.engine.support import HAS_GPU
 
 SHAPE = {"max_context": 240, "prefill": 32}
 SHAPE_FLAGS = [f"--{name}={value}" for name, value in SHAPE.items()]
 
 
 def moe_model(tiny_model, seed=0):
-    """It has a draft head, one kind of layer, and with `SHAPE` the notebooks' programs."""
-    return tiny_model("tiny-qwen35moe", layers=3, seed=seed)
+    """It has a draft head, one kind of layer, and with `SHAPE` the notebooks' programs.
+
+    A CPU would widen quantised weights at each of its many loads.
+    """
+    return tiny_model("tiny-qwen35moe", layers=3, seed=seed, f32=not HAS_GPU)
 
 
 def one_layer_model(tiny_model, seed=0):

@@ -38,7 +38,7 @@ program_cache.share_between_cpu_devices()
 drop_damaged_entries(os.environ["JAX_COMPILATION_CACHE_DIR"])  # an interrupted run may have left one
 
 # Each loaded program maps memory of its own. At Linux's limit of 65,530 mappings, LLVM "cannot allocate memory".
-# Programs are dropped only between files, so that must leave room for all of one file's: up to 11,000.
+# Programs are dropped only between files, so that must leave room for all of one file's: about 10,000.
 MAPPINGS, MOST_MAPPINGS = Path("/proc/self/maps"), 40_000
 CACHE_SETTINGS = [
     "jax_compilation_cache_dir",

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.residual import rms
@@ -75,11 +76,9 @@ def recur(
 ) -> tuple[Array, DeltaState]:
     """Replayed and new rows run through one loop body, so that both round alike."""
     slots, heads, value_dim, key_dim = state.memory.shape
-    sharing = heads // steps.key.shape[1]
-    queries, keys = (
-        jnp.repeat(each, sharing, 1) if grouped else jnp.tile(each, (1, sharing, 1))
-        for each in (steps.query, steps.key)
-    )
+    key_heads = steps.key.shape[1]
+    key_head = np.arange(heads) // (heads // key_heads) if grouped else np.arange(heads) % key_heads
+    queries, keys = steps.query[:, key_head], steps.key[:, key_head]
 
     def one_slot(slot: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         read, memories, updates = carry

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.attention import PageFormat, append, attend, empty_ring, index_append, rope_turns, select_blocks
+from pallas_kernels.attention.heads import shape_heads
 from pallas_kernels.attention.selection import read_index
 from tests.pallas_kernels.support import (
     BOTH,
@@ -27,6 +28,14 @@ def turned(x, gain, positions, dims):
         1j * positions[:, None, None] * 1e4 ** (-np.arange(0, dims, 2) / dims)
     )
     return np.concatenate([pairs.real, pairs.imag, x[..., dims:]], -1)
+
+
+@pytest.mark.parametrize("dims", [16, 32, 80])
+def test_rope_turns_only_the_first_values_whether_or_not_they_divide_a_head(dims):
+    rng, positions = np.random.default_rng(0), np.array([0, 1, 37])
+    x, gain = normal(rng, 3, 2, 80), normal(rng, 80)
+    shaped = jax.jit(shape_heads)(x, gain, rope_turns(positions, dims, 1e4), 1e-6)
+    np.testing.assert_allclose(shaped, turned(x, gain, positions, dims), atol=1e-4)
 
 
 @functools.partial(jax.jit, static_argnames="back")

@@ -51,10 +51,20 @@ class Rows:
         return jnp.maximum(self.length - 1, 0)
 
 
+def tap_distances(taps: int, stride: int = 1) -> list[int]:
+    """How far back a causal convolution reads, at each tap but the last, which reads the row itself."""
+    return [stride * back for back in range(taps - 1, 0, -1)]
+
+
+def back_in_a_sequence(values: Array, distance: int) -> Array:
+    """For each row, the values that many rows earlier, or zeros before the first."""
+    return jnp.pad(values, ((distance, 0), (0, 0)))[: len(values)]
+
+
 def _back_in_a_chunk(ring: Array, values: Array, rows: Rows, distance: int) -> Array:
     """Only the first rows can need the ring."""
     earlier = rows.position[:distance] - distance
-    recent = jnp.pad(values, ((distance, 0), (0, 0)))[: len(values)]
+    recent = back_in_a_sequence(values, distance)
     kept = jnp.where(earlier[:, None] >= 0, ring[rows.slot[0], earlier % ring.shape[1]], 0)
     return lax.dynamic_update_slice(recent, kept, (0, 0))
 
@@ -64,9 +74,9 @@ def look_back(ring: Array, values: Array, rows: Rows, taps: int, stride: int = 1
 
     An earlier position's value comes from these rows, else from `ring` [slots, cells, width].
     """
-    distances = stride * np.arange(taps - 1, 0, -1)
     if rows.chunk:
-        return [*(_back_in_a_chunk(ring, values, rows, int(each)) for each in distances), values]
+        return [*(_back_in_a_chunk(ring, values, rows, each) for each in tap_distances(taps, stride)), values]
+    distances = np.array(tap_distances(taps, stride), int)
     earlier = rows.position - distances[:, None]  # [taps - 1, rows]; one gather for all compiles sooner
     recent = values[np.maximum(np.arange(len(values)) - distances[:, None], 0)]
     kept = jnp.where(earlier[..., None] >= 0, ring[rows.slot, earlier % ring.shape[1]], 0)

@@ -44,7 +44,7 @@ def _reference(queries: Array, pages: Pages, slot: Array, length: Array, blocks:
         )
 
     zeros = jnp.zeros((kv_heads, size, heads // kv_heads, dim), jnp.float32)
-    runs = lax.div(length.max() + PAGE - 1, PAGE)
+    runs = lax.div(length.max() + PAGE - 1, PAGE)  # `//` would also compile a correction for negative numbers
     _, total, sums = lax.fori_loop(0, runs, one_page, (zeros[..., :1] + FLOOR, zeros[..., :1], zeros))
     return (sums / jnp.maximum(total, 1e-30)).swapaxes(0, 1).reshape(size, heads, dim)
 

@@ -53,7 +53,7 @@ class Section(NamedTuple):
         pieces = lax.bitcast_convert_type(packed, jnp.uint32).reshape(len(values), self.heads, -1, piece)
         number = jnp.arange(self.heads)[:, None] * self.entries + entry[:, None, None]
         word = number * self._entry_words + piece * jnp.arange(pieces.shape[2])
-        row, column = lax.div(word, ROW_WORDS), lax.rem(word, ROW_WORDS)
+        row, column = lax.div(word, ROW_WORDS), lax.rem(word, ROW_WORDS)  # never negative, and `divmod` compiles longer
         row = jnp.where(page[:, None, None] < 0, len(memory), page[:, None, None] + self.first_row + row)
         dimensions = lax.ScatterDimensionNumbers((3,), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0, 1))
         return lax.scatter(memory, jnp.stack([row, column], -1), pieces, dimensions, mode="drop")

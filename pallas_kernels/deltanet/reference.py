@@ -74,7 +74,10 @@ def prepare(
 def recur(
     steps: Steps, state: DeltaState, rows: Rows, grouped: bool, *, for_cpu: bool = False
 ) -> tuple[Array, DeltaState]:
-    """Replayed and new rows run through one loop body, so that both round alike."""
+    """Replayed and new rows run through one loop body, so that both round alike.
+
+    It writes with `dynamic_update_slice`, as `.at[].set` is a scatter, whose check of bounds takes longer to compile.
+    """
     slots, heads, value_dim, key_dim = state.memory.shape
     key_heads = steps.key.shape[1]
     key_head = np.arange(heads) // (heads // key_heads) if grouped else np.arange(heads) % key_heads

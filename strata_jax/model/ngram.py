@@ -10,7 +10,7 @@ from jax import Array
 
 from pallas_kernels.invariance import invariant
 from pallas_kernels.ngram_gate import GateNorms, gate_ngram
-from pallas_kernels.rows import TILE, by_tile, fenced, look_back, remember
+from pallas_kernels.rows import TILE, back_in_a_sequence, by_tile, fenced, look_back, remember, tap_distances
 from pallas_kernels.weights import dequantize_blocks
 from strata_jax.checkpoint import ModelConfig, NgramConfig
 from strata_jax.errors import StrataError
@@ -96,14 +96,14 @@ class NgramEmbedding(Block):
         gated, normed = self._gate(*operands) if in_one_piece else by_tile(self._gate, *operands)
 
         def shifted(distance: int) -> Array:
-            return step.by_sequence(lambda own: jnp.pad(own, ((distance, 0), (0, 0)))[: len(own)], normed)
+            return step.by_sequence(lambda own: back_in_a_sequence(own, distance), normed)
 
         def join(streams: Array, gated: Array, earlier: list[Array]) -> Array:
             terms = [each * value_of(self.conv)[:, j] for j, each in enumerate(earlier)]
             return streams + gated + jax.nn.silu(sum(terms[1:], terms[0])).reshape(streams.shape)
 
         if ring is None:
-            earlier = [shifted((taps - 1 - j) * self.ngram.size) for j in range(taps)]
+            earlier = [*map(shifted, tap_distances(taps, stride=self.ngram.size)), normed]
         else:
             earlier = look_back(ring, normed, rows, taps, stride=self.ngram.size)
         if as_chunk:

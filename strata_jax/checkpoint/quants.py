@@ -1,5 +1,7 @@
 """GGUF tensor types: their block sizes, and conversion to and from float32."""
 
+import math
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -22,6 +24,7 @@ READABLE_TYPES = (
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
 )
 MODEL_TYPES = (*READABLE_TYPES, FP8, SCALED_NVFP4)  # that the tensors of an opened model may have
+_LONG_ROW = 4096  # values
 
 
 def fits(width: int, type: str) -> bool:
@@ -67,7 +70,14 @@ def dequantize(raw: np.ndarray, type: str) -> np.ndarray:
         return (levels * scales[..., None]).reshape(shape)
     if not raw.size:
         return np.empty(shape, np.float32)
-    return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[type])
+    return gguf.quants.dequantize(_in_long_rows(raw, shape[-1]), gguf.GGMLQuantizationType[type]).reshape(shape)
+
+
+def _in_long_rows(array: np.ndarray, width: int) -> np.ndarray:
+    """Neighbouring rows, joined. The gguf package converts 16 rows a call, so short ones leave it mostly overhead."""
+    rows = math.prod(array.shape[:-1])
+    joined = max(count for count in range(1, math.ceil(_LONG_ROW / width) + 1) if rows % count == 0)
+    return array.reshape(rows // joined, -1)
 
 
 def scale_nvfp4(raw: np.ndarray, scales: np.ndarray) -> np.ndarray:
@@ -85,4 +95,5 @@ def quantize(values: np.ndarray, type: str) -> np.ndarray:
     shape = (*values.shape[:-1], row_bytes(values.shape[-1], type))
     if not values.size:
         return np.empty(shape, np.uint8)
-    return gguf.quants.quantize(values, gguf.GGMLQuantizationType[type]).view(np.uint8)
+    raw = gguf.quants.quantize(_in_long_rows(values, values.shape[-1]), gguf.GGMLQuantizationType[type])
+    return raw.view(np.uint8).reshape(shape)

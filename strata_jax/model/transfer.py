@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def send(arrays: Any, device: Any) -> Any:
@@ -24,6 +25,8 @@ def _filler(shapes: tuple[jax.ShapeDtypeStruct, ...], device: Any) -> Any:
 
 def zeros_on(device: Any, like: Any) -> Any:
     """Zeros with the shapes and types of a tree's leaves. `jnp.zeros(device=)` would build them on device 0 first."""
+    if device is not None and device.platform == "cpu":  # its memory is the host's, so no program need be compiled
+        return send(jax.tree.map(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape), like), device)
     leaves, structure = jax.tree.flatten(like)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
     return jax.tree.unflatten(structure, _filler(shapes, device)() if shapes else [])

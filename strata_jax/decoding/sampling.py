@@ -6,6 +6,7 @@ a draft is right exactly when it equals the model's own token, and a drafter tha
 A request's options are data. Work that no row of a step needs is skipped by a branch inside the program.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -176,6 +177,7 @@ def _filter_floor(gaps: Array, params: SamplingParams) -> Array:
     return only_for(params.has_filter & ~short, _bisected_floor, floor)
 
 
+@functools.partial(jax.jit, static_argnames="filters")  # so that the programs which hold it share one trace
 def sampling_scores(
     logits: Array, position: Array, params: SamplingParams, *, filters: bool, token_ids: Array | None = None
 ) -> Array:

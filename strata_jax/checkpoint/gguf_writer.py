@@ -147,7 +147,7 @@ def _write(path: Path, file: GgufFile) -> None:
         for tensor in file.tensors.values():
             step = math.ceil(_BYTES_AT_ONCE / tensor.row_bytes)
             for first in range(0, tensor.rows, step):
-                out.write(tensor.read_rows(first, min(first + step, tensor.rows)).tobytes())
+                out.write(np.ascontiguousarray(tensor.read_rows(first, min(first + step, tensor.rows))).data)
             writer.write_padding(out, out.tell())
     finally:
         writer.close()

@@ -31,7 +31,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from strata_jax.checkpoint import open_checkpoint
 from strata_jax.compilation_cache import drop_damaged_entries
 from strata_jax.runners.synth_gguf import generate
-from tests import compiler_effort
+from tests import compiler_effort, file_groups
 from tests.compiler_effort import Effort
 
 program_cache.share_between_cpu_devices()
@@ -48,13 +48,13 @@ CACHE_SETTINGS = [
 
 
 def pytest_collection_modifyitems(items):
-    """The notebooks take long and would come late. They go first, so that the workers end together on short ones.
+    """Within a file, the tests of one compiler effort follow in a row, as a worker forgets its programs at a change."""
+    items.sort(key=lambda item: (file_groups.rank(item.nodeid), compiler_effort.of(item) is Effort.LEAST))
 
-    The tests of one compiler effort follow in a row, as a worker forgets its programs when the effort changes.
-    """
-    efforts = [Effort.AS_FOR_USERS, Effort.LEAST, Effort.SOME]
-    items.sort(key=lambda item: efforts.index(compiler_effort.of(item)))
-    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    return file_groups.GroupScheduling(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.hookimpl(tryfirst=True)  # before a fixture tries to download

@@ -9,7 +9,7 @@ import jax
 import pytest
 from jax._src import compiler
 
-from tests import compiler_effort
+from tests import compiler_effort, file_groups
 from tests.compiler_effort import Effort
 
 PRINT_THE_LEVEL = """
@@ -32,9 +32,10 @@ def test_an_effort_reaches_the_compiler_here_and_in_a_child():
     with mock.patch.object(compiler, "compile_or_get_cached", wraps=compiler.compile_or_get_cached) as compiled:
         jax.jit(lambda x: x + 1)(1.0)
     _backend, _program, _devices, options, *_ = compiled.call_args.args
-    assert options.executable_build_options.debug_options.xla_backend_optimization_level == Effort.SOME
-    assert level_in_a_child(os.environ) == Effort.SOME
+    assert options.executable_build_options.debug_options.xla_backend_optimization_level == Effort.LEAST
+    assert level_in_a_child(os.environ) == Effort.LEAST
 
 
 def test_every_listed_file_exists(pytestconfig):
-    assert [path for path in compiler_effort.BY_PATH if not (pytestconfig.rootpath / path).exists()] == []
+    listed = [path for group in file_groups.GROUPS for path in group]  # the tests of rounding are among them
+    assert [path for path in listed if not (pytestconfig.rootpath / path).exists()] == []

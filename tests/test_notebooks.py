@@ -1,6 +1,5 @@
 """Each notebook runs from docs/, as a user opens it. Their cells assert what their text claims."""
 
-import os
 import re
 from pathlib import Path
 
@@ -37,19 +36,17 @@ del gc, sys
 
 @pytest.fixture(scope="module")
 def kernel():
-    """kernel(): one for each of the compiler's efforts. Notebooks share its imports and programs, but no variables."""
-    by_flags = {}
+    """kernel(): started by the first call. Notebooks share its imports and programs, but no variables."""
+    manager = jupyter_client.KernelManager()
 
-    def with_present_flags():
-        flags = os.environ.get("XLA_FLAGS")
-        if flags not in by_flags:
-            by_flags[flags] = jupyter_client.KernelManager()
-            by_flags[flags].start_kernel(cwd=DOCS)
-        return by_flags[flags]
+    def started():
+        if not manager.has_kernel:
+            manager.start_kernel(cwd=DOCS)
+        return manager
 
-    yield with_present_flags
-    for each in by_flags.values():
-        each.shutdown_kernel()
+    yield started
+    if manager.has_kernel:
+        manager.shutdown_kernel()
 
 
 def pictures(notebook):

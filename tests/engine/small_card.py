@@ -29,16 +29,17 @@ from tests.engine.support import (
 LAYERS, EXPERTS = 6, 32
 # Of each layer's experts, and last of the draft head's. The layers with attention have the larger type.
 TYPES = ["Q4_0", "Q4_0", "Q4_0", "Q8_0", "Q4_0", "Q4_0", "Q8_0"]
-EXPERT_BYTES = {"Q4_0": 3 * 128 * 128 // 32 * 18, "Q8_0": 3 * 128 * 128 // 32 * 34}
+WIDTH, INNER = 128, 128 if HAS_GPU else 64
+EXPERT_BYTES = {"Q4_0": 3 * WIDTH * INNER // 32 * 18, "Q8_0": 3 * WIDTH * INNER // 32 * 34}
 COMMON = {"batch": 2, "reuse": True, "suffix_draft": 0, "invariant": False}
 REPLY = SAMPLED | {"max_new_tokens": 12}
 
 
 def mixed_model(tiny_model):
-    """On a CPU, only its experts are quantised and DeltaNet is narrow. On a GPU the kernels need the preset's sizes."""
-    sizes = {"layers": LAYERS, "experts": EXPERTS, "used": 1, "ffn": 128, "width": 128}
+    """On a CPU, only its experts are quantised, and it is narrow. On a GPU the kernels need the preset's sizes."""
+    sizes = {"layers": LAYERS, "experts": EXPERTS, "used": 1, "ffn": INNER, "width": WIDTH}
     sizes |= dict.fromkeys(["up", "down"], " ".join(TYPES))
-    sizes |= {"out": "Q8_0"} if HAS_GPU else {"f32": True, "state": 16}
+    sizes |= {"out": "Q8_0"} if HAS_GPU else {"f32": True, "state": 16, "head": 64, "kv_heads": 1}
     return tiny_model("tiny-qwen35moe", **sizes)
 
 

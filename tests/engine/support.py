@@ -22,7 +22,7 @@ EVERYTHING = {"suffix_draft": 0, "batch_mtp": True, "expert_cache": 16, "ngram_t
 PLAIN = {"spec": 1, "suffix_draft": 0}
 GREEDY = {"ignore_eos": True}
 SAMPLED = {"ignore_eos": True, "temperature": 1.0, "seed": 7}
-NARROW = SMALL | {"vocab": 1024, "experts": 16, "used": 4, "index_heads": 8}
+NARROW = SMALL | {"vocab": 1024, "experts": 16, "used": 4, "ffn": 64, "index_heads": 8}
 NARROW |= dict.fromkeys(["embd", "out", "qkv", "gate", "o", "shared"], "Q8_0")  # the preset's need rows of 256
 
 

@@ -12,7 +12,8 @@ def moe_model(tiny_model, seed=0):
 
     A CPU would widen quantised weights at each of its many loads.
     """
-    return tiny_model("tiny-qwen35moe", layers=3, seed=seed, f32=not HAS_GPU)
+    sizes = {} if HAS_GPU else SMALL | {"vocab": 1024, "experts": 16, "used": 4, "ffn": 64}
+    return tiny_model("tiny-qwen35moe", layers=3, seed=seed, f32=not HAS_GPU, **sizes)
 
 
 def one_layer_model(tiny_model, seed=0):

@@ -43,8 +43,8 @@ def test_a_mixture_of_experts_in_q8_0():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("smollm2", marks=pytest.mark.hub),
         pytest.param("granite", marks=[pytest.mark.slow, pytest.mark.hub(GRANITE)]),
+        pytest.param("smollm2", marks=pytest.mark.hub),
     ],
 )
 def test_a_real_model(name):

@@ -10,6 +10,8 @@ from playwright.sync_api import sync_playwright
 from tests.server.page.front import Front
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+# The page asks for the server's state once a second, and several tests wait for that.
+QUICKER_POLLS = "const every = setInterval; window.setInterval = (action, ms) => every(action, ms / 5);"
 
 
 @pytest.fixture(scope="package")  # Playwright's event loop must not outlive these tests
@@ -54,6 +56,7 @@ def visit(browser, desktop):
             stack.callback(context.remove_listener, event, listener)
         stack.callback(close_tabs)
         page = context.new_page()
+        page.add_init_script(QUICKER_POLLS)
         everything = {"origin": url.removesuffix("/"), "storageTypes": "all"}  # an earlier server may have had the port
         context.new_cdp_session(page).send("Storage.clearDataForOrigin", everything)
         page.goto(url)

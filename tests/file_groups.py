@@ -1,0 +1,33 @@
+"""Which test files run in one worker, and in what order. Each worker traces and loads its own programs."""
+
+from xdist.scheduler import LoadFileScheduling
+
+from tests.compiler_effort import TESTS_OF_ROUNDING
+
+# Files that share models and programs, by beginning. The first match counts, and any other file runs on its own.
+# Long groups come first, so that the workers end together on short ones.
+GROUPS = [
+    # Granite's golden test then gets the memory that the last notebook has freed, and its file from the page cache.
+    ["tests/test_notebooks.py", "tests/model/test_transformers.py", "tests/engine/test_packaged_head.py"],
+    [*TESTS_OF_ROUNDING, "tests/manual/test_installs.py"],
+    ["tests/engine/", "tests/placement/test_binding.py", "tests/placement/test_expert_cache.py"],
+    ["tests/server/", "tests/cli/", "tests/experiments/", "tests/manual/"],
+    ["tests/model/"],
+    ["tests/pallas_kernels/"],
+]
+_GROUP_OF = {beginning: number for number, group in enumerate(GROUPS) for beginning in group}
+
+
+def _listed_as(test_id):
+    return next((beginning for beginning in _GROUP_OF if test_id.startswith(beginning)), None)
+
+
+def rank(test_id):
+    """To sort the tests by."""
+    return [*_GROUP_OF, None].index(_listed_as(test_id))
+
+
+class GroupScheduling(LoadFileScheduling):
+    def _split_scope(self, nodeid):
+        beginning = _listed_as(nodeid)
+        return f"group {_GROUP_OF[beginning]}" if beginning else super()._split_scope(nodeid)

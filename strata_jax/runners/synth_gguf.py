@@ -61,6 +61,7 @@ def generate(
     """Write the model and return its path; of several shards, the first, which holds metadata alone.
 
     A `hollow` file has real headers over a hole, and takes no disk. That is enough to plan or to compile.
+    It lacks the tokenizer's merges, which are half of a header.
     """
     path = user_path(path)
     if preset not in PRESETS or mtp not in ("inside", "none", "only") or shards < 1:
@@ -84,6 +85,8 @@ def generate(
     if model.encoder != "none":
         _write_encoder(model, path, None if hollow else seed)
     keys, entries = model_keys(model, mtp != "none"), list(model_entries(model, mtp))
+    if hollow:
+        del keys["tokenizer.ggml.merges"][1:]
     if shards == 1:
         write_gguf(path, keys, entries, None if hollow else seed)
         return path

@@ -15,7 +15,7 @@ def seeing_model(tiny_model):
     """It has every kind of state. On a GPU it keeps the preset's sizes, as the kernels take no smaller ones."""
     if support.HAS_GPU:
         return tiny_model("tiny-qwen4exp", encoder="tiny")
-    return shallow_model(tiny_model, encoder="tiny", vocab=1024, experts=16)
+    return shallow_model(tiny_model, encoder="tiny", vocab=1024, experts=16, ffn=32)
 
 
 def load(model, **options):

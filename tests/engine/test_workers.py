@@ -94,7 +94,7 @@ def test_no_worker_outlives_a_killed_parent():
 
 
 def test_a_command_that_is_stuck_counts_as_hung(monkeypatch):
-    monkeypatch.setattr(worker, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(worker, "SILENCE_SECONDS", 1)
     place = Worker(survey()[-1], 1 << 30)
     with pytest.raises(StrataError, match="hung"):
         place.ask(time.sleep, 600)

@@ -12,7 +12,7 @@ def moe_model(tiny_model, seed=0):
 
     A CPU would widen quantised weights at each of its many loads.
     """
-    sizes = {} if HAS_GPU else SMALL | {"vocab": 1024, "experts": 16, "used": 4, "ffn": 64}
+    sizes = {} if HAS_GPU else SMALL | {"vocab": 1024, "experts": 16, "used": 4, "ffn": 32}
     return tiny_model("tiny-qwen35moe", layers=3, seed=seed, f32=not HAS_GPU, **sizes)
 
 

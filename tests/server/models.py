@@ -28,7 +28,7 @@ _AFTER_A_RESULT = "<think>\n\n</think>\n\nSo: "
 
 
 def _edited(tiny_model, name, edit, **more):
-    source = tiny_model("tiny-qwen35moe", f32=True, **SMALL | {"vocab": 1024, "experts": 16}, **more)
+    source = tiny_model("tiny-qwen35moe", f32=True, **SMALL | {"vocab": 1024, "experts": 16, "ffn": 32}, **more)
     path = source.with_name(f"{name}.gguf")
     if not path.exists():
         metadata, arrays = load_gguf(source)

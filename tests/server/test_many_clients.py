@@ -173,6 +173,7 @@ def test_shutdown_lets_a_running_request_finish(scripted_engine):
 def test_the_command_under_a_short_soak_and_then_sigterm(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(soak, "_DISTINCT_REQUESTS", 4)
     monkeypatch.setattr(soak, "IDLE_SECONDS", 0)  # it waits only to measure the memory
+    monkeypatch.setattr(soak, "_STALL_SECONDS", 0.5)
     profile = tmp_path / "experts.json"
     flags = [f"--model={random_model(tiny_model)}", "--shutdown-seconds=0", f"--save-expert-profile={profile}"]
     with running_server([*flags, *SHAPE_FLAGS]) as server, client_for(server.port) as client:

@@ -42,6 +42,15 @@ def test_a_round_trip_is_within_the_types_step(type, error):
     chex.assert_trees_all_close(dequantize(quantize(values, type), type.upper()), values, atol=error, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(32,), (7, 32), (131, 64), (3, 50, 96), (2, 8192)])
+def test_any_count_and_length_of_rows_equals_the_gguf_package(shape):
+    """Short rows are joined for it, and 131 rows have no divisor to join by."""
+    values = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    raw = gguf.quants.quantize(values, gguf.GGMLQuantizationType.Q8_0)
+    chex.assert_trees_all_equal(quantize(values, "Q8_0"), raw)
+    chex.assert_trees_all_equal(dequantize(raw, "Q8_0"), gguf.quants.dequantize(raw, gguf.GGMLQuantizationType.Q8_0))
+
+
 def test_what_cannot_be_quantised_is_refused():
     with pytest.raises(StrataError, match=r"q4_k.*choices.*q8_0.*q4_0"):
         quantize(np.zeros((1, 256)), "q4_k")

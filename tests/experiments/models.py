@@ -8,10 +8,7 @@ SHAPE_FLAGS = [f"--{name}={value}" for name, value in SHAPE.items()]
 
 
 def moe_model(tiny_model, seed=0):
-    """It has a draft head, one kind of layer, and with `SHAPE` the notebooks' programs.
-
-    A CPU would widen quantised weights at each of its many loads.
-    """
+    """It has a draft head and one kind of layer. A CPU gets floats, as it would widen others at each of many loads."""
     sizes = {} if HAS_GPU else SMALL | {"vocab": 1024, "experts": 16, "used": 4, "ffn": 32}
     return tiny_model("tiny-qwen35moe", layers=3, seed=seed, f32=not HAS_GPU, **sizes)
 

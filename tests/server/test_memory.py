@@ -26,7 +26,7 @@ print((psutil.Process().memory_info().rss - before) >> 20)
 
 @pytest.mark.parametrize(("limited", "kept"), [(True, False), (False, True)])
 def test_a_thread_keeps_no_memory_that_it_has_freed(limited, kept, monkeypatch):
-    for name in ("GLIBC_TUNABLES", "LD_PRELOAD"):  # scripts/test tunes or replaces glibc's malloc
+    for name in ("GLIBC_TUNABLES", "LD_PRELOAD", "PYTHONMALLOC"):  # scripts/test tunes or replaces glibc's malloc
         monkeypatch.delenv(name, raising=False)
     done = subprocess.run([sys.executable, "-c", PROGRAM, str(limited)], capture_output=True, text=True, check=True)
     assert (int(done.stdout) > 12) == kept

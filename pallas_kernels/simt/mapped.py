@@ -18,7 +18,10 @@ _NUMBERS = itertools.count()
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mapped:
-    """An input of `launch`. For a GPU, `handle` is an array over the memory's first row; for a callback, a number."""
+    """An input of `launch`. For a GPU, `handle` is an array over the memory's first row; for a callback, a number.
+
+    Do not use one that a program has returned. On a GPU, its handle is a copy of that row, which the host does not see.
+    """
 
     handle: Any
     shape: tuple[int, ...] = field(metadata={"static": True})

@@ -248,6 +248,7 @@ def test_a_prompts_other_experts_are_copied_before_the_disk_has_answered():
         may_read.clear()
         find = jax.jit(locate, static_argnames="implementation")
         rig.pool, located = find(rig.pool, rig.arenas[0], np.int32(0), np.ones(EXPERTS, bool), implementation=KERNEL)
+        located = located._replace(host=rig.arenas[0])  # see `Mapped`: the engine locates and gathers in one program
         early = gather_experts(rig.pool.memory, rig.memory, located.sources, 96, implementation=KERNEL)
         np.testing.assert_array_equal(np.asarray(early)[[0, 1, 5, 6]], rig.weights[0][[0, 1, 5, 6]])
         assert np.flatnonzero(np.asarray(located.late_rows) >= 0).tolist() == [2, 3, 4, 7]

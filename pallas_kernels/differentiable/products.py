@@ -11,6 +11,7 @@ from pallas_kernels.routing import Groups
 from pallas_kernels.weights import PLAIN, TILE_ROWS, Experts, Layout, Matrix, unpack
 
 _WEIGHTS_AT_ONCE = 1 << 26  # dequantised, 256 MiB
+_EXPERT_WEIGHTS_AT_ONCE_ON_A_CPU = 1 << 20  # they are gathered before they are used, so they should stay in its cache
 
 
 def _times_transpose(x: Array, data: Array, layout: Layout) -> Array:
@@ -47,7 +48,8 @@ def apply_experts(x: Array, experts: Experts, groups: Groups, used: int) -> Arra
     """`down(silu(gate x) * up x)` for each pair of `groups`: float32[rows, width] to float32[rows, used, width]."""
     listed = groups.expert.reshape(-1, 1)
     expert_weights = sum(layout.rows * layout.columns for layout in experts.layouts)
-    pieces = min(len(listed), math.ceil(len(listed) * expert_weights / _WEIGHTS_AT_ONCE))
+    at_once = _EXPERT_WEIGHTS_AT_ONCE_ON_A_CPU if jax.default_backend() == "cpu" else _WEIGHTS_AT_ONCE
+    pieces = min(len(listed), math.ceil(len(listed) * expert_weights / at_once))
     pairs = _in_pieces(groups.pairs.reshape(len(listed), -1), pieces, padding=-1)
     chosen = jnp.maximum(_in_pieces(listed, pieces, padding=-1)[..., 0], 0)
 

@@ -17,6 +17,7 @@ from pallas_kernels.invariance import invariant
 from pallas_kernels.matmul import matmul
 from pallas_kernels.rows import MOST_WINDOW_ROWS, TILE, by_tile
 from pallas_kernels.weights import PLAIN, Experts, Layout, Matrix, unpack
+from pallas_kernels.weights.tiles import read_expert
 from strata_jax.checkpoint import ModelConfig, Tensor
 from strata_jax.errors import StrataError
 from strata_jax.model.shapes import checks_shapes
@@ -114,10 +115,14 @@ class Expert(NamedTuple):
     down: Array  # [width, inner]
 
 
-@functools.partial(jax.jit, static_argnames="layouts")
-def _expert_in(words: Array, layouts: tuple[Layout, ...]) -> Expert:
-    parts = jnp.split(words, np.cumsum([layout.words for layout in layouts])[:-1])
-    return Expert(*map(_floats, parts, layouts))
+@functools.partial(jax.jit, static_argnames="part")
+def _matrix_in(experts: Experts, number: Any, part: int) -> Array:
+    layout = experts.layouts[part]
+    return _floats(read_expert(experts.data, number, layout.words, experts.start(part)), layout)
+
+
+def _expert_in(experts: Experts, number: Any) -> Expert:
+    return Expert(*(_matrix_in(experts, number, part) for part in range(len(experts.layouts))))
 
 
 def _as_row(matrices: Iterable[Array]) -> Array:
@@ -139,7 +144,11 @@ class RoutedExperts(nnx.Module):
 
     def values(self, number: int) -> Expert:
         """One expert's matrices."""
-        return _expert_in(self.data[self._checked_number(number)], self.layouts)
+        return _expert_in(self.held_in(self.data), self._checked_number(number))
+
+    def matrix_values(self, number: int, part: int) -> Array:
+        """`values(number)[part]`, without the work for the others."""
+        return _matrix_in(self.held_in(self.data), self._checked_number(number), part)
 
     def set_values(self, number: int, expert: Expert) -> None:
         """Replace one expert. All of this layer's are float32 from then on, since they share an array."""
@@ -149,7 +158,8 @@ class RoutedExperts(nnx.Module):
         row = _as_row(map(_checked, Expert._fields, expert, self.layouts))
         data = self.data
         if self.layouts[0].type != PLAIN:
-            data = lax.map(lambda words: _as_row(_expert_in(words, self.layouts)), data)
+            quantised = self.held_in(data)
+            data = lax.map(lambda each: _as_row(_expert_in(quantised, each)), jnp.arange(len(data)))
         self.weight.set_value(data.at[number].set(_beside(data, row)))
         gate, up, down = map(_as_plain, self.layouts)
         self.layouts = gate, up, down

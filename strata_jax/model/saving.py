@@ -67,7 +67,7 @@ def _weights(own: Any, unloaded: Any, path: str) -> Iterator[_Weight]:
         same_type = own.layouts == unloaded.layouts
         suspects = _changed_rows(own.data, unloaded.data) if same_type else range(len(own.data))
         for part, stored in enumerate(unloaded.data.tensors):
-            yield _Weight(stored, functools.partial(_expert_matrix, own, part), suspects)
+            yield _Weight(stored, functools.partial(own.matrix_values, part=part), suspects)
     elif isinstance(unloaded, nnx.List):
         for number, pair in enumerate(zip(own, unloaded, strict=True)):
             yield from _weights(*pair, f"{path}[{number}]")
@@ -75,10 +75,6 @@ def _weights(own: Any, unloaded: Any, path: str) -> Iterator[_Weight]:
         for name, child in vars(unloaded).items():
             if child is None or isinstance(child, nnx.Module | nnx.Param):
                 yield from _weights(getattr(own, name), child, f"{path}.{name}")
-
-
-def _expert_matrix(experts: RoutedExperts, part: int, number: int) -> Any:
-    return experts.values(number)[part]
 
 
 def _outline(part: Any) -> str:

@@ -44,7 +44,8 @@ def test_products_in_uneven_pieces(monkeypatch):
 
 
 def test_experts_in_uneven_pieces(monkeypatch):
-    monkeypatch.setattr(products, "_WEIGHTS_AT_ONCE", 3 * 3 * 64 * 64)
+    for limit in ("_WEIGHTS_AT_ONCE", "_EXPERT_WEIGHTS_AT_ONCE_ON_A_CPU"):
+        monkeypatch.setattr(products, limit, 3 * 3 * 64 * 64)
     matrices, values = zip(*(quantised(64, 64) for _ in range(3 * 3)), strict=True)
     experts = Experts(np.stack([each.data for each in matrices]).reshape(3, -1), (matrices[0].layout,) * 3)
     picks = np.array([[0, 1], [2, 0], [1, 0], [0, 2], [1, 2]])

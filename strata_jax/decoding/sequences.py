@@ -32,6 +32,13 @@ class Accepted(NamedTuple):
     next_tokens: Array  # int32[rows]: the token after each row of the window
 
 
+class MasksDue(NamedTuple):
+    """Which grammars' masks the host will send for a step."""
+
+    step: Array  # int32[]: its number
+    has_mask: Array  # int32[slots]
+
+
 def row_counts(sequences: SequenceState, inputs: StepInputs) -> Array:
     """Of each slot's next window: its unread tokens and then its drafts. A sequence's last token is never read."""
     end = jnp.minimum(sequences.length + sequences.drafts.length, sequences.max_length - 1)
@@ -57,9 +64,9 @@ class _Sampled(NamedTuple):
     has_all_masks: Array  # bool[slots]
 
 
-def _sample_rows(sequences: SequenceState, rows: Rows, logits: Logits, inputs: StepInputs, mask_port: Port) -> _Sampled:
+def _sample_rows(sequences: SequenceState, rows: Rows, logits: Logits, due: MasksDue, mask_port: Port) -> _Sampled:
     """By the cheapest of three branches that serves every row. They agree on a row that more than one could serve."""
-    unconstrained = inputs.has_mask == 0
+    unconstrained = due.has_mask == 0
 
     def params_of(slot: Array) -> SamplingParams:
         return jax.tree.map(lambda each: each[slot], sequences.sampling)
@@ -91,9 +98,7 @@ def _sample_rows(sequences: SequenceState, rows: Rows, logits: Logits, inputs: S
             )
             return sample(lax.optimization_barrier(apply_mask(values, ~banned)), length, params, filters=True)
 
-        masks = MaskFormat(len(unconstrained), *logits.values.shape).receive(
-            mask_port, inputs.number, ~unconstrained.all()
-        )
+        masks = MaskFormat(len(unconstrained), *logits.values.shape).receive(mask_port, due.step, ~unconstrained.all())
         by_row = logits.values, rows.slot, rows.length, masks.banned
         tokens = lax.map(tile, [each.reshape(-1, TILE, *each.shape[1:]) for each in by_row]).reshape(-1)
         wanted = ((rows.count > 0) & (sequences.sampling.alternatives > 0)).any()
@@ -111,12 +116,12 @@ def accept(
     sequences: SequenceState,
     rows: Rows,
     logits: Logits,
-    inputs: StepInputs,
+    due: MasksDue,
     mask_port: Port,
     end_tokens: tuple[int, ...],
 ) -> tuple[Accepted, SequenceState]:
     """Keep each slot's rows up to the first whose sampled token is not the next row's draft, or is an end token."""
-    sampled = _sample_rows(sequences, rows, logits, inputs, mask_port)
+    sampled = _sample_rows(sequences, rows, logits, due, mask_port)
     following = sequences.tokens[rows.slot, rows.length]
     in_prompt = rows.length < sequences.length[rows.slot]
     tokens = jnp.where(in_prompt, following, sampled.tokens)

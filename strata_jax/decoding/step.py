@@ -4,7 +4,7 @@ open the window -> verify, stage by stage -> commit what is accepted -> propose 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -21,7 +21,7 @@ from strata_jax.decoding.proposers import (
     SuffixProposer,
     prefer_repeats,
 )
-from strata_jax.decoding.sequences import Accepted
+from strata_jax.decoding.sequences import Accepted, MasksDue
 from strata_jax.decoding.shortlist import score_strips
 from strata_jax.decoding.stage import Batch, Logits, verify
 from strata_jax.decoding.state import (
@@ -71,38 +71,46 @@ class UserCode(NamedTuple):
 NO_USER_CODE = UserCode({}, None)
 
 
-def open_window(sequences: SequenceState, inputs: StepInputs, *, config: StepConfig) -> tuple[Batch, SequenceState]:
-    """Give each slot rows for its last token and its drafts."""
+def open_window(
+    sequences: SequenceState, inputs: StepInputs, *, size: int, lookback: int
+) -> tuple[Batch, SequenceState]:
+    """Give each slot rows for its last token and its drafts, in a window of `size` rows."""
     sequences = sequences._replace(drafts=sequences.drafts.replaced(inputs.has_drafts == 1, inputs.drafts))
     sequences = bookkeeping.append_drafts(sequences)
     rows = Rows.of(
-        config.rows,
+        size,
         first=inputs.first_row,
         count=bookkeeping.row_counts(sequences, inputs),
         start=sequences.num_computed,
         settled=sequences.state_position,
     )
-    recent = bookkeeping.recent_tokens(sequences, rows, config.lookback)
+    recent = bookkeeping.recent_tokens(sequences, rows, lookback)
     rotary = sequences.positions and sequences.positions.of_rows(rows)
     return Batch(recent, rows, inputs.ngram_rows, rotary), sequences
 
 
 def commit(
-    mask_port: Port, sequences: SequenceState, rows: Rows, logits: Logits, inputs: StepInputs, *, config: StepConfig
+    mask_port: Port,
+    sequences: SequenceState,
+    rows: Rows,
+    logits: Logits,
+    due: MasksDue,
+    *,
+    end_tokens: tuple[int, ...],
 ) -> tuple[Accepted, SequenceState]:
     with jax.named_scope("commit"):
-        return bookkeeping.accept(sequences, rows, logits, inputs, mask_port, config.end_tokens)
+        return bookkeeping.accept(sequences, rows, logits, due, mask_port, end_tokens)
 
 
 def conclude(
-    sequences: SequenceState, num_kept: Array, drafts: DraftTokens | None, *, config: StepConfig
+    sequences: SequenceState, num_kept: Array, drafts: DraftTokens | None, *, suffix_match: int
 ) -> tuple[None, SequenceState]:
     """Choose the next drafts of the slots that took part."""
     with jax.named_scope("propose"):
         if drafts is None:
             drafts = DraftTokens.none(len(sequences.length))
-        if config.suffix_match:
-            repeats, _ = SuffixProposer(config.suffix_match).propose(None, sequences)
+        if suffix_match:
+            repeats, _ = SuffixProposer(suffix_match).propose(None, sequences)
             drafts = prefer_repeats(drafts, repeats)
         return None, sequences._replace(drafts=sequences.drafts.replaced(num_kept > 0, drafts))
 
@@ -110,8 +118,11 @@ def conclude(
 def decode_step(
     state: DecodeState, inputs: StepInputs, config: StepConfig, run: Executor, user: UserCode = NO_USER_CODE
 ) -> tuple[DecodeState, StepOutput]:
-    """Verify each slot's drafts, accept those up to the first wrong one, and draft again."""
-    window, sequences = run(SEQUENCES, open_window, state.sequences, inputs, config=config)
+    """Verify each slot's drafts, accept those up to the first wrong one, and draft again.
+
+    Each part is told only what it needs, so that steps of different configurations share its program.
+    """
+    window, sequences = run(SEQUENCES, open_window, state.sequences, inputs, size=config.rows, lookback=config.lookback)
 
     x, caches = window, state.caches
     captured: dict[str, Array] = {}
@@ -120,7 +131,8 @@ def decode_step(
         captured |= x.captured or {}
         x = x._replace(captured=None)
 
-    accepted, sequences = run(SAMPLER, commit, sequences, window.rows, x.logits, inputs, config=config)
+    due = MasksDue(inputs.number, inputs.has_mask)
+    accepted, sequences = run(SAMPLER, commit, sequences, window.rows, x.logits, due, end_tokens=config.end_tokens)
     verified = accepted.by_slot
     kept = DrafterRows(
         hidden=x.hidden,
@@ -144,8 +156,8 @@ def decode_step(
         # It takes the head's empty drafts, so that the next step's hand-off to the head cannot overtake this one's.
         seen_by_own = kept, sequences.tokens, sequences.sampling, drafts
         drafts, own = run(OWN_PROPOSER, propose_own, own, user.propose, *seen_by_own)
-        config = replace(config, suffix_match=0)
 
-    _, sequences = run(SEQUENCES, conclude, sequences, verified.num_kept, drafts, config=config)
+    suffix_match = config.suffix_match if user.propose is None else 0
+    _, sequences = run(SEQUENCES, conclude, sequences, verified.num_kept, drafts, suffix_match=suffix_match)
     output = StepOutput(inputs.number, verified, sequences.drafts, x.routing, captured or None)
     return DecodeState(sequences, caches, own), output

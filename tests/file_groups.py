@@ -4,22 +4,28 @@ from xdist.scheduler import LoadFileScheduling
 
 from tests.compiler_effort import TESTS_OF_ROUNDING
 
-# Files that share models and programs, by beginning. The first match counts, and any other file runs on its own.
+# Files that share models and programs, by beginning. The longest match counts, and any other file runs on its own.
+# Files that empty JAX's caches come last in their group.
 # Long groups come first, so that the workers end together on short ones.
 GROUPS = [
     # Granite's golden test then gets the memory that the last notebook has freed, and its file from the page cache.
     ["tests/test_notebooks.py", "tests/model/test_transformers.py", "tests/engine/test_packaged_head.py"],
     [*TESTS_OF_ROUNDING, "tests/manual/test_installs.py"],
-    ["tests/engine/", "tests/placement/test_binding.py", "tests/placement/test_expert_cache.py"],
-    ["tests/server/", "tests/cli/", "tests/experiments/", "tests/manual/"],
-    ["tests/model/"],
+    [
+        "tests/engine/",
+        "tests/placement/test_expert_cache.py",
+        "tests/placement/test_binding.py",
+        "tests/engine/test_interface.py",
+    ],
+    ["tests/server/", "tests/cli/", "tests/manual/", "tests/experiments/", "tests/experiments/test_check_model.py"],
+    ["tests/model/", "tests/model/test_serving.py"],
     ["tests/pallas_kernels/"],
 ]
 _GROUP_OF = {beginning: number for number, group in enumerate(GROUPS) for beginning in group}
 
 
 def _listed_as(test_id):
-    return next((beginning for beginning in _GROUP_OF if test_id.startswith(beginning)), None)
+    return max(filter(test_id.startswith, _GROUP_OF), key=len, default=None)
 
 
 def rank(test_id):

@@ -9,7 +9,8 @@ from playwright.sync_api import sync_playwright
 
 from tests.server.page.front import Front
 
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+BROWSERS = ["chromium-headless-shell", "chromium", "google-chrome"]  # the first opens a tab soonest
+CHROMIUM = next(filter(None, map(shutil.which, BROWSERS)), None)
 # The page asks for the server's state once a second, and several tests wait for that.
 QUICKER_POLLS = "const every = setInterval; window.setInterval = (action, ms) => every(action, ms / 5);"
 

@@ -5,7 +5,7 @@ from xdist.scheduler import LoadFileScheduling
 from tests.compiler_effort import TESTS_OF_ROUNDING
 
 # Files that share models and programs, by beginning. The longest match counts, and any other file runs on its own.
-# Files that empty JAX's caches come last in their group.
+# Files that empty JAX's caches come after those whose programs they share.
 # Long groups come first, so that the workers end together on short ones.
 GROUPS = [
     # Granite's golden test then gets the memory that the last notebook has freed, and its file from the page cache.
@@ -14,8 +14,12 @@ GROUPS = [
     [
         "tests/engine/",
         "tests/placement/test_expert_cache.py",
-        "tests/placement/test_binding.py",
         "tests/engine/test_interface.py",
+        "tests/placement/test_binding.py",
+        # These have models of their own. Among the others, they would fill the room for programs (see conftest.py).
+        "tests/engine/test_disk.py",
+        "tests/engine/test_small_card.py",
+        "tests/engine/test_pages.py",
     ],
     ["tests/server/", "tests/cli/", "tests/manual/", "tests/experiments/", "tests/experiments/test_check_model.py"],
     ["tests/model/", "tests/model/test_serving.py"],

@@ -28,6 +28,7 @@ from strata_jax.runtime.processes import Process
 from strata_jax.runtime.worker_process import HEARTBEAT_SECONDS, Command, Header, Key, Kind, Leaf, Reply
 
 SILENCE_SECONDS = 5  # after which a worker counts as hung
+STALL_SECONDS = 15  # likewise. XLA sleeps for 10 before it reports that a card is out of memory.
 _START_SECONDS = 120  # for its imports, before its first heartbeat
 _MAIN = "from strata_jax.runtime.worker_process import main; main()"
 
@@ -91,8 +92,9 @@ class Worker(Process):
         self._watcher.start()
 
     def _read_replies(self) -> str:
-        """Until the worker ends or falls silent. Returns which."""
-        poller, silence, limit = select.poll(), 0.0, _START_SECONDS
+        """Until the worker ends, falls silent or stalls. Returns which."""
+        poller, limit = select.poll(), _START_SECONDS
+        silence = stall = 0.0
         poller.register(self._connection, select.POLLIN)
         while silence < limit:
             if not poller.poll(1000 * HEARTBEAT_SECONDS):
@@ -104,6 +106,9 @@ class Worker(Process):
             except EOFError:
                 return "ended"
             silence, limit = 0.0, SILENCE_SECONDS
+            stall = stall + HEARTBEAT_SECONDS if reply.is_stalled else 0.0
+            if stall >= STALL_SECONDS:
+                return f"hung: its work made no progress for {STALL_SECONDS} s"
             if not reply.awaited:
                 self._failure = self._failure or reply.error
                 self.on_failure()

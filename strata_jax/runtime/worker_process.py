@@ -52,6 +52,7 @@ class Reply(NamedTuple):
     value: Any = None  # for CALL, the result with a `Leaf` for each leaf
     error: BaseException | None = None
     awaited: bool = True
+    is_stalled: bool = False  # since the last heartbeat, a command has neither computed nor waited for the device
 
 
 class Leaf:
@@ -95,14 +96,14 @@ class _Server:
         self._working = False
 
     def beat(self) -> None:
-        """Falls silent if the process is frozen, or a command neither computes nor waits for the device."""
+        """Falls silent only if the process is frozen."""
         used = 0.0
         while True:
             time.sleep(HEARTBEAT_SECONDS)
             before, used = used, time.process_time() - time.thread_time()
-            if not self._working or used - before > _LEAST_CPU_SECONDS:
-                with contextlib.suppress(OSError):  # the parent has gone, which `serve` sees too
-                    channel.write(self._connection, Reply(0))
+            is_stalled = self._working and used - before <= _LEAST_CPU_SECONDS
+            with contextlib.suppress(OSError):  # the parent has gone, which `serve` sees too
+                channel.write(self._connection, Reply(0, is_stalled=is_stalled))
 
     def _serve_one(self) -> None:
         with channel.read(self._connection) as message:

@@ -7,15 +7,18 @@ import subprocess
 import sys
 import time
 
+import jax
+import numpy as np
 import psutil
 import pytest
 
 from strata_jax import Engine, StrataError
 from strata_jax.decoding.state import DRAFTER
+from strata_jax.model.transfer import send, zeros_on
 from strata_jax.placement.devices import survey
 from strata_jax.runtime import worker
 from strata_jax.runtime.worker import Worker
-from tests.engine.support import SAMPLED, bits, caches_of, eventually, random_ids, runner_of
+from tests.engine.support import HAS_GPU, SAMPLED, bits, caches_of, eventually, random_ids, runner_of
 
 OPTIONS = {"max_context": 240, "prefill": 32, "suffix_draft": 0, "device_processes": "always", "reuse": False}
 REPLY = SAMPLED | {"max_new_tokens": 12}
@@ -94,8 +97,27 @@ def test_no_worker_outlives_a_killed_parent():
 
 
 def test_a_command_that_is_stuck_counts_as_hung(monkeypatch):
-    monkeypatch.setattr(worker, "SILENCE_SECONDS", 1)
+    assert worker.STALL_SECONDS == 15  # as docs/placement.md says
+    monkeypatch.setattr(worker, "STALL_SECONDS", 1)
     place = Worker(survey()[-1], 1 << 30)
-    with pytest.raises(StrataError, match="hung"):
+    with pytest.raises(StrataError, match="hung: its work made no progress for 1 s"):
         place.ask(time.sleep, 600)
+    place.close()
+
+
+def fill_by_a_program(floats):
+    zeros_on(None, jax.ShapeDtypeStruct((floats,), np.float32)).block_until_ready()
+
+
+def fill_by_a_copy(floats):
+    send(np.zeros(floats, np.float32), None)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="only a GPU's allocator waits for memory")
+@pytest.mark.parametrize("fill", [fill_by_a_program, fill_by_a_copy])
+def test_a_worker_that_runs_out_of_memory_says_so_and_goes_on(fill):
+    place = Worker(survey()[0], 2 << 30)
+    with pytest.raises(RuntimeError, match="RESOURCE_EXHAUSTED"):
+        place.ask(fill, 1 << 30)
+    assert place.ask(abs, -12) == 12
     place.close()
